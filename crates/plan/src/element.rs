@@ -1,0 +1,70 @@
+//! Element types and the operators that combine them.
+
+use crate::text::named_enum;
+
+named_enum! {
+    /// The type of a buffer's elements. It parses from nccl-tests' names too.
+    #[non_exhaustive]
+    DType, "an element type" {
+        /// `i8`
+        I8 = "i8" | "int8",
+        /// `u8`
+        U8 = "u8" | "uint8",
+        /// `i16`
+        I16 = "i16" | "int16",
+        /// `u16`
+        U16 = "u16" | "uint16",
+        /// `i32`
+        I32 = "i32" | "int32" | "int",
+        /// `u32`
+        U32 = "u32" | "uint32",
+        /// `i64`
+        I64 = "i64" | "int64",
+        /// `u64`
+        U64 = "u64" | "uint64",
+        /// IEEE half precision.
+        F16 = "f16" | "half" | "float16" | "fp16",
+        /// The upper half of an `f32`.
+        BF16 = "bf16" | "bfloat16",
+        /// `f32`
+        F32 = "f32" | "float" | "float32" | "fp32",
+        /// `f64`
+        F64 = "f64" | "double" | "float64" | "fp64",
+        /// An 8-bit float with 4 exponent bits and no infinity.
+        F8E4M3 = "f8e4m3" | "fp8e4m3" | "fp8_e4m3" | "e4m3",
+        /// An 8-bit float with 5 exponent bits.
+        F8E5M2 = "f8e5m2" | "fp8e5m2" | "fp8_e5m2" | "e5m2",
+    }
+}
+
+impl DType {
+    /// The size of one element in bytes.
+    pub const fn size(self) -> usize {
+        match self {
+            Self::I8 | Self::U8 | Self::F8E4M3 | Self::F8E5M2 => 1,
+            Self::I16 | Self::U16 | Self::F16 | Self::BF16 => 2,
+            Self::I32 | Self::U32 | Self::F32 => 4,
+            Self::I64 | Self::U64 | Self::F64 => 8,
+        }
+    }
+}
+
+named_enum! {
+    /// How a reduction combines the ranks' elements.
+    ///
+    /// Ranks are combined in one fixed tree: (0, 1), (2, 3), ..., then neighbouring results, level by level.
+    /// Floats narrower than `f32` are combined as `f32` and rounded once.
+    #[non_exhaustive]
+    Op, "an operator" {
+        /// The sum. Integers wrap.
+        Sum = "sum",
+        /// The product. Integers wrap.
+        Product = "product" | "prod",
+        /// The least value. A NaN wins, and -0 is below +0.
+        Min = "min",
+        /// The greatest value. A NaN wins, and +0 is above -0.
+        Max = "max",
+        /// The sum, divided once by the number of ranks. Integers wrap, then truncate toward zero.
+        Average = "average" | "avg" | "mean",
+    }
+}

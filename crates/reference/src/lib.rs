@@ -1,0 +1,1 @@
+//! A serial reference for Tutti's results, for tests and benchmarks.

@@ -1,0 +1,1 @@
+//! Tutti's reductions and copies on the CPU.

@@ -1,0 +1,1 @@
+//! Fast, reproducible collective communication for GPUs and CPUs.

@@ -1,1 +1,13 @@
 //! A serial reference for Tutti's results, for tests and benchmarks.
+//!
+//! It is written to be plainly right, and shares no arithmetic with the library. Buffers are little-endian bytes.
+#![forbid(unsafe_code)]
+
+mod data;
+mod element;
+mod minifloat;
+mod reduce;
+
+pub use data::{awkward, random};
+pub use element::{decode, differences, encode};
+pub use reduce::reduce;

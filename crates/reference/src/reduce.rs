@@ -1,0 +1,69 @@
+//! The reduction, one element at a time.
+
+use tutti_plan::{DType, Op};
+
+use crate::element::{Kind, bits, buffer, decode, integer, kind, nearest};
+
+/// What reducing `inputs`, one for each rank in order, must give.
+///
+/// # Panics
+/// If there are no inputs, or they do not all hold the same whole number of elements.
+pub fn reduce(dtype: DType, op: Op, inputs: &[&[u8]]) -> Vec<u8> {
+    let size = dtype.size();
+    let count = inputs[0].len() / size;
+    assert!(inputs.iter().all(|input| input.len() == count * size), "each input must be {count} of {dtype}");
+    let element = |rank: usize, index: usize| &inputs[rank][index * size..][..size];
+    let ranks = inputs.len();
+
+    macro_rules! reduce_as {
+        ($wide:ty) => {{
+            let combine = |a: $wide, b: $wide| match op {
+                Op::Sum | Op::Average => a + b,
+                Op::Product => a * b,
+                Op::Min | Op::Max if a.is_nan() || b.is_nan() => <$wide>::NAN,
+                Op::Min => std::cmp::min_by(a, b, <$wide>::total_cmp),
+                Op::Max => std::cmp::max_by(a, b, <$wide>::total_cmp),
+                _ => unreachable!("the reference does not know {op}"),
+            };
+            let mut values = Vec::new();
+            buffer(dtype, count, |index| {
+                values.extend((0..ranks).map(|rank| decode(dtype, element(rank, index)) as $wide));
+                let root = tree(&mut values, combine);
+                nearest(dtype, if op == Op::Average { root / ranks as $wide } else { root }.into())
+            })
+        }};
+    }
+
+    match kind(dtype) {
+        Kind::Narrow(_) | Kind::F32 => reduce_as!(f32),
+        Kind::F64 => reduce_as!(f64),
+        Kind::Signed | Kind::Unsigned => {
+            let combine = |a: i128, b: i128| match op {
+                Op::Sum | Op::Average => a + b,
+                Op::Product => a.wrapping_mul(b),
+                Op::Min => a.min(b),
+                Op::Max => a.max(b),
+                _ => unreachable!("the reference does not know {op}"),
+            };
+            let mut values = Vec::new();
+            buffer(dtype, count, |index| {
+                values.extend((0..ranks).map(|rank| integer(dtype, bits(element(rank, index)))));
+                let wrapped = integer(dtype, tree(&mut values, combine) as u64);
+                (if op == Op::Average { wrapped / ranks as i128 } else { wrapped }) as u64
+            })
+        }
+    }
+}
+
+/// Combines neighbours level by level, emptying `values`. An odd one moves up as it is.
+fn tree<T: Copy>(values: &mut Vec<T>, combine: impl Fn(T, T) -> T) -> T {
+    while values.len() > 1 {
+        let parents = values.len().div_ceil(2);
+        for parent in 0..parents {
+            let left = values[2 * parent];
+            values[parent] = values.get(2 * parent + 1).map_or(left, |&right| combine(left, right));
+        }
+        values.truncate(parents);
+    }
+    values.remove(0)
+}

@@ -1,1 +1,123 @@
 //! Tutti's reductions and copies on the CPU.
+//!
+//! One generic body works on a cache line at a time, and is compiled once for each instruction set.
+//! Every instruction set gives the same bits.
+
+mod copy;
+mod float_mode;
+mod fold;
+mod format;
+mod line;
+mod operator;
+mod portable;
+mod store;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use std::fmt;
+
+use tutti_plan::{DType, Op};
+
+use crate::float_mode::DefaultFloatMode;
+use crate::line::Line;
+pub use crate::store::Store;
+
+/// An instruction set that this CPU supports.
+#[derive(Clone, Copy)]
+pub struct Simd(&'static Level);
+
+struct Level {
+    name: &'static str,
+    is_supported: fn() -> bool,
+    kernel: fn(DType, Op) -> fold::Kernel,
+    stream_copy: unsafe fn(*const u8, *mut u8, usize),
+}
+
+impl Level {
+    const fn of<L: Line>() -> Self {
+        Self {
+            name: L::NAME,
+            is_supported: L::is_supported,
+            kernel: fold::kernel::<L>,
+            stream_copy: L::stream_copy,
+        }
+    }
+}
+
+/// From slowest to fastest.
+static LEVELS: &[Level] = &[
+    Level::of::<portable::Portable>(),
+    #[cfg(target_arch = "x86_64")]
+    Level::of::<x86::Avx2>(),
+    #[cfg(target_arch = "x86_64")]
+    Level::of::<x86::Avx512>(),
+];
+
+impl Simd {
+    /// The fastest instruction set that this CPU supports.
+    pub fn best() -> Self {
+        Self::available().last().unwrap_or(Self(&LEVELS[0]))
+    }
+
+    /// Those of `portable`, `avx2` and `avx512` that this CPU supports, slowest first.
+    pub fn available() -> impl Iterator<Item = Self> {
+        LEVELS.iter().filter(|level| (level.is_supported)()).map(Self)
+    }
+
+    /// The instruction set of that name, unless it is unknown or this CPU lacks it.
+    pub fn named(name: &str) -> Option<Self> {
+        Self::available().find(|simd| simd.0.name == name)
+    }
+
+    /// Combines `bytes` from each source in the fixed tree, and writes the result to every destination.
+    ///
+    /// The caller's floating-point mode has no effect on the result, and is left as it was.
+    ///
+    /// # Safety
+    /// - There are 1 to 128 sources, readable for `bytes`, and every destination is writable for `bytes`.
+    /// - The pointers and `bytes` are multiples of the element size.
+    /// - A destination may be equal to a source, but overlaps nothing otherwise.
+    /// - Nobody else writes to the sources or touches the destinations during the call.
+    #[inline]
+    pub unsafe fn fold(
+        self,
+        dtype: DType,
+        op: Op,
+        sources: &[*const u8],
+        destinations: &[*mut u8],
+        bytes: usize,
+        store: Store,
+    ) {
+        let kernel = (self.0.kernel)(dtype, op);
+        let _mode = DefaultFloatMode::enter();
+        // SAFETY: a `Simd` exists only for a supported level, and the caller vouches for the buffers.
+        unsafe { kernel.run(sources, destinations, bytes, store) }
+    }
+
+    /// Copies `bytes` from `source` to `destination`.
+    ///
+    /// # Safety
+    /// As for [`std::ptr::copy_nonoverlapping`].
+    #[inline]
+    pub unsafe fn copy(self, source: *const u8, destination: *mut u8, bytes: usize, store: Store) {
+        // SAFETY: a `Simd` exists only for a supported level, and the caller vouches for the buffers.
+        unsafe {
+            match store {
+                Store::Cached => source.copy_to_nonoverlapping(destination, bytes),
+                Store::Streaming | Store::StreamingAll => (self.0.stream_copy)(source, destination, bytes),
+            }
+        }
+    }
+}
+
+impl fmt::Display for Simd {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.0.name)
+    }
+}
+
+impl fmt::Debug for Simd {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

@@ -1,0 +1,167 @@
+//! The unit of work: a cache line's worth of lanes, held in vector registers.
+//!
+//! Whatever handles a line is `#[inline(always)]`, so that it is compiled with its entry point's features.
+
+use crate::format::Format;
+use crate::operator::Operator;
+use crate::store::Store;
+
+/// The bytes in a line.
+pub(crate) const LINE: usize = 64;
+
+/// A primitive number.
+///
+/// # Safety
+/// Every bit pattern is a value, and the size divides [`LINE`].
+pub(crate) unsafe trait Lane: Copy {}
+
+macro_rules! lanes {
+    ($($lane:ty),*) => {$(
+        // SAFETY: it is a primitive number.
+        unsafe impl Lane for $lane {}
+    )*};
+}
+lanes!(i8, u8, i16, u16, i32, u32, i64, u64, f32, f64);
+
+/// A line in the registers of one instruction set. Holding one proves that the CPU supports that set.
+///
+/// # Safety
+/// The type is [`LINE`] bytes of vectors, and every bit pattern is a value.
+pub(crate) unsafe trait Line: Copy {
+    const NAME: &str;
+
+    fn is_supported() -> bool;
+
+    /// Converts 32 `f16` to `f32`.
+    fn widen_f16(self) -> [Self; 2];
+
+    /// Rounds 32 `f32` to `f16`.
+    fn narrow_f16(wide: [Self; 2]) -> Self;
+
+    /// Stores past the cache where `to` is aligned well enough, and as usual where not.
+    ///
+    /// # Safety
+    /// `to` is writable for a line, and [`crate::store::fence`] comes before any other access to it.
+    unsafe fn stream(self, to: *mut u8);
+
+    /// [`crate::fold::lines`], compiled for this instruction set.
+    unsafe fn fold_lines<F: Format, O: Operator>(
+        sources: &[*const u8],
+        destinations: &[*mut u8],
+        range: &std::ops::Range<usize>,
+        store: Store,
+    );
+
+    /// [`crate::fold::part`], compiled for this instruction set.
+    unsafe fn fold_part<F: Format, O: Operator>(
+        sources: &[*const u8],
+        destinations: &[*mut u8],
+        offset: usize,
+        bytes: usize,
+    );
+
+    /// [`crate::copy::stream`], compiled for this instruction set.
+    unsafe fn stream_copy(source: *const u8, destination: *mut u8, bytes: usize);
+
+    #[inline(always)]
+    fn map<T: Lane>(self, f: impl Fn(T) -> T) -> Self {
+        self.zip(
+            self,
+            #[inline(always)]
+            |lane, _| f(lane),
+        )
+    }
+
+    /// Applies `f` lane by lane, which the compiler turns into vector instructions.
+    #[inline(always)]
+    fn zip<T: Lane>(mut self, other: Self, f: impl Fn(T, T) -> T) -> Self {
+        let (left, right) = ((&raw mut self).cast::<T>(), (&raw const other).cast::<T>());
+        let mut lane = 0;
+        while lane < LINE / size_of::<T>() {
+            // SAFETY: the lane lies within both locals, and any bits are a `T` and a line.
+            unsafe { *left.add(lane) = f(*left.add(lane), *right.add(lane)) };
+            lane += 1;
+        }
+        self
+    }
+}
+
+/// Implements the entry points of [`Line`] under the given attribute.
+macro_rules! entry_points {
+    ($(#[$features:meta])?) => {
+        $(#[$features])?
+        unsafe fn fold_lines<F: $crate::format::Format, O: $crate::operator::Operator>(
+            sources: &[*const u8],
+            destinations: &[*mut u8],
+            range: &std::ops::Range<usize>,
+            store: $crate::Store,
+        ) {
+            // SAFETY: the contract is the same.
+            unsafe { $crate::fold::lines::<Self, F, O>(sources, destinations, range, store) }
+        }
+
+        $(#[$features])?
+        unsafe fn fold_part<F: $crate::format::Format, O: $crate::operator::Operator>(
+            sources: &[*const u8],
+            destinations: &[*mut u8],
+            offset: usize,
+            bytes: usize,
+        ) {
+            // SAFETY: the contract is the same.
+            unsafe { $crate::fold::part::<Self, F, O>(sources, destinations, offset, bytes) }
+        }
+
+        $(#[$features])?
+        unsafe fn stream_copy(source: *const u8, destination: *mut u8, bytes: usize) {
+            // SAFETY: the contract is the same.
+            unsafe { $crate::copy::stream::<Self>(source, destination, bytes) }
+        }
+    };
+}
+pub(crate) use entry_points;
+
+/// Runs `$body` with `$end` as the largest power of two in `$bytes`, which is 1 to 63.
+macro_rules! with_end {
+    ($bytes:expr, |$end:ident| $body:expr) => {
+        with_end!($bytes, $end, $body, 32 16 8 4 2 1)
+    };
+    ($bytes:expr, $end:ident, $body:expr, $($size:literal)*) => {
+        $(if $bytes >= $size { let $end: usize = $size; $body } else)* {}
+    };
+}
+
+/// Loads less than a line as its two ends, which may overlap.
+///
+/// Lanes are independent, so it does no harm that some elements appear twice, and no byte outside is touched.
+///
+/// # Safety
+/// The CPU supports `L`, and `from` is readable for `bytes`, which is less than a line.
+#[inline(always)]
+pub(crate) unsafe fn load_part<L: Line>(from: *const u8, bytes: usize) -> L {
+    // SAFETY: any bits are a line. Each end lies within `bytes`, and the two fit in a line.
+    unsafe {
+        let mut line: L = std::mem::zeroed();
+        let ends = (&raw mut line).cast::<u8>();
+        with_end!(bytes, |end| {
+            ends.copy_from_nonoverlapping(from, end);
+            ends.add(end).copy_from_nonoverlapping(from.add(bytes - end), end);
+        });
+        line
+    }
+}
+
+/// The inverse of [`load_part`].
+///
+/// # Safety
+/// `to` is writable for `bytes`, which is less than a line.
+#[inline(always)]
+pub(crate) unsafe fn store_part<L: Line>(line: L, to: *mut u8, bytes: usize) {
+    let ends = (&raw const line).cast::<u8>();
+    // SAFETY: each end lies within `bytes`, and the two fit in a line.
+    unsafe {
+        with_end!(bytes, |end| {
+            ends.copy_to_nonoverlapping(to, end);
+            ends.add(end).copy_to_nonoverlapping(to.add(bytes - end), end);
+        });
+    }
+}

@@ -1,0 +1,127 @@
+//! The arithmetic of one lane.
+
+use std::num::NonZeroU8;
+
+use crate::line::Lane;
+
+/// A type that elements are combined in.
+pub(crate) trait Number: Lane {
+    fn sum(self, other: Self) -> Self;
+    fn product(self, other: Self) -> Self;
+    fn least(self, other: Self) -> Self;
+    fn greatest(self, other: Self) -> Self;
+    fn divided(self, by: NonZeroU8) -> Self;
+}
+
+macro_rules! integers {
+    ($($integer:ty: |$sum:ident, $by:ident| $quotient:expr;)*) => {$(
+        impl Number for $integer {
+            #[inline(always)]
+            fn sum(self, other: Self) -> Self {
+                self.wrapping_add(other)
+            }
+            #[inline(always)]
+            fn product(self, other: Self) -> Self {
+                self.wrapping_mul(other)
+            }
+            #[inline(always)]
+            fn least(self, other: Self) -> Self {
+                self.min(other)
+            }
+            #[inline(always)]
+            fn greatest(self, other: Self) -> Self {
+                self.max(other)
+            }
+            #[inline(always)]
+            fn divided(self, $by: NonZeroU8) -> Self {
+                let $sum = self;
+                $quotient
+            }
+        }
+    )*};
+}
+
+/// Vectors cannot divide integers. A float with eight bits to spare never rounds a quotient up to the next one.
+macro_rules! divide_as {
+    ($float:ty, $sum:ident, $by:ident) => {
+        // SAFETY: the quotient is finite, and lies between zero and the sum.
+        unsafe { (<$float>::from($sum) / <$float>::from($by.get())).to_int_unchecked() }
+    };
+}
+
+integers! {
+    i8: |sum, by| divide_as!(f32, sum, by);
+    u8: |sum, by| divide_as!(f32, sum, by);
+    i16: |sum, by| divide_as!(f32, sum, by);
+    u16: |sum, by| divide_as!(f32, sum, by);
+    i32: |sum, by| divide_as!(f64, sum, by);
+    u32: |sum, by| divide_as!(f64, sum, by);
+    i64: |sum, by| sum / i64::from(by.get());
+    u64: |sum, by| sum / u64::from(by.get());
+}
+
+macro_rules! floats {
+    ($($float:ty),*) => {$(
+        impl Number for $float {
+            #[inline(always)]
+            fn sum(self, other: Self) -> Self {
+                self + other
+            }
+            #[inline(always)]
+            fn product(self, other: Self) -> Self {
+                self * other
+            }
+            #[inline(always)]
+            fn least(self, other: Self) -> Self {
+                // The two differ only for zeros and NaNs, where the union of their bits is -0 or a NaN.
+                let one = if self < other { self } else { other };
+                let another = if other < self { other } else { self };
+                Self::from_bits(one.to_bits() | another.to_bits())
+            }
+            #[inline(always)]
+            fn greatest(self, other: Self) -> Self {
+                -(-self).least(-other)
+            }
+            #[inline(always)]
+            fn divided(self, by: NonZeroU8) -> Self {
+                self / Self::from(by.get())
+            }
+        }
+    )*};
+}
+floats!(f32, f64);
+
+pub(crate) trait Operator {
+    fn combine<T: Number>(left: T, right: T) -> T;
+
+    /// Turns the root of the tree into the result.
+    #[inline(always)]
+    fn finish<T: Number>(root: T, _sources: NonZeroU8) -> T {
+        root
+    }
+}
+
+macro_rules! operators {
+    ($($operator:ident: $combine:ident $(then $finish:ident)?;)*) => {$(
+        pub(crate) struct $operator;
+
+        impl Operator for $operator {
+            #[inline(always)]
+            fn combine<T: Number>(left: T, right: T) -> T {
+                left.$combine(right)
+            }
+            $(#[inline(always)]
+            fn finish<T: Number>(root: T, sources: NonZeroU8) -> T {
+                root.$finish(sources)
+            })?
+        }
+    )*};
+}
+
+operators! {
+    Sum: sum;
+    Product: product;
+    Min: least;
+    Max: greatest;
+    Average: sum then divided;
+}

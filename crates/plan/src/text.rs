@@ -77,9 +77,34 @@ pub fn parse_bytes(text: &str) -> Result<u64, ParseError> {
     }
 }
 
+/// Names ascending ranks for a message: `rank 2`, `ranks 0, 1 and 3`, `ranks 0 to 5 and 7`.
+pub fn name_ranks(ranks: &[usize]) -> String {
+    let mut parts = Vec::new();
+    for run in ranks.chunk_by(|a, b| a + 1 == *b) {
+        match run {
+            [first, _, _, .., last] => parts.push(format!("{first} to {last}")),
+            _ => parts.extend(run.iter().map(usize::to_string)),
+        }
+    }
+    match parts.split_last() {
+        None => "no rank".to_owned(),
+        Some((only, [])) if ranks.len() == 1 => format!("rank {only}"),
+        Some((only, [])) => format!("ranks {only}"),
+        Some((last, others)) => format!("ranks {} and {last}", others.join(", ")),
+    }
+}
+
 #[cfg(test)]
 mod tests {
-    use super::parse_bytes;
+    use super::{name_ranks, parse_bytes};
+
+    #[test]
+    fn ranks_are_named_briefly() {
+        assert_eq!(name_ranks(&[2]), "rank 2");
+        assert_eq!(name_ranks(&[0, 1, 3]), "ranks 0, 1 and 3");
+        assert_eq!(name_ranks(&[0, 1, 2, 3, 4, 5, 7]), "ranks 0 to 5 and 7");
+        assert_eq!(name_ranks(&[4, 5, 6, 7]), "ranks 4 to 7");
+    }
 
     #[test]
     fn sizes_read_as_people_type_them() {

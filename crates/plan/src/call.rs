@@ -1,0 +1,173 @@
+//! What a rank asked for, and the signature by which ranks check that they asked for the same.
+
+use std::fmt;
+
+use crate::text::named_enum;
+use crate::{DType, Op, name_ranks};
+
+named_enum! {
+    /// The things that all ranks of a communicator do together.
+    Collective, "a collective" {
+        /// Every rank gets the reduction of all inputs.
+        AllReduce = "all_reduce",
+        /// Every rank gets all inputs, in rank order.
+        AllGather = "all_gather",
+        /// No rank returns before all have called.
+        Barrier = "barrier",
+        /// A barrier that opens the attachment of GPUs.
+        Attach = "attach",
+        /// A barrier that opens a symmetric allocation of `count` bytes of host memory.
+        AllocateHost = "allocate_host",
+        /// A barrier that opens a symmetric allocation of `count` bytes of GPU memory.
+        AllocateGpu = "allocate_gpu",
+    }
+}
+
+/// One rank's call, without its buffers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Call {
+    /// What to do.
+    pub collective: Collective,
+    /// The elements in each rank's input.
+    pub count: u64,
+    /// Their type.
+    pub dtype: DType,
+    /// How to combine them, in a collective that reduces.
+    pub op: Option<Op>,
+}
+
+impl Call {
+    /// An all-reduce of `count` elements.
+    pub const fn all_reduce(count: u64, dtype: DType, op: Op) -> Self {
+        Self { collective: Collective::AllReduce, count, dtype, op: Some(op) }
+    }
+
+    /// A call that combines nothing, and counts in bytes.
+    pub const fn untyped(collective: Collective, count: u64) -> Self {
+        Self { collective, count, dtype: DType::U8, op: None }
+    }
+
+    /// The bytes in a rank's input and output, or `None` if no buffer could be so large.
+    #[inline]
+    pub fn buffer_bytes(&self, ranks: usize) -> Option<(u64, u64)> {
+        let bytes = self.count.checked_mul(self.dtype.size() as u64)?;
+        let (input, output) = match self.collective {
+            Collective::AllReduce => (bytes, bytes),
+            Collective::AllGather => (bytes, bytes.checked_mul(ranks as u64)?),
+            _ => (0, 0),
+        };
+        (input.max(output) <= i64::MAX as u64).then_some((input, output))
+    }
+
+    /// The signature of this call, made as a rank's call number `number`.
+    #[inline]
+    pub fn signature(&self, number: u64) -> Signature {
+        let op = self.op.map_or(0xff, |op| op as u64);
+        Signature([
+            self.count,
+            self.collective as u64 | (self.dtype as u64) << 8 | op << 16 | number << NUMBER_SHIFT,
+        ])
+    }
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { collective, count, dtype, op } = self;
+        match (collective, op) {
+            (Collective::Barrier | Collective::Attach, _) => write!(f, "{collective}()"),
+            (Collective::AllocateHost | Collective::AllocateGpu, _) => {
+                write!(f, "{collective}({count} bytes)")
+            }
+            (_, Some(op)) => write!(f, "{collective}({op}, {dtype} x {count})"),
+            (_, None) => write!(f, "{collective}({dtype} x {count})"),
+        }
+    }
+}
+
+/// Bits 24 to 39 of a signature's second word are kept for a root.
+const NUMBER_SHIFT: u32 = 40;
+
+/// A call in two words, which ranks compare exactly.
+///
+/// It carries the low bits of the call's number, so that ranks which replay two like graphs in opposite orders
+/// disagree, instead of mixing their data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub struct Signature(pub [u64; 2]);
+
+impl Signature {
+    fn call(self) -> Option<Call> {
+        let [collective, dtype, op, ..] = self.0[1].to_le_bytes().map(usize::from);
+        let (collective, dtype) = (*Collective::ALL.get(collective)?, *DType::ALL.get(dtype)?);
+        Some(Call { collective, count: self.0[0], dtype, op: Op::ALL.get(op).copied() })
+    }
+
+    /// The call number nearest to `near` that ends in this signature's bits.
+    fn number(self, near: u64) -> u64 {
+        let ahead = (self.0[1] >> NUMBER_SHIFT).wrapping_sub(near) << NUMBER_SHIFT;
+        near.wrapping_add_signed(ahead as i64 >> NUMBER_SHIFT)
+    }
+}
+
+/// Says who called what in call `number`, given every rank's signature. Also returns the ranks at fault: all
+/// but the largest party, where a tie goes to the party with the lowest rank.
+pub fn describe_mismatch(signatures: &[Signature], number: u64) -> (Vec<usize>, String) {
+    let mut parties: Vec<(Signature, Vec<usize>)> = Vec::new();
+    for (rank, signature) in signatures.iter().enumerate() {
+        match parties.iter_mut().find(|(party, _)| party == signature) {
+            Some((_, ranks)) => ranks.push(rank),
+            None => parties.push((*signature, vec![rank])),
+        }
+    }
+    parties.sort_by_key(|(_, ranks)| std::cmp::Reverse(ranks.len()));
+    let reordered = signatures.iter().any(|signature| signature.number(number) != number);
+    let clause = |(signature, ranks): &(Signature, Vec<usize>)| {
+        let call = signature.call().map_or("an unknown collective".to_owned(), |call| call.to_string());
+        let issued = if reordered { format!(" as call {}", signature.number(number)) } else { String::new() };
+        format!("{} called {call}{issued}", name_ranks(ranks))
+    };
+    let Some((largest, others)) = parties.split_first() else { return Default::default() };
+    let mut at_fault: Vec<usize> = others.iter().flat_map(|(_, ranks)| ranks).copied().collect();
+    at_fault.sort_unstable();
+    let others: Vec<String> = others.iter().map(clause).collect();
+    let advice =
+        if reordered { "; every rank must capture and replay its graphs in the same order" } else { "" };
+    (at_fault, format!("{}, but {}{advice}", others.join(", "), clause(largest)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SUM: Call = Call::all_reduce(1024, DType::F32, Op::Sum);
+
+    #[test]
+    fn a_mismatch_says_who_called_what() {
+        let odd = Call { collective: Collective::AllGather, op: None, ..SUM };
+        let (ranks, text) = describe_mismatch(&[SUM, SUM, odd, SUM].map(|call| call.signature(101)), 101);
+        assert_eq!(ranks, [2]);
+        assert_eq!(
+            text,
+            "rank 2 called all_gather(f32 x 1024), but ranks 0, 1 and 3 called all_reduce(sum, f32 x 1024)"
+        );
+    }
+
+    #[test]
+    fn calls_out_of_order_keep_their_whole_numbers() {
+        let number = 1 << 32;
+        let (ranks, text) = describe_mismatch(&[SUM.signature(number), SUM.signature(number - 1)], number);
+        assert_eq!(ranks, [1]);
+        assert!(
+            text.contains("as call 4294967295, but rank 0") && text.contains("as call 4294967296;"),
+            "{text}"
+        );
+    }
+
+    #[test]
+    fn a_byte_count_that_overflows_has_no_buffer() {
+        assert_eq!(SUM.buffer_bytes(4), Some((4096, 4096)));
+        assert_eq!(Call { count: 1 << 62, ..SUM }.buffer_bytes(4), None);
+        assert_eq!(Call { count: 1 << 61, ..SUM }.buffer_bytes(4), None);
+        assert_eq!(Call::untyped(Collective::AllGather, 1 << 60).buffer_bytes(128), None);
+    }
+}

@@ -1,0 +1,154 @@
+//! Each collective as one rank's share of the moves.
+//!
+//! A *move* reads a range from each of its sources, combines them by the fixed tree, and writes the result to
+//! each of its destinations. Every rank *owns* one move. A rank *gives* a span of its input to each move that
+//! reads it, and *takes* a span of its output from each move that writes it.
+//!
+//! The types are `repr(C)` because a plan is also a kernel's argument: `plan.cuh` mirrors them.
+
+use std::ops::Range;
+
+use crate::{Call, Collective};
+
+/// Consecutive ranks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Ranks {
+    first: u8,
+    end: u8,
+}
+
+impl Ranks {
+    const fn all(ranks: usize) -> Self {
+        Self { first: 0, end: ranks as u8 }
+    }
+
+    const fn only(rank: usize) -> Self {
+        Self { first: rank as u8, end: rank as u8 + 1 }
+    }
+
+    /// The ranks, ascending.
+    #[inline]
+    pub fn iter(self) -> Range<usize> {
+        self.first.into()..self.end.into()
+    }
+
+    /// The ranks other than `me`.
+    #[inline]
+    pub fn others(self, me: usize) -> impl Iterator<Item = usize> + Clone {
+        self.iter().filter(move |rank| *rank != me)
+    }
+}
+
+/// A range of bytes in a buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    /// Its first byte.
+    pub start: u64,
+    /// Its length.
+    pub len: u64,
+}
+
+impl Span {
+    /// What lies `offset` bytes into this span, and at most `len` further.
+    #[inline]
+    pub fn part(self, offset: u64, len: u64) -> Self {
+        let offset = offset.min(self.len);
+        Self { start: self.start + offset, len: len.min(self.len - offset) }
+    }
+}
+
+/// One span of a buffer for each owner: `len` bytes at `owner * stride`, cut off at `total`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Spans {
+    stride: u64,
+    len: u64,
+    total: u64,
+}
+
+impl Spans {
+    const fn whole(total: u64) -> Self {
+        Self { stride: 0, len: total, total }
+    }
+
+    const fn slices(len: u64, total: u64) -> Self {
+        Self { stride: len, len, total }
+    }
+
+    /// The span that `owner`'s move touches.
+    #[inline]
+    pub fn of(&self, owner: usize) -> Span {
+        Span { start: 0, len: self.total }.part(owner as u64 * self.stride, self.len)
+    }
+}
+
+/// How many times data crosses between ranks on its way from an input to an output.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shots {
+    /// Every rank reads all that it needs: the fewest rounds.
+    One,
+    /// Each rank combines one slice for all: the fewest bytes.
+    Two,
+}
+
+/// One rank's part in a collective.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Plan {
+    /// The spans of this rank's input that the moves of `gives_to` read.
+    pub gives: Spans,
+    /// The spans of this rank's output that the moves of `takes_from` write.
+    pub takes: Spans,
+    /// The owners whose moves read this rank's input.
+    pub gives_to: Ranks,
+    /// The owners whose moves write this rank's output.
+    pub takes_from: Ranks,
+    /// The ranks whose inputs this rank's move reads, in tree order.
+    pub sources: Ranks,
+    /// The ranks whose outputs this rank's move writes.
+    pub destinations: Ranks,
+    /// Whether any rank's move reads a peer's input.
+    pub reads_peers: bool,
+    /// Whether any rank's move writes a peer's output.
+    pub writes_peers: bool,
+    /// Whether all moves read the same span, so that one staged copy of it serves them all.
+    pub gives_alike: bool,
+}
+
+impl Plan {
+    /// The plan of rank `me` for a call whose byte counts fit. Slices start at multiples of `grain`, a power of
+    /// two and a whole number of elements.
+    #[inline]
+    pub fn new(call: &Call, me: usize, ranks: usize, shots: Shots, grain: u64) -> Self {
+        let bytes = call.count.wrapping_mul(call.dtype.size() as u64);
+        let (all, own) = (Ranks::all(ranks), Ranks::only(me));
+        let local = Self {
+            gives: Spans::whole(bytes),
+            takes: Spans::whole(bytes),
+            gives_to: own,
+            takes_from: own,
+            sources: own,
+            destinations: own,
+            ..Self::default()
+        };
+        let reduce_all = Self { gives_to: all, sources: all, reads_peers: true, ..local };
+        let spread =
+            |plan, takes| Self { takes, takes_from: all, destinations: all, writes_peers: true, ..plan };
+        match (call.collective, shots) {
+            (Collective::AllReduce, Shots::One) => Self { gives_alike: true, ..reduce_all },
+            (Collective::AllReduce, Shots::Two) => {
+                let slices = Spans::slices(bytes.div_ceil(ranks as u64).next_multiple_of(grain), bytes);
+                spread(Self { gives: slices, ..reduce_all }, slices)
+            }
+            (Collective::AllGather, _) => spread(local, Spans::slices(bytes, bytes * ranks as u64)),
+            _ => Self::default(),
+        }
+    }
+
+    /// The length of the longest move of any rank.
+    #[inline]
+    pub fn longest(&self) -> u64 {
+        self.gives.len.min(self.gives.total)
+    }
+}

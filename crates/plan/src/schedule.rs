@@ -1,0 +1,217 @@
+//! The three protocols, as steps between rounds.
+//!
+//! In a *round* each rank signals every peer and then waits for every peer's signal. Scratch memory has two
+//! halves, which rounds use in turn: what a rank writes before a round, its peers read after that round and
+//! before the next. Nobody is ever two rounds ahead, so no half is overwritten while it is read, within a call
+//! or across calls. A call's first round carries its header.
+//!
+//! A *lane* is an independent copy of all this, with its own rounds and scratch: a thread block on a GPU. Lanes
+//! take turns at the *chunks* of each move. `protocols.cuh` follows the same steps.
+
+use crate::{Call, Plan, Protocol, Shots, Span, Tuning};
+
+/// Where a move reads or writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    /// An offset in this rank's input.
+    Input(u64),
+    /// An offset in this rank's output.
+    Output(u64),
+    /// An offset in the span that a peer gives to this rank's move.
+    PeerInput(usize, u64),
+    /// An offset in the span that a peer takes from this rank's move.
+    PeerOutput(usize, u64),
+    /// The room beside the header that travels from the first rank to the second.
+    Inline(usize, usize),
+    /// An offset in a rank's scratch: in the next round's half if written, in the last round's if read.
+    Scratch(usize, u64),
+}
+
+/// Which ranks offered their buffers for direct access, in their headers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Offers {
+    /// All did, and each can reach the others'.
+    All,
+    /// Some did.
+    Some,
+    /// None did.
+    None,
+}
+
+/// What runs one lane of one rank's schedule.
+pub trait Machine {
+    /// Why a round failed.
+    type Error;
+
+    /// Copies `len` bytes.
+    fn copy(&mut self, from: Place, to: Place, len: u64);
+
+    /// Combines `len` bytes of the sources by the call's operator, or copies the only source if it has none.
+    fn fold(
+        &mut self,
+        sources: impl Iterator<Item = Place>,
+        destinations: impl Iterator<Item = Place>,
+        len: u64,
+    );
+
+    /// The call's first round, which also exchanges and compares headers.
+    fn greet(&mut self) -> Result<Offers, Self::Error>;
+
+    /// A further round.
+    fn round(&mut self) -> Result<(), Self::Error>;
+}
+
+/// A rank's plans for one call, with their protocol and their division into chunks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub struct Schedule {
+    /// The plan for the inline and staged protocols.
+    pub plan: Plan,
+    /// The plan for the direct protocol, in which no two moves share a span.
+    pub direct: Plan,
+    /// The bytes of a move that one lane handles in one step.
+    pub chunk: u64,
+    /// The rounds that the call takes unless it goes direct or starts again.
+    pub rounds: u32,
+    /// The lanes that take part.
+    pub lanes: u16,
+    /// The rank that runs this.
+    pub me: u8,
+    /// The table's choice. Direct becomes staged unless all ranks offer their buffers.
+    pub protocol: Protocol,
+}
+
+impl Schedule {
+    /// Schedules a call whose byte counts fit. All ranks get the same protocol, chunk, rounds and lanes.
+    #[inline]
+    pub fn new(call: &Call, me: usize, ranks: usize, tuning: &Tuning) -> Self {
+        let plan_for = |shots| Plan::new(call, me, ranks, shots, tuning.grain);
+        let one_shot = plan_for(Shots::One);
+        let bytes = one_shot.longest();
+        let (protocol, plan, least, most) =
+            if bytes == 0 || bytes <= tuning.inline_up_to && !one_shot.writes_peers {
+                (Protocol::Inline, one_shot, tuning.least_inline_chunk, tuning.inline_room())
+            } else {
+                let plan = if bytes <= tuning.one_shot_up_to { one_shot } else { plan_for(Shots::Two) };
+                let room = if plan.gives_alike { tuning.half } else { tuning.half / ranks as u64 };
+                let protocol = if tuning.direct { Protocol::Direct } else { Protocol::Staged };
+                (protocol, plan, tuning.least_chunk, room & !(tuning.grain - 1))
+            };
+        let longest = plan.longest().max(1);
+        // Most calls are small, and divisions would be a good part of their time.
+        let (lanes, chunk, chunks) = if longest <= least.min(most) {
+            (1, (longest + tuning.grain - 1) & !(tuning.grain - 1), 1)
+        } else {
+            let lanes = longest.div_ceil(least.min(most).max(1)).min(tuning.lanes);
+            let chunk = longest.div_ceil(lanes).next_multiple_of(tuning.grain).min(most).max(tuning.grain);
+            (lanes, chunk, longest.div_ceil(lanes * chunk))
+        };
+        let rounds = chunks + u64::from(plan.reads_peers && plan.writes_peers);
+        let direct = if protocol == Protocol::Direct { plan_for(Shots::Two) } else { plan };
+        let rounds = u32::try_from(rounds).unwrap_or(u32::MAX);
+        Self { plan, direct, chunk, rounds, lanes: lanes as u16, me: me as u8, protocol }
+    }
+
+    /// Whether the call has more rounds than a kernel can count, which takes a huge buffer and tiny scratch.
+    pub fn is_endless(&self) -> bool {
+        self.rounds >= 1 << 28
+    }
+
+    /// Runs one lane, and returns the protocol that it took. `offer` says whether this rank's header offers its
+    /// buffers, which it may only do in a direct schedule.
+    #[inline(always)]
+    pub fn run<M: Machine>(&self, lane: u64, offer: bool, machine: &mut M) -> Result<Protocol, M::Error> {
+        if self.protocol == Protocol::Inline {
+            return self.inline(lane, machine).map(|()| Protocol::Inline);
+        }
+        // A rank that offers nothing knows that the call will be staged, and sends data with its header.
+        if !offer {
+            self.staged_step(lane, 0, machine);
+        }
+        match machine.greet()? {
+            Offers::All => {
+                self.direct_move(lane, machine);
+                return machine.round().map(|()| Protocol::Direct);
+            }
+            // The ranks that offered have sent no data yet, so all start again.
+            Offers::Some => {
+                self.staged_step(lane, 0, machine);
+                machine.round()?;
+            }
+            Offers::None => {}
+        }
+        for step in 1..u64::from(self.rounds) {
+            self.staged_step(lane, step, machine);
+            machine.round()?;
+        }
+        self.staged_step(lane, self.rounds.into(), machine);
+        Ok(Protocol::Staged)
+    }
+
+    /// The chunk of `span` that `lane` handles at its `turn`.
+    #[inline(always)]
+    fn chunk_of(&self, span: Span, lane: u64, turn: u64) -> Span {
+        span.part((turn * u64::from(self.lanes) + lane) * self.chunk, self.chunk)
+    }
+
+    #[inline(always)]
+    fn inline<M: Machine>(&self, lane: u64, machine: &mut M) -> Result<(), M::Error> {
+        let (plan, me) = (&self.plan, usize::from(self.me));
+        for owner in plan.gives_to.others(me) {
+            let given = self.chunk_of(plan.gives.of(owner), lane, 0);
+            machine.copy(Place::Input(given.start), Place::Inline(me, owner), given.len);
+        }
+        machine.greet()?;
+        let (own, taken) =
+            (self.chunk_of(plan.gives.of(me), lane, 0), self.chunk_of(plan.takes.of(me), lane, 0));
+        let source = |rank| if rank == me { Place::Input(own.start) } else { Place::Inline(rank, me) };
+        machine.fold(plan.sources.iter().map(source), std::iter::once(Place::Output(taken.start)), taken.len);
+        Ok(())
+    }
+
+    /// One step of the pipeline: collect the results of an earlier chunk, fold the next, and push the one after.
+    #[inline(never)]
+    fn staged_step<M: Machine>(&self, lane: u64, step: u64, machine: &mut M) {
+        let (plan, me) = (&self.plan, usize::from(self.me));
+        // A rank's half has a slot for each peer's gift. Its own slot holds what it shows to all.
+        let slot = |host: usize, from: usize| Place::Scratch(host, from as u64 * self.chunk);
+        let gift = |from, to| if plan.gives_alike { Place::Scratch(from, 0) } else { slot(to, from) };
+        let fold_step = u64::from(plan.reads_peers);
+
+        if let Some(turn) = step.checked_sub(fold_step + 1) {
+            for owner in plan.takes_from.others(me) {
+                let taken = self.chunk_of(plan.takes.of(owner), lane, turn);
+                machine.copy(slot(owner, owner), Place::Output(taken.start), taken.len);
+            }
+        }
+        if let Some(turn) = step.checked_sub(fold_step) {
+            let own = self.chunk_of(plan.gives.of(me), lane, turn);
+            let taken = self.chunk_of(plan.takes.of(me), lane, turn);
+            let source = |rank| if rank == me { Place::Input(own.start) } else { gift(rank, me) };
+            let destinations = [Place::Output(taken.start), slot(me, me)].into_iter();
+            machine.fold(
+                plan.sources.iter().map(source),
+                destinations.take(1 + plan.writes_peers as usize),
+                own.len,
+            );
+        }
+        for owner in plan.gives_to.others(me).take(if plan.gives_alike { 1 } else { usize::MAX }) {
+            let given = self.chunk_of(plan.gives.of(owner), lane, step);
+            machine.copy(Place::Input(given.start), gift(me, owner), given.len);
+        }
+    }
+
+    #[inline(never)]
+    fn direct_move<M: Machine>(&self, lane: u64, machine: &mut M) {
+        let (plan, me) = (&self.direct, usize::from(self.me));
+        let (own, taken) = (plan.gives.of(me), plan.takes.of(me));
+        let share = own.len.div_ceil(self.lanes.into()).next_multiple_of(self.chunk);
+        let Span { start, len } = Span { start: 0, len: own.len }.part(lane * share, share);
+        let source =
+            |rank| if rank == me { Place::Input(own.start + start) } else { Place::PeerInput(rank, start) };
+        let destination = |rank| {
+            if rank == me { Place::Output(taken.start + start) } else { Place::PeerOutput(rank, start) }
+        };
+        machine.fold(plan.sources.iter().map(source), plan.destinations.iter().map(destination), len);
+    }
+}

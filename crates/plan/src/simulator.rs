@@ -1,0 +1,311 @@
+//! Runs schedules on symbols instead of numbers, to show that each output gets the right inputs in the right
+//! order, and that nothing races, stalls or strays.
+//!
+//! Rounds cut each lane's time into *phases*. Two ranks' accesses are ordered only if they are in the same lane
+//! and in different phases, so replaying phase by phase sees every race that any timing could produce.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::ops::Range;
+
+use crate::{Call, Collective, Machine, Offers, Place, Protocol, Schedule, Tuning};
+
+/// One call, as all ranks make it.
+#[derive(Clone, Debug)]
+pub struct Scene {
+    /// The call.
+    pub call: Call,
+    /// Whether each rank's input lies within its output.
+    pub in_place: bool,
+    /// Whether each rank's buffers could be reached directly.
+    pub reachable: Vec<bool>,
+}
+
+/// Runs the scenes back to back, and returns the protocol of each or the first flaw.
+pub fn simulate(ranks: usize, tuning: &Tuning, scenes: &[Scene]) -> Result<Vec<Protocol>, String> {
+    simulate_with(ranks, tuning, scenes, |call, rank| Schedule::new(call, rank, ranks, tuning))
+}
+
+/// Like [`simulate`], with schedules from the caller.
+pub fn simulate_with(
+    ranks: usize,
+    tuning: &Tuning,
+    scenes: &[Scene],
+    schedule: impl Fn(&Call, usize) -> Schedule,
+) -> Result<Vec<Protocol>, String> {
+    let schedules: Vec<Vec<Schedule>> =
+        scenes.iter().map(|scene| (0..ranks).map(|rank| schedule(&scene.call, rank)).collect()).collect();
+    let mut memory = Memory { scenes, ranks, tuning, cells: HashMap::new() };
+    let mut protocols = vec![Protocol::Inline; scenes.len()];
+    for lane in 0..tuning.lanes {
+        let (mut moves, mut phase) = (Vec::new(), 0);
+        for (index, (scene, schedules)) in scenes.iter().zip(&schedules).enumerate() {
+            let offer = |rank: usize| scene.reachable[rank] && schedules[rank].protocol == Protocol::Direct;
+            let offers = match (0..ranks).filter(|rank| offer(*rank)).count() {
+                0 => Offers::None,
+                count if count == ranks => Offers::All,
+                _ => Offers::Some,
+            };
+            let (first_move, mut ends) = (moves.len(), Vec::new());
+            for (rank, own) in schedules.iter().enumerate() {
+                let actor = Actor { rank, lane, phase };
+                let mut recorder = Recorder { scene, index, schedules, offers, actor, moves: &mut moves };
+                if lane < own.lanes.into() {
+                    let Ok(protocol) = own.run(lane, offer(rank), &mut recorder);
+                    protocols[index] = protocol;
+                }
+                ends.push(recorder.actor.phase);
+            }
+            let silent = lane == 0 && ends[0] == phase;
+            if silent || ends.iter().any(|end| *end != ends[0]) {
+                return Err(format!("call {index} stalls: in lane {lane} the ranks end in phases {ends:?}"));
+            }
+            for one in &moves[first_move..] {
+                one.check_lease(phase + 1..ends[0])?;
+            }
+            phase = ends[0];
+        }
+        moves.sort_by_key(|one| one.actor.phase);
+        moves.iter().try_for_each(|one| memory.replay(one))?;
+    }
+    memory.check_outputs().map(|()| protocols)
+}
+
+/// Who made an access, and when.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Actor {
+    rank: usize,
+    lane: u64,
+    phase: u64,
+}
+
+impl Actor {
+    fn races_with(self, other: Self) -> bool {
+        self.lane != other.lane || self.phase == other.phase && self.rank != other.rank
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Buffer {
+    Input { call: usize, rank: usize },
+    Output { call: usize, rank: usize },
+    Inline { from: usize, to: usize, lane: u64, half: u64 },
+    Scratch { rank: usize, lane: u64, half: u64 },
+}
+
+type Address = (Buffer, u64);
+
+/// One byte: the given byte of these ranks' inputs to a call, combined in rank order if `folded`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Symbol {
+    call: usize,
+    ranks: Range<usize>,
+    offset: u64,
+    folded: bool,
+}
+
+struct Move {
+    actor: Actor,
+    sources: Vec<Address>,
+    destinations: Vec<Address>,
+    len: u64,
+    folds: bool,
+}
+
+impl Move {
+    /// A peer's buffer may be touched only while that peer is sure to be inside the call.
+    fn check_lease(&self, inside: Range<u64>) -> Result<(), String> {
+        for (buffer, _) in self.sources.iter().chain(&self.destinations) {
+            if let Buffer::Input { rank, .. } | Buffer::Output { rank, .. } = buffer
+                && *rank != self.actor.rank
+                && !inside.contains(&self.actor.phase)
+            {
+                return Err(format!("{:?} touches {buffer:?} outside its owner's call", self.actor));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Where a byte of a rank's input lives.
+fn input_address(scene: &Scene, call: usize, rank: usize, offset: u64) -> Address {
+    match (scene.in_place, scene.call.collective) {
+        (false, _) => (Buffer::Input { call, rank }, offset),
+        (true, Collective::AllGather) => {
+            (Buffer::Output { call, rank }, rank as u64 * scene.call.count + offset)
+        }
+        (true, _) => (Buffer::Output { call, rank }, offset),
+    }
+}
+
+/// The machine that only notes one rank's moves.
+struct Recorder<'a> {
+    scene: &'a Scene,
+    index: usize,
+    schedules: &'a [Schedule],
+    offers: Offers,
+    actor: Actor,
+    moves: &'a mut Vec<Move>,
+}
+
+impl Recorder<'_> {
+    fn address(&self, place: Place, writing: bool) -> Address {
+        let (call, Actor { rank: me, lane, phase }) = (self.index, self.actor);
+        let half = (phase + u64::from(writing)) % 2;
+        match place {
+            Place::Input(offset) => input_address(self.scene, call, me, offset),
+            Place::Output(offset) => (Buffer::Output { call, rank: me }, offset),
+            Place::PeerInput(rank, offset) => {
+                input_address(self.scene, call, rank, self.schedules[rank].direct.gives.of(me).start + offset)
+            }
+            Place::PeerOutput(rank, offset) => {
+                (Buffer::Output { call, rank }, self.schedules[rank].direct.takes.of(me).start + offset)
+            }
+            Place::Inline(from, to) => (Buffer::Inline { from, to, lane, half }, 0),
+            Place::Scratch(rank, offset) => (Buffer::Scratch { rank, lane, half }, offset),
+        }
+    }
+}
+
+impl Machine for Recorder<'_> {
+    type Error = Infallible;
+
+    fn copy(&mut self, from: Place, to: Place, len: u64) {
+        let (sources, destinations) = (vec![self.address(from, false)], vec![self.address(to, true)]);
+        self.moves.push(Move { actor: self.actor, sources, destinations, len, folds: false });
+    }
+
+    fn fold(
+        &mut self,
+        sources: impl Iterator<Item = Place>,
+        destinations: impl Iterator<Item = Place>,
+        len: u64,
+    ) {
+        let sources = sources.map(|place| self.address(place, false)).collect();
+        let destinations = destinations.map(|place| self.address(place, true)).collect();
+        self.moves.push(Move {
+            actor: self.actor,
+            sources,
+            destinations,
+            len,
+            folds: self.scene.call.op.is_some(),
+        });
+    }
+
+    fn greet(&mut self) -> Result<Offers, Infallible> {
+        self.round().map(|()| self.offers)
+    }
+
+    fn round(&mut self) -> Result<(), Infallible> {
+        self.actor.phase += 1;
+        Ok(())
+    }
+}
+
+#[derive(Default)]
+struct Cell {
+    value: Option<Symbol>,
+    writer: Option<Actor>,
+    readers: Vec<Actor>,
+}
+
+struct Memory<'a> {
+    scenes: &'a [Scene],
+    ranks: usize,
+    tuning: &'a Tuning,
+    cells: HashMap<Address, Cell>,
+}
+
+impl Memory<'_> {
+    fn buffer_bytes(&self, call: usize) -> (u64, u64) {
+        self.scenes[call].call.buffer_bytes(self.ranks).unwrap_or_default()
+    }
+
+    /// The cell at an address, which starts with an input's symbol or with nothing.
+    fn cell(&mut self, (buffer, offset): Address) -> Result<&mut Cell, String> {
+        let size = match buffer {
+            Buffer::Input { call, .. } => self.buffer_bytes(call).0,
+            Buffer::Output { call, .. } => self.buffer_bytes(call).1,
+            Buffer::Inline { .. } => self.tuning.inline_room(),
+            Buffer::Scratch { .. } => self.tuning.half,
+        };
+        if offset >= size {
+            return Err(format!("byte {offset} is outside {buffer:?}, which has {size}"));
+        }
+        let mut value = None;
+        if let Buffer::Input { call, rank } | Buffer::Output { call, rank } = buffer {
+            let (home, start) = input_address(&self.scenes[call], call, rank, 0);
+            value = (offset.checked_sub(start))
+                .filter(|offset| home == buffer && *offset < self.buffer_bytes(call).0)
+                .map(|offset| Symbol { call, ranks: rank..rank + 1, offset, folded: false });
+        }
+        Ok(self.cells.entry((buffer, offset)).or_insert(Cell { value, ..Cell::default() }))
+    }
+
+    fn read(&mut self, actor: Actor, address: Address) -> Result<Symbol, String> {
+        let cell = self.cell(address)?;
+        if let Some(writer) = cell.writer.filter(|writer| writer.races_with(actor)) {
+            return Err(format!("a read by {actor:?} races with a write by {writer:?} at {address:?}"));
+        }
+        cell.readers.push(actor);
+        cell.value.clone().ok_or_else(|| format!("{actor:?} reads {address:?}, which nobody wrote"))
+    }
+
+    fn write(&mut self, actor: Actor, address: Address, value: Symbol) -> Result<(), String> {
+        let cell = self.cell(address)?;
+        if let Some(other) = cell.readers.iter().chain(&cell.writer).find(|other| other.races_with(actor)) {
+            return Err(format!("a write by {actor:?} races with {other:?} at {address:?}"));
+        }
+        if matches!(address.0, Buffer::Input { .. }) {
+            return Err(format!("{actor:?} writes to {address:?}"));
+        }
+        *cell = Cell { value: Some(value), writer: Some(actor), readers: Vec::new() };
+        Ok(())
+    }
+
+    fn replay(&mut self, one: &Move) -> Result<(), String> {
+        for at in 0..one.len {
+            let operands =
+                one.sources.iter().map(|(buffer, start)| self.read(one.actor, (*buffer, start + at)));
+            let operands = operands.collect::<Result<Vec<_>, _>>()?;
+            let mut result = operands.first().cloned().ok_or("a move has no source")?;
+            if one.folds {
+                // The executors apply the fixed tree to a move's sources, so those must be unrounded inputs of
+                // consecutive ranks.
+                let first = result.ranks.start;
+                let leaf =
+                    |index| Symbol { ranks: first + index..first + index + 1, folded: false, ..result };
+                if operands.iter().enumerate().any(|(index, operand)| *operand != leaf(index)) {
+                    return Err(format!("{:?} folds {operands:?}, which is not the fixed tree", one.actor));
+                }
+                result = Symbol { ranks: first..first + operands.len(), folded: true, ..result };
+            }
+            for (buffer, start) in &one.destinations {
+                self.write(one.actor, (*buffer, start + at), result.clone())?;
+            }
+        }
+        Ok(())
+    }
+
+    fn check_outputs(&mut self) -> Result<(), String> {
+        for (call, scene) in self.scenes.iter().enumerate() {
+            let (input_bytes, output_bytes) = self.buffer_bytes(call);
+            for (rank, offset) in (0..self.ranks).flat_map(|rank| (0..output_bytes).map(move |at| (rank, at)))
+            {
+                let expected = if scene.call.collective == Collective::AllGather {
+                    let from = (offset / input_bytes) as usize;
+                    Symbol { call, ranks: from..from + 1, offset: offset % input_bytes, folded: false }
+                } else {
+                    Symbol { call, ranks: 0..self.ranks, offset, folded: true }
+                };
+                let found = &self.cell((Buffer::Output { call, rank }, offset))?.value;
+                if found.as_ref() != Some(&expected) {
+                    return Err(format!(
+                        "byte {offset} of rank {rank}'s output holds {found:?}, not {expected:?}"
+                    ));
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,170 @@
+//! The selection table: which protocol carries a call of which size, and in what pieces. No choice here changes
+//! a result's bits.
+
+use crate::text::named_enum;
+use crate::{ParseError, parse_bytes};
+
+named_enum! {
+    /// How data travels between the ranks of one host.
+    #[non_exhaustive]
+    Protocol, "a protocol" {
+        /// Data travels beside its flag, in one hop with no barrier. For small messages.
+        Inline = "inline",
+        /// A pipeline through scratch memory. It works with any buffer.
+        Staged = "staged",
+        /// Ranks read and write each other's buffers: those of threads, or symmetric memory.
+        Direct = "direct",
+    }
+}
+
+named_enum! {
+    /// Where the ranks of a call run, which decides how they wait for each other.
+    #[non_exhaustive]
+    Placement, "a placement" {
+        /// On the CPU: ranks spin briefly, then sleep.
+        Host = "host",
+        /// A GPU each: kernels poll flags.
+        OwnGpu = "own-gpu",
+        /// Kernels that run side by side on a shared GPU, from threads or under MPS: they poll flags too.
+        SideBySide = "side-by-side",
+        /// Processes that take turns on a shared GPU: their streams wait, and no kernel spins.
+        Turns = "turns",
+        /// One thread or one launch makes every rank's moves, and nothing waits.
+        Fused = "fused",
+    }
+}
+
+const KIB: u64 = 1 << 10;
+const MIB: u64 = 1 << 20;
+
+/// One row of the table, which all ranks of a communicator share. Sizes are in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tuning {
+    /// The largest message that travels inline.
+    pub inline_up_to: u64,
+    /// The largest staged message that takes one shot.
+    pub one_shot_up_to: u64,
+    /// Whether larger messages go direct when they can.
+    pub direct: bool,
+    /// The most lanes that a call uses.
+    pub lanes: u64,
+    /// The size of each half of a lane's scratch.
+    pub half: u64,
+    /// The least that is worth another lane in the inline protocol.
+    pub least_inline_chunk: u64,
+    /// The least that is worth another lane in the other protocols.
+    pub least_chunk: u64,
+    /// What slices and chunks are multiples of: a power of two.
+    pub grain: u64,
+}
+
+impl Tuning {
+    /// The row for a placement. `lanes` is the most that can run at once for each rank.
+    pub fn new(placement: Placement, ranks: usize, lanes: u64, overrides: &Overrides) -> Self {
+        let n = ranks as u64;
+        // Each row is (inline up to, one shot up to, lanes, scratch in all).
+        let (inline_up_to, one_shot_up_to, most_lanes, scratch) = match (placement, ranks) {
+            (Placement::Host, ..=2) => (4 * KIB, u64::MAX, 1, 128 * KIB),
+            (Placement::Host, _) => (2 * KIB / n, 128 * KIB / n, 1, (128 * KIB * n).min(2 * MIB)),
+            (Placement::OwnGpu, ..=2) => (128 * KIB, u64::MAX, 32, 8 * MIB),
+            (Placement::OwnGpu, _) => (256 * KIB / n, 0, 32, 16 * MIB),
+            (Placement::SideBySide | Placement::Fused, ..=2) => (256 * KIB, 4 * MIB, 256, 8 * MIB),
+            (Placement::SideBySide | Placement::Fused, _) => (512 * KIB / n, 0, 256, 4 * MIB),
+            (Placement::Turns, ..=2) => (32 * KIB, u64::MAX, 256, 120 * MIB),
+            (Placement::Turns, _) => (64 * KIB / n, 480 * MIB / n, 256, 120 * MIB),
+        };
+        let on_host = placement == Placement::Host;
+        let grain = if on_host { 64 } else { 128 };
+        let lanes = overrides.lanes.unwrap_or(most_lanes).min(lanes).min(4096 / n).max(1);
+        let half = (overrides.scratch.unwrap_or(scratch) / (2 * lanes)).max(grain * n) / grain * grain;
+        let inline_up_to = match overrides.protocol {
+            None => overrides.inline_up_to.unwrap_or(inline_up_to),
+            Some(Protocol::Inline) => overrides.inline_up_to.unwrap_or(u64::MAX),
+            Some(_) => 0,
+        };
+        Self {
+            inline_up_to: inline_up_to.min(2 * MIB / n),
+            one_shot_up_to: overrides.one_shot_up_to.unwrap_or(one_shot_up_to),
+            direct: matches!(overrides.protocol, None | Some(Protocol::Direct)),
+            lanes,
+            half,
+            // On a GPU, 8 bytes for each thread that carries data.
+            least_inline_chunk: if on_host { u64::MAX } else { 1792 },
+            least_chunk: if on_host { u64::MAX } else { overrides.chunk.unwrap_or(4 * KIB) },
+            grain,
+        }
+    }
+
+    /// The most lanes that an inline call uses.
+    pub fn inline_lanes(&self) -> u64 {
+        self.inline_up_to.div_ceil(self.least_inline_chunk.min(self.inline_room())).clamp(1, self.lanes)
+    }
+
+    /// The data that fits beside one lane's header.
+    #[inline]
+    pub fn inline_room(&self) -> u64 {
+        let share = if self.lanes == 1 { self.inline_up_to } else { self.inline_up_to.div_ceil(self.lanes) };
+        (share.max(self.least_inline_chunk.min(self.inline_up_to)).max(1) + self.grain - 1)
+            & !(self.grain - 1)
+    }
+}
+
+/// A user's changes to the table. It parses from a list such as `inline=64K, lanes=16`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Overrides {
+    /// The protocol to use wherever it is able, with staged for the rest.
+    pub protocol: Option<Protocol>,
+    /// `inline`: the largest inline message.
+    pub inline_up_to: Option<u64>,
+    /// `one-shot`: the largest staged message that takes one shot.
+    pub one_shot_up_to: Option<u64>,
+    /// `lanes`: the most thread blocks that a rank's kernel has.
+    pub lanes: Option<u64>,
+    /// `chunk`: the least that is worth another thread block.
+    pub chunk: Option<u64>,
+    /// `scratch`: a rank's memory for staging.
+    pub scratch: Option<u64>,
+}
+
+impl std::str::FromStr for Overrides {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let mut overrides = Self::default();
+        for entry in text.split(',').filter(|entry| !entry.trim().is_empty()) {
+            let (key, value) = entry.split_once('=').unwrap_or((entry, ""));
+            let (field, range) = match key.trim().to_ascii_lowercase().replace('_', "-").as_str() {
+                "inline" => (&mut overrides.inline_up_to, 0..=u64::MAX),
+                "one-shot" => (&mut overrides.one_shot_up_to, 0..=u64::MAX),
+                "lanes" => (&mut overrides.lanes, 1..=1024),
+                "chunk" => (&mut overrides.chunk, 1..=1024 * MIB),
+                "scratch" => (&mut overrides.scratch, 1..=1024 * MIB),
+                _ => {
+                    let keys = "inline, one-shot, lanes, chunk and scratch";
+                    return Err(ParseError(format!("`{}` is not a key; the keys are {keys}", key.trim())));
+                }
+            };
+            let value = *field.insert(parse_bytes(value)?);
+            if !range.contains(&value) {
+                return Err(ParseError(format!("`{entry}` is outside {} to {}", range.start(), range.end())));
+            }
+        }
+        Ok(overrides)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn overrides_parse_and_name_their_faults() {
+        let parsed: Overrides = " Inline = 64K, one_shot=1 MiB,lanes=16,".parse().unwrap();
+        let expected = (Some(64 * KIB), Some(MIB), Some(16), None);
+        assert_eq!((parsed.inline_up_to, parsed.one_shot_up_to, parsed.lanes, parsed.scratch), expected);
+        for (text, fault) in [("lane=4", "not a key"), ("lanes=0", "outside 1 to"), ("inline", "not a size")]
+        {
+            assert!(text.parse::<Overrides>().unwrap_err().to_string().contains(fault), "{text}");
+        }
+    }
+}

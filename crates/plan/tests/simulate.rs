@@ -1,0 +1,150 @@
+//! Random programs through the simulator, and broken schedules that it must catch.
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use tutti_plan::simulator::{Scene, simulate, simulate_with};
+use tutti_plan::{
+    Call, Collective, DType, MAX_RANKS, Op, Overrides, Placement, Plan, Protocol, Schedule, Shots, Tuning,
+};
+
+/// A table in miniature, so that a few hundred bytes take many lanes and rounds.
+fn miniature(ranks: usize) -> Tuning {
+    let half = 16 * ranks as u64;
+    Tuning {
+        inline_up_to: 24,
+        one_shot_up_to: 100,
+        direct: true,
+        lanes: 3,
+        half,
+        least_inline_chunk: 8,
+        least_chunk: 16,
+        grain: 8,
+    }
+}
+
+fn sum(count: u64, in_place: bool, reachable: &[bool]) -> Scene {
+    Scene { call: Call::all_reduce(count, DType::F32, Op::Sum), in_place, reachable: reachable.to_vec() }
+}
+
+fn program(
+    ranks: impl Strategy<Value = usize>,
+    most: u64,
+) -> impl Strategy<Value = (usize, Tuning, Vec<Scene>)> {
+    ranks.prop_flat_map(move |ranks| {
+        let tuning = (0..64u64, 0..400u64, any::<bool>(), 1..5u64).prop_map(
+            move |(inline, one_shot, direct, lanes)| Tuning {
+                inline_up_to: inline,
+                one_shot_up_to: one_shot,
+                direct,
+                lanes,
+                ..miniature(ranks)
+            },
+        );
+        let call = prop_oneof![
+            4 => (0..most, prop::sample::select(DType::ALL))
+                .prop_map(|(bytes, dtype)| Call::all_reduce(bytes / dtype.size() as u64, dtype, Op::Sum)),
+            2 => (0..8u64).prop_map(|count| Call::all_reduce(count, DType::I32, Op::Max)),
+            1 => (0..most / ranks as u64).prop_map(|bytes| Call::untyped(Collective::AllGather, bytes)),
+            1 => Just(Call::untyped(Collective::Barrier, 0)),
+        ];
+        let reachable = prop_oneof![
+            any::<bool>().prop_map(move |all| vec![all; ranks]),
+            prop::collection::vec(any::<bool>(), ranks)
+        ];
+        let scene = (call, any::<bool>(), reachable);
+        let scene = scene.prop_map(|(call, in_place, reachable)| Scene { call, in_place, reachable });
+        (Just(ranks), tuning, prop::collection::vec(scene, 1..4))
+    })
+}
+
+fn seeded(cases: u32) -> ProptestConfig {
+    ProptestConfig {
+        cases,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(400))]
+    #[test]
+    fn programs_of_few_ranks_are_right((ranks, tuning, scenes) in program(1..10usize, 900)) {
+        prop_assert_eq!(simulate(ranks, &tuning, &scenes).err(), None);
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(8))]
+    #[test]
+    fn programs_of_many_ranks_are_right(
+        (ranks, tuning, scenes) in program(prop_oneof![10..MAX_RANKS, Just(MAX_RANKS)], 1500)
+    ) {
+        prop_assert_eq!(simulate(ranks, &tuning, &scenes).err(), None);
+    }
+}
+
+#[test]
+fn a_call_goes_direct_only_if_every_rank_can() {
+    let scenes =
+        [sum(2, false, &[true; 3]), sum(90, false, &[true; 3]), sum(90, false, &[true, false, true])];
+    assert_eq!(
+        simulate(3, &miniature(3), &scenes),
+        Ok(vec![Protocol::Inline, Protocol::Direct, Protocol::Staged])
+    );
+}
+
+#[test]
+fn every_row_of_the_real_table_fits_its_scratch() {
+    let forced = [None, Some(Protocol::Inline), Some(Protocol::Staged)];
+    for (placement, protocol) in
+        Placement::ALL.iter().flat_map(|placement| forced.map(|one| (*placement, one)))
+    {
+        for (ranks, lanes) in (1..=MAX_RANKS).flat_map(|ranks| [1, 7, 264].map(|lanes| (ranks, lanes))) {
+            let tuning =
+                Tuning::new(placement, ranks, lanes, &Overrides { protocol, ..Overrides::default() });
+            for bytes in (0..40).map(|shift| (1 << shift) + 1).chain([0, tuning.inline_up_to]) {
+                let schedule = Schedule::new(&Call::all_reduce(bytes, DType::U8, Op::Sum), 0, ranks, &tuning);
+                let Schedule { plan, chunk, .. } = schedule;
+                let turns = u64::from(schedule.rounds) - u64::from(plan.writes_peers);
+                assert!(schedule.is_endless() || turns * u64::from(schedule.lanes) * chunk >= plan.longest());
+                assert!(u64::from(schedule.lanes) <= lanes);
+                match schedule.protocol {
+                    Protocol::Inline => {
+                        assert!(schedule.rounds == 1 && chunk <= tuning.inline_room());
+                        assert!(u64::from(schedule.lanes) <= tuning.inline_lanes());
+                    }
+                    _ => assert!(chunk * if plan.gives_alike { 1 } else { ranks as u64 } <= tuning.half),
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn the_simulator_catches_broken_schedules() {
+    let flaw = |scene: Scene, damage: &dyn Fn(&mut Schedule, &Call, usize)| {
+        let tuning = miniature(3);
+        let damaged = |call: &Call, rank| {
+            let mut schedule = Schedule::new(call, rank, 3, &tuning);
+            damage(&mut schedule, call, rank);
+            schedule
+        };
+        simulate_with(3, &tuning, &[scene], damaged).unwrap_err()
+    };
+    let staged = || sum(200, false, &[false; 3]);
+    let one_shot = |call: &Call, rank| Plan::new(call, rank, 3, Shots::One, 8);
+
+    assert!(flaw(staged(), &|schedule, _, rank| schedule.rounds += rank as u32).contains("stalls"));
+    assert!(flaw(staged(), &|schedule, _, _| schedule.rounds -= 1).contains("output holds None"));
+    assert!(flaw(staged(), &|schedule, _, _| schedule.chunk *= 2).contains("outside Scratch"));
+    assert!(
+        flaw(staged(), &|schedule, _, _| schedule.plan.gives_alike = true).contains("not the fixed tree")
+    );
+    let alone = |schedule: &mut Schedule, call: &Call, rank| {
+        schedule.plan.sources = one_shot(call, rank).destinations
+    };
+    assert!(flaw(staged(), &alone).contains("output holds Some"));
+    let in_place = sum(200, true, &[true; 3]);
+    assert!(flaw(in_place, &|schedule, call, rank| schedule.direct = one_shot(call, rank)).contains("races"));
+}

@@ -108,7 +108,7 @@ struct Dice {
 impl Dice {
     fn new(seed: u64, rank: usize) -> Self {
         let shared = mix(seed);
-        Self { own: mix(shared ^ mix(rank as u64)), shared }
+        Self { own: mix(shared ^ rank as u64), shared }
     }
 
     fn roll(&self, index: usize) -> (u64, u64) {

@@ -1,19 +1,37 @@
 //! How each element type widens for arithmetic, and narrows again.
 
-use crate::line::Line;
+use crate::line::{Lane, Line};
 use crate::operator::Number;
 
 pub(crate) trait Format {
     /// The type that elements are combined in.
     type Number: Number;
     /// A line of elements as `Number`s, in whichever order is cheapest.
-    type Wide<L: Line>: Copy + AsMut<[L]>;
+    type Wide<L: Line>: Wide;
 
     fn widen<L: Line>(line: L) -> Self::Wide<L>;
 
     /// Rounds to nearest even, and restores the order.
     fn narrow<L: Line>(wide: Self::Wide<L>) -> L;
 }
+
+/// The lines that one line of elements widens to.
+pub(crate) trait Wide: Copy {
+    fn zip_lanes<T: Lane>(self, other: Self, f: impl Fn(T, T) -> T + Copy) -> Self;
+}
+
+// Written out, because the compiler would vectorise a loop across the lines and not along them.
+macro_rules! wide {
+    ($($lines:literal: $($index:literal)*;)*) => {$(
+        impl<L: Line> Wide for [L; $lines] {
+            #[inline(always)]
+            fn zip_lanes<T: Lane>(self, other: Self, f: impl Fn(T, T) -> T + Copy) -> Self {
+                [$(self[$index].zip(other[$index], f)),*]
+            }
+        }
+    )*};
+}
+wide!(1: 0; 2: 0 1; 4: 0 1 2 3;);
 
 impl<T: Number> Format for T {
     type Number = T;
@@ -38,7 +56,8 @@ impl Format for F16 {
 
     #[inline(always)]
     fn widen<L: Line>(line: L) -> [L; 2] {
-        line.widen_f16()
+        let [a, b] = line.widen_f16();
+        [a.opaque(), b.opaque()]
     }
 
     #[inline(always)]

@@ -7,6 +7,7 @@ mod copy;
 mod float_mode;
 mod fold;
 mod format;
+mod kernel;
 mod line;
 mod operator;
 mod portable;
@@ -18,7 +19,7 @@ use std::fmt;
 
 use tutti_plan::{DType, Op};
 
-use crate::float_mode::DefaultFloatMode;
+use crate::kernel::Kernels;
 use crate::line::Line;
 pub use crate::store::Store;
 
@@ -29,7 +30,7 @@ pub struct Simd(&'static Level);
 struct Level {
     name: &'static str,
     is_supported: fn() -> bool,
-    kernel: fn(DType, Op) -> fold::Kernel,
+    kernels: Kernels,
     stream_copy: unsafe fn(*const u8, *mut u8, usize),
 }
 
@@ -38,7 +39,7 @@ impl Level {
         Self {
             name: L::NAME,
             is_supported: L::is_supported,
-            kernel: fold::kernel::<L>,
+            kernels: Kernels::of::<L>(),
             stream_copy: L::stream_copy,
         }
     }
@@ -88,10 +89,8 @@ impl Simd {
         bytes: usize,
         store: Store,
     ) {
-        let kernel = (self.0.kernel)(dtype, op);
-        let _mode = DefaultFloatMode::enter();
         // SAFETY: a `Simd` exists only for a supported level, and the caller vouches for the buffers.
-        unsafe { kernel.run(sources, destinations, bytes, store) }
+        unsafe { self.0.kernels.get(dtype, op).run(sources, destinations, bytes, store) }
     }
 
     /// Copies `bytes` from `source` to `destination`.

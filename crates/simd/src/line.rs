@@ -32,6 +32,11 @@ pub(crate) unsafe trait Line: Copy {
 
     fn is_supported() -> bool;
 
+    /// The same line, which the compiler must put in whole registers and cannot see into.
+    ///
+    /// That makes each lanewise step a small problem of its own. Seen together, they vectorise erratically.
+    fn opaque(self) -> Self;
+
     /// Converts 32 `f16` to `f32`.
     fn widen_f16(self) -> [Self; 2];
 
@@ -44,7 +49,7 @@ pub(crate) unsafe trait Line: Copy {
     /// `to` is writable for a line, and [`crate::store::fence`] comes before any other access to it.
     unsafe fn stream(self, to: *mut u8);
 
-    /// [`crate::fold::lines`], compiled for this instruction set.
+    /// [`crate::fold::Fold::lines`], compiled for this instruction set.
     unsafe fn fold_lines<F: Format, O: Operator>(
         sources: &[*const u8],
         destinations: &[*mut u8],
@@ -52,7 +57,7 @@ pub(crate) unsafe trait Line: Copy {
         store: Store,
     );
 
-    /// [`crate::fold::part`], compiled for this instruction set.
+    /// [`crate::fold::Fold::part`], compiled for this instruction set.
     unsafe fn fold_part<F: Format, O: Operator>(
         sources: &[*const u8],
         destinations: &[*mut u8],
@@ -82,7 +87,7 @@ pub(crate) unsafe trait Line: Copy {
             unsafe { *left.add(lane) = f(*left.add(lane), *right.add(lane)) };
             lane += 1;
         }
-        self
+        self.opaque()
     }
 }
 
@@ -97,7 +102,7 @@ macro_rules! entry_points {
             store: $crate::Store,
         ) {
             // SAFETY: the contract is the same.
-            unsafe { $crate::fold::lines::<Self, F, O>(sources, destinations, range, store) }
+            unsafe { $crate::fold::Fold::<Self, F, O>::lines(sources, destinations, range, store) }
         }
 
         $(#[$features])?
@@ -108,7 +113,7 @@ macro_rules! entry_points {
             bytes: usize,
         ) {
             // SAFETY: the contract is the same.
-            unsafe { $crate::fold::part::<Self, F, O>(sources, destinations, offset, bytes) }
+            unsafe { $crate::fold::Fold::<Self, F, O>::part(sources, destinations, offset, bytes) }
         }
 
         $(#[$features])?
@@ -120,13 +125,13 @@ macro_rules! entry_points {
 }
 pub(crate) use entry_points;
 
-/// Runs `$body` with `$end` as the largest power of two in `$bytes`, which is 1 to 63.
+/// Evaluates `$body` with `$end` as the largest power of two in `$bytes`, which is 1 to 63.
 macro_rules! with_end {
     ($bytes:expr, |$end:ident| $body:expr) => {
-        with_end!($bytes, $end, $body, 32 16 8 4 2 1)
+        with_end!($bytes, $end, $body, 32 16 8 4 2)
     };
     ($bytes:expr, $end:ident, $body:expr, $($size:literal)*) => {
-        $(if $bytes >= $size { let $end: usize = $size; $body } else)* {}
+        $(if $bytes >= $size { let $end: usize = $size; $body } else)* { let $end: usize = 1; $body }
     };
 }
 
@@ -135,31 +140,32 @@ macro_rules! with_end {
 /// Lanes are independent, so it does no harm that some elements appear twice, and no byte outside is touched.
 ///
 /// # Safety
-/// The CPU supports `L`, and `from` is readable for `bytes`, which is less than a line.
+/// The CPU supports `L`, and `from` is readable for `bytes`, which is 1 to 63.
 #[inline(always)]
 pub(crate) unsafe fn load_part<L: Line>(from: *const u8, bytes: usize) -> L {
     // SAFETY: any bits are a line. Each end lies within `bytes`, and the two fit in a line.
     unsafe {
-        let mut line: L = std::mem::zeroed();
-        let ends = (&raw mut line).cast::<u8>();
         with_end!(bytes, |end| {
+            let mut line: L = std::mem::zeroed();
+            let ends = (&raw mut line).cast::<u8>();
             ends.copy_from_nonoverlapping(from, end);
             ends.add(end).copy_from_nonoverlapping(from.add(bytes - end), end);
-        });
-        line
+            line.opaque()
+        })
     }
 }
 
 /// The inverse of [`load_part`].
 ///
 /// # Safety
-/// `to` is writable for `bytes`, which is less than a line.
+/// `to` is writable for `bytes`, which is 1 to 63.
 #[inline(always)]
 pub(crate) unsafe fn store_part<L: Line>(line: L, to: *mut u8, bytes: usize) {
-    let ends = (&raw const line).cast::<u8>();
     // SAFETY: each end lies within `bytes`, and the two fit in a line.
     unsafe {
         with_end!(bytes, |end| {
+            let line = line.opaque();
+            let ends = (&raw const line).cast::<u8>();
             ends.copy_to_nonoverlapping(to, end);
             ends.add(end).copy_to_nonoverlapping(to.add(bytes - end), end);
         });

@@ -6,6 +6,8 @@ use crate::line::Lane;
 
 /// A type that elements are combined in.
 pub(crate) trait Number: Lane {
+    const IS_FLOAT: bool;
+
     fn sum(self, other: Self) -> Self;
     fn product(self, other: Self) -> Self;
     fn least(self, other: Self) -> Self;
@@ -16,6 +18,8 @@ pub(crate) trait Number: Lane {
 macro_rules! integers {
     ($($integer:ty: |$sum:ident, $by:ident| $quotient:expr;)*) => {$(
         impl Number for $integer {
+            const IS_FLOAT: bool = false;
+
             #[inline(always)]
             fn sum(self, other: Self) -> Self {
                 self.wrapping_add(other)
@@ -63,6 +67,8 @@ integers! {
 macro_rules! floats {
     ($($float:ty),*) => {$(
         impl Number for $float {
+            const IS_FLOAT: bool = true;
+
             #[inline(always)]
             fn sum(self, other: Self) -> Self {
                 self + other
@@ -92,36 +98,34 @@ macro_rules! floats {
 floats!(f32, f64);
 
 pub(crate) trait Operator {
-    fn combine<T: Number>(left: T, right: T) -> T;
+    /// Whether the root of the tree is divided by the number of sources.
+    const DIVIDES: bool;
+    /// Whether it combines by adding.
+    const IS_SUM: bool;
 
-    /// Turns the root of the tree into the result.
-    #[inline(always)]
-    fn finish<T: Number>(root: T, _sources: NonZeroU8) -> T {
-        root
-    }
+    fn combine<T: Number>(left: T, right: T) -> T;
 }
 
 macro_rules! operators {
-    ($($operator:ident: $combine:ident $(then $finish:ident)?;)*) => {$(
+    ($($operator:ident: $combine:ident, divides: $divides:literal, adds: $adds:literal;)*) => {$(
         pub(crate) struct $operator;
 
         impl Operator for $operator {
+            const DIVIDES: bool = $divides;
+            const IS_SUM: bool = $adds;
+
             #[inline(always)]
             fn combine<T: Number>(left: T, right: T) -> T {
                 left.$combine(right)
             }
-            $(#[inline(always)]
-            fn finish<T: Number>(root: T, sources: NonZeroU8) -> T {
-                root.$finish(sources)
-            })?
         }
     )*};
 }
 
 operators! {
-    Sum: sum;
-    Product: product;
-    Min: least;
-    Max: greatest;
-    Average: sum then divided;
+    Sum: sum, divides: false, adds: true;
+    Product: product, divides: false, adds: false;
+    Min: least, divides: false, adds: false;
+    Max: greatest, divides: false, adds: false;
+    Average: sum, divides: true, adds: true;
 }

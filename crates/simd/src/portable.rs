@@ -2,6 +2,7 @@
 
 #[cfg(target_arch = "aarch64")]
 use std::arch::aarch64::uint32x4_t as Vector;
+use std::arch::asm;
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::__m128i as Vector;
 
@@ -17,6 +18,12 @@ unsafe impl Line for Portable {
 
     fn is_supported() -> bool {
         true
+    }
+
+    #[inline(always)]
+    fn opaque(self) -> Self {
+        let [a, b, c, d] = self.0;
+        Self([opaque(a), opaque(b), opaque(c), opaque(d)])
     }
 
     #[inline(always)]
@@ -44,6 +51,18 @@ unsafe impl Line for Portable {
     }
 
     entry_points!();
+}
+
+#[inline(always)]
+fn opaque(mut vector: Vector) -> Vector {
+    // SAFETY: it is empty.
+    unsafe {
+        #[cfg(target_arch = "aarch64")]
+        asm!("/* {:v} */", inout(vreg) vector, options(pure, nomem, nostack, preserves_flags));
+        #[cfg(target_arch = "x86_64")]
+        asm!("/* {} */", inout(xmm_reg) vector, options(pure, nomem, nostack, preserves_flags));
+    }
+    vector
 }
 
 const SIGN: u32 = 1 << 31;

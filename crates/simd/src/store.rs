@@ -13,6 +13,18 @@ pub enum Store {
     StreamingAll,
 }
 
+impl Store {
+    /// How many of the leading destinations bypass the cache.
+    #[inline(always)]
+    pub(crate) fn streamed(self, destinations: usize) -> usize {
+        match self {
+            Self::Cached => 0,
+            Self::Streaming => 1,
+            Self::StreamingAll => destinations,
+        }
+    }
+}
+
 /// The bytes from `pointer` to the next cache line.
 #[inline(always)]
 pub(crate) fn distance_to_line(pointer: *mut u8) -> usize {

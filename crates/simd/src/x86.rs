@@ -15,9 +15,22 @@ unsafe impl Line for Avx2 {
     const NAME: &str = "avx2";
 
     fn is_supported() -> bool {
-        is_x86_feature_detected!("avx2")
-            && is_x86_feature_detected!("f16c")
-            && is_x86_feature_detected!("popcnt")
+        is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")
+    }
+
+    #[inline(always)]
+    fn opaque(self) -> Self {
+        #[inline]
+        #[target_feature(enable = "avx2")]
+        fn opaque(mut vector: __m256i) -> __m256i {
+            // SAFETY: it is empty.
+            unsafe {
+                asm!("/* {} */", inout(ymm_reg) vector, options(pure, nomem, nostack, preserves_flags))
+            };
+            vector
+        }
+        // SAFETY: a line proves the features.
+        unsafe { Self([opaque(self.0[0]), opaque(self.0[1])]) }
     }
 
     #[inline(always)]
@@ -54,7 +67,7 @@ unsafe impl Line for Avx2 {
         }
     }
 
-    entry_points!(#[target_feature(enable = "avx2,f16c,popcnt")]);
+    entry_points!(#[target_feature(enable = "avx2,f16c")]);
 }
 
 #[derive(Clone, Copy)]
@@ -73,6 +86,21 @@ unsafe impl Line for Avx512 {
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
+    }
+
+    #[inline(always)]
+    fn opaque(self) -> Self {
+        #[inline]
+        #[target_feature(enable = "avx512f")]
+        fn opaque(mut vector: __m512i) -> __m512i {
+            // SAFETY: it is empty.
+            unsafe {
+                asm!("/* {} */", inout(zmm_reg) vector, options(pure, nomem, nostack, preserves_flags))
+            };
+            vector
+        }
+        // SAFETY: a line proves the features.
+        unsafe { Self(opaque(self.0)) }
     }
 
     #[inline(always)]
@@ -105,7 +133,7 @@ unsafe impl Line for Avx512 {
         }
     }
 
-    entry_points!(#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,popcnt")]);
+    entry_points!(#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]);
 }
 
 const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT;

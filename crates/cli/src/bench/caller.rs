@@ -1,0 +1,244 @@
+//! One thread's ranks, and the calls that it makes for them.
+//!
+//! Ranks on one GPU have kernels that wait for each other, and allocating, freeing or loading can wait for
+//! those kernels. So such steps come only after every thread has waited for its streams and met the others,
+//! and calls resume only after another [`Caller::meet`].
+
+use std::mem::ManuallyDrop;
+use std::thread;
+
+use anyhow::{Context as _, Result};
+use tutti::raw::{Allocation, Memory};
+use tutti::{Communicator, Group};
+
+use super::check::{self, GUARD};
+use super::collective::Case;
+use super::cuda::Graph;
+use super::data::Tiles;
+use super::flags::{BufferKind, Layout};
+use super::memory::{Buffers, PAGE, Place, Span};
+use super::nccl::{Member, Nccl};
+use super::settings::Settings;
+use super::team::Team;
+
+/// What a timed call does.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Work {
+    Tutti,
+    Nccl,
+    Copy,
+    EmptyKernel,
+}
+
+/// Calls that are timed together.
+pub(super) struct Batch {
+    work: Work,
+    case: Case,
+    pub(super) calls: u32,
+    busy: bool,
+    /// One for each rank, or none if the calls are made anew each time.
+    graphs: Vec<Graph>,
+}
+
+impl Batch {
+    pub(super) fn new(work: Work, case: &Case, calls: u32, busy: bool) -> Self {
+        Self { work, case: *case, calls, busy, graphs: Vec::new() }
+    }
+}
+
+pub(super) struct Rank<'a> {
+    pub(super) comm: &'a Communicator,
+    pub(super) place: Place,
+    buffers: Buffers,
+}
+
+pub(super) struct Caller<'a> {
+    pub(super) settings: &'a Settings<'a>,
+    pub(super) team: Team<'a>,
+    pub(super) ranks: Vec<Rank<'a>>,
+    pub(super) nccl: Option<(&'a Nccl, Vec<Member>)>,
+    /// Freed by `finish` only: after a failure, kernels may still be running.
+    allocations: ManuallyDrop<Vec<Allocation>>,
+}
+
+impl<'a> Caller<'a> {
+    pub(super) fn new(
+        settings: &'a Settings,
+        comms: &'a [Communicator],
+        team: Team<'a>,
+        nccl: Option<&'a Nccl>,
+    ) -> Result<Self> {
+        let places = comms.iter().map(|comm| Place::new(settings.device_of(comm.rank())));
+        let places = places.collect::<Result<Vec<_>>>()?;
+        team.barrier()?;
+
+        let (in_place, kind) = (settings.flags.in_place, settings.flags.buffers);
+        let len = (settings.largest_bytes() + GUARD.len()).next_multiple_of(PAGE);
+        let mut allocations = ManuallyDrop::new(Vec::new());
+        let buffers = Buffers::pairs(in_place, || match kind {
+            BufferKind::Plain => places.iter().map(|place| place.allocate(len)).collect(),
+            BufferKind::Symmetric => {
+                let made = allocate_symmetric(comms, len, settings.on_gpu())?;
+                // SAFETY: the allocations are kept until `finish` consumes the ranks.
+                let spans = made.iter().map(|made| unsafe { Span::new(made.as_ptr(), len) }).collect();
+                allocations.extend(made);
+                Ok(spans)
+            }
+        })?;
+        let ranks = comms.iter().zip(places).zip(buffers);
+        let ranks = ranks.map(|((comm, place), buffers)| Rank { comm, place, buffers }).collect();
+
+        let mut caller = Self { settings, team, ranks, nccl: None, allocations };
+        caller.nccl = nccl.map(|nccl| caller.join(nccl, len).map(|members| (nccl, members))).transpose()?;
+        caller.meet()?;
+        Ok(caller)
+    }
+
+    /// NCCL shares plain buffers with Tutti, and gets windows of its own in place of symmetric ones.
+    fn join(&self, nccl: &Nccl, len: usize) -> Result<Vec<Member>> {
+        let mine =
+            self.ranks.iter().map(|rank| Ok((rank.comm.rank(), rank.place.stream()?.context, rank.buffers)));
+        let mut members = nccl.join(self.team, self.settings.ranks, &mine.collect::<Result<Vec<_>>>()?)?;
+        if self.settings.flags.buffers == BufferKind::Symmetric {
+            let windows =
+                Buffers::pairs(self.settings.flags.in_place, || nccl.allocate_windows(&members, len))?;
+            members.iter_mut().zip(windows).for_each(|(member, windows)| member.buffers = windows);
+        }
+        Ok(members)
+    }
+
+    pub(super) fn finish(self) -> Result<()> {
+        self.meet()?;
+        drop(ManuallyDrop::into_inner(self.allocations));
+        self.team.barrier()
+    }
+
+    /// Waits for this thread's calls.
+    pub(super) fn wait(&self) -> Result<()> {
+        self.ranks.iter().try_for_each(|rank| {
+            rank.place.wait()?;
+            Ok(rank.comm.check()?)
+        })
+    }
+
+    /// Waits until no rank has a call in flight.
+    pub(super) fn meet(&self) -> Result<()> {
+        self.wait()?;
+        self.team.barrier()?;
+        if self.settings.on_gpu() { self.team.sharp_barrier() } else { Ok(()) }
+    }
+
+    fn buffers(&self, work: Work, index: usize) -> Buffers {
+        match &self.nccl {
+            Some((_, members)) if work == Work::Nccl => members[index].buffers,
+            _ => self.ranks[index].buffers,
+        }
+    }
+
+    pub(super) fn load(&self, work: Work, case: &Case, tiles: &Tiles) -> Result<()> {
+        let mut ranks = self.ranks.iter().enumerate();
+        ranks.try_for_each(|(at, rank)| {
+            check::load(&rank.place, self.buffers(work, at), case, tiles, rank.comm.rank())
+        })
+    }
+
+    /// Counts over all ranks of the job.
+    pub(super) fn count_wrong(&mut self, work: Work, case: &Case, tiles: &Tiles) -> Result<u64> {
+        let mut wrong = 0;
+        for index in 0..self.ranks.len() {
+            let output = self.buffers(work, index).output;
+            wrong += check::count_wrong(&mut self.ranks[index].place, output, case, tiles)?;
+        }
+        self.team.sum(wrong)
+    }
+
+    /// Turns the batch into a graph for each rank, each stream being its own capture.
+    pub(super) fn capture(&self, batch: &mut Batch) -> Result<()> {
+        self.meet()?;
+        self.ranks.iter().try_for_each(|rank| rank.place.stream()?.begin_capture())?;
+        self.enqueue(batch)?;
+        batch.graphs =
+            self.ranks.iter().map(|rank| rank.place.stream()?.end_capture()).collect::<Result<_>>()?;
+        self.meet()
+    }
+
+    pub(super) fn discard(&self, batch: Batch) -> Result<()> {
+        // NCCL frees a destroyed graph's memory during some later call, when its peers' kernels may be waiting.
+        if batch.work == Work::Nccl {
+            return Ok(());
+        }
+        self.ranks.iter().zip(batch.graphs).try_for_each(|(rank, graph)| rank.place.stream()?.destroy(graph))
+    }
+
+    /// Makes the batch's calls. On a GPU they are still running when this returns.
+    pub(super) fn enqueue(&self, batch: &Batch) -> Result<()> {
+        let (ranks, case) = (self.ranks.as_slice(), &batch.case);
+        if !batch.graphs.is_empty() {
+            return ranks
+                .iter()
+                .zip(&batch.graphs)
+                .try_for_each(|(rank, graph)| rank.place.stream()?.replay(graph));
+        }
+        match (batch.work, ranks) {
+            (Work::Tutti, [rank]) if self.settings.layout != Layout::Group => {
+                let (call, queue) = (case.tutti_call(rank.buffers), rank.place.queue());
+                // SAFETY: the buffers hold the largest case, and are left alone until the calls are done.
+                repeat(ranks, batch, || Ok(unsafe { rank.comm.submit(&call, queue) }?))
+            }
+            (Work::Tutti, _) => repeat(ranks, batch, || {
+                let mut group = Group::new();
+                for rank in ranks {
+                    // SAFETY: as above.
+                    unsafe { group.submit(rank.comm, &case.tutti_call(rank.buffers), rank.place.queue())? };
+                }
+                Ok(group.launch()?)
+            }),
+            (Work::Nccl, _) => {
+                let (nccl, members) = self.nccl.as_ref().context("NCCL is not loaded")?;
+                repeat(ranks, batch, || {
+                    nccl.for_each(members.iter().zip(ranks), |(member, rank)| {
+                        // SAFETY: as above, and a member is on its rank's GPU.
+                        unsafe { case.nccl_call(nccl, member, rank.place.stream()?.handle()) }
+                    })
+                })
+            }
+            (Work::Copy, _) => repeat(ranks, batch, || {
+                ranks.iter().try_for_each(|rank| rank.place.copy(rank.input(case), rank.buffers.output))
+            }),
+            (Work::EmptyKernel, _) => repeat(ranks, batch, || {
+                ranks.iter().try_for_each(|rank| rank.place.stream()?.launch_empty_kernel())
+            }),
+        }
+    }
+}
+
+impl Rank<'_> {
+    fn input(&self, case: &Case) -> Span {
+        self.buffers.input.part(0, case.bytes())
+    }
+}
+
+/// The timed loop.
+#[inline]
+fn repeat(ranks: &[Rank], batch: &Batch, mut call: impl FnMut() -> Result<()>) -> Result<()> {
+    for _ in 0..batch.calls {
+        if batch.busy {
+            ranks.iter().try_for_each(|rank| rank.place.own_work(rank.input(&batch.case)))?;
+        }
+        call()?;
+    }
+    Ok(())
+}
+
+/// Allocation is collective and blocks, so each rank gets a thread for it.
+fn allocate_symmetric(comms: &[Communicator], len: usize, on_gpu: bool) -> Result<Vec<Allocation>> {
+    let abort = || comms.iter().for_each(Communicator::abort);
+    let allocate = |comm: &Communicator| comm.allocate(len, if on_gpu { Memory::Gpu } else { Memory::Host });
+    thread::scope(|scope| {
+        let threads =
+            comms.iter().map(|comm| thread::Builder::new().spawn_scoped(scope, move || allocate(comm)));
+        let threads = threads.collect::<Result<Vec<_>, _>>().inspect_err(|_| abort());
+        let results = threads.context("cannot start a thread")?.into_iter().map(|thread| thread.join());
+        results.map(|result| Ok(result.ok().context("an allocation panicked")??)).collect()
+    })
+}

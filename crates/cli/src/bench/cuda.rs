@@ -1,0 +1,211 @@
+//! The few CUDA driver calls that the benchmark makes.
+//!
+//! Only a run that `tutti::gpus` has approved gets here, so cudarc finds the driver and does not panic.
+//! Nothing is freed on drop: freeing can wait for ever on a kernel that waits for a peer.
+
+use std::ffi::{CStr, c_void};
+use std::ptr::null_mut;
+
+use anyhow::{Context as _, Result};
+use cudarc::driver::sys;
+
+/// Calls the driver, and names the call if it fails. The caller supplies the `unsafe`.
+macro_rules! driver {
+    ($function:ident($($argument:expr),*)) => {
+        sys::$function($($argument),*).result().context(concat!(stringify!($function), " failed"))
+    };
+}
+
+const EMPTY_KERNEL: &CStr = c".version 7.0
+.target sm_75
+.address_size 64
+.visible .entry own_work()
+{
+    ret;
+}
+";
+
+/// A GPU's primary context.
+#[derive(Clone, Copy)]
+pub(super) struct Context {
+    raw: sys::CUcontext,
+    device: sys::CUdevice,
+}
+
+impl Context {
+    pub(super) fn retain(number: usize) -> Result<Self> {
+        let (mut raw, mut device) = (null_mut(), 0);
+        // SAFETY: both calls only write to the places given.
+        unsafe {
+            driver!(cuDeviceGet(&mut device, number.try_into()?))?;
+            driver!(cuDevicePrimaryCtxRetain(&mut raw, device))?;
+        }
+        Ok(Self { raw, device })
+    }
+
+    /// Makes it the calling thread's context.
+    pub(super) fn enter(self) -> Result<()> {
+        let mut current = null_mut();
+        // SAFETY: the context is never released.
+        unsafe {
+            driver!(cuCtxGetCurrent(&mut current))?;
+            if current == self.raw { Ok(()) } else { driver!(cuCtxSetCurrent(self.raw)) }
+        }
+    }
+
+    pub(super) fn major_capability(self) -> Result<i32> {
+        let attribute = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
+        let mut major = 0;
+        // SAFETY: the call only writes to the place given.
+        unsafe { driver!(cuDeviceGetAttribute(&mut major, attribute, self.device))? };
+        Ok(major)
+    }
+
+    pub(super) fn allocate(self, bytes: usize) -> Result<*mut u8> {
+        self.enter()?;
+        let mut address = 0;
+        // SAFETY: the call only writes to the place given.
+        unsafe { driver!(cuMemAlloc_v2(&mut address, bytes))? };
+        Ok(address as *mut u8)
+    }
+
+    pub(super) fn allocate_pinned(self, bytes: usize) -> Result<&'static mut [u8]> {
+        self.enter()?;
+        let mut address = null_mut();
+        // SAFETY: the memory is ours alone, is never freed, and is initialised before it becomes a slice.
+        unsafe {
+            driver!(cuMemHostAlloc(&mut address, bytes, sys::CU_MEMHOSTALLOC_PORTABLE))?;
+            address.write_bytes(0, bytes);
+            Ok(std::slice::from_raw_parts_mut(address.cast(), bytes))
+        }
+    }
+}
+
+/// A rank's stream. It does not synchronise with the default stream.
+pub(super) struct Stream {
+    pub(super) context: Context,
+    raw: sys::CUstream,
+    empty_kernel: sys::CUfunction,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Event(sys::CUevent);
+
+pub(super) struct Graph(sys::CUgraphExec);
+
+impl Stream {
+    /// This loads a module, so no collective may be in flight.
+    pub(super) fn new(context: Context) -> Result<Self> {
+        context.enter()?;
+        let (mut raw, mut module, mut empty_kernel) = (null_mut(), null_mut(), null_mut());
+        // SAFETY: the calls read C strings and write to the places given.
+        unsafe {
+            driver!(cuStreamCreate(&mut raw, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
+            driver!(cuModuleLoadData(&mut module, EMPTY_KERNEL.as_ptr().cast()))?;
+            driver!(cuModuleGetFunction(&mut empty_kernel, module, c"own_work".as_ptr()))?;
+        }
+        let stream = Self { context, raw, empty_kernel };
+        // Whatever loading the driver puts off until a first launch happens now.
+        stream.launch_empty_kernel()?;
+        stream.wait()?;
+        Ok(stream)
+    }
+
+    pub(super) fn handle(&self) -> *mut c_void {
+        self.raw.cast()
+    }
+
+    /// The handle, with its context made current.
+    fn entered(&self) -> Result<sys::CUstream> {
+        self.context.enter().map(|()| self.raw)
+    }
+
+    pub(super) fn wait(&self) -> Result<()> {
+        // SAFETY: the stream is never destroyed.
+        unsafe { driver!(cuStreamSynchronize(self.entered()?)) }
+    }
+
+    pub(super) fn launch_empty_kernel(&self) -> Result<()> {
+        let (kernel, stream) = (self.empty_kernel, self.entered()?);
+        // SAFETY: the kernel takes no arguments and touches nothing.
+        unsafe { driver!(cuLaunchKernel(kernel, 1, 1, 1, 32, 1, 1, 0, stream, null_mut(), null_mut())) }
+    }
+
+    /// # Safety
+    /// Both ranges must be GPU memory, and must not overlap.
+    pub(super) unsafe fn copy(&self, from: *mut u8, to: *mut u8, bytes: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the ranges.
+        unsafe { driver!(cuMemcpyDtoDAsync_v2(to as u64, from as u64, bytes, self.entered()?)) }
+    }
+
+    /// # Safety
+    /// `to` must be GPU memory with room for `from`.
+    pub(super) unsafe fn upload(&self, from: &[u8], to: *mut u8) -> Result<()> {
+        let stream = self.entered()?;
+        // SAFETY: the caller vouches for `to`, and `from` is borrowed until the copy is done.
+        unsafe { driver!(cuMemcpyHtoDAsync_v2(to as u64, from.as_ptr().cast(), from.len(), stream))? };
+        self.wait()
+    }
+
+    /// # Safety
+    /// `from` must be GPU memory that can fill `to`.
+    pub(super) unsafe fn download(&self, from: *mut u8, to: &mut [u8]) -> Result<()> {
+        let stream = self.entered()?;
+        // SAFETY: the caller vouches for `from`, and `to` is borrowed until the copy is done.
+        unsafe { driver!(cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from as u64, to.len(), stream))? };
+        self.wait()
+    }
+
+    pub(super) fn new_event(&self) -> Result<Event> {
+        self.context.enter()?;
+        let mut event = null_mut();
+        // SAFETY: the call only writes to the place given.
+        unsafe { driver!(cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DEFAULT as u32))? };
+        Ok(Event(event))
+    }
+
+    pub(super) fn record(&self, event: Event) -> Result<()> {
+        // SAFETY: neither events nor streams are ever destroyed.
+        unsafe { driver!(cuEventRecord(event.0, self.entered()?)) }
+    }
+
+    pub(super) fn seconds_between(&self, start: Event, end: Event) -> Result<f64> {
+        self.context.enter()?;
+        let mut milliseconds = 0.0;
+        // SAFETY: events are never destroyed.
+        unsafe { driver!(cuEventElapsedTime_v2(&mut milliseconds, start.0, end.0))? };
+        Ok(f64::from(milliseconds) / 1e3)
+    }
+
+    /// The capture is relaxed, as other threads use the driver meanwhile.
+    pub(super) fn begin_capture(&self) -> Result<()> {
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the stream is never destroyed.
+        unsafe { driver!(cuStreamBeginCapture_v2(self.entered()?, mode)) }
+    }
+
+    /// This allocates and uploads, so no collective may be in flight.
+    pub(super) fn end_capture(&self) -> Result<Graph> {
+        let (stream, mut captured, mut graph) = (self.entered()?, null_mut(), null_mut());
+        // SAFETY: each call gets the handle that the one before made; an instance outlives its template.
+        unsafe {
+            driver!(cuStreamEndCapture(stream, &mut captured))?;
+            driver!(cuGraphInstantiateWithFlags(&mut graph, captured, 0))?;
+            driver!(cuGraphDestroy(captured))?;
+            driver!(cuGraphUpload(graph, stream))?;
+        }
+        Ok(Graph(graph))
+    }
+
+    pub(super) fn replay(&self, graph: &Graph) -> Result<()> {
+        // SAFETY: the graph lives until `destroy` takes it, and the buffers that it names outlive all calls.
+        unsafe { driver!(cuGraphLaunch(graph.0, self.entered()?)) }
+    }
+
+    /// This frees memory, so no collective may be in flight.
+    pub(super) fn destroy(&self, graph: Graph) -> Result<()> {
+        self.context.enter()?;
+        // SAFETY: the only handle to the graph is given up.
+        unsafe { driver!(cuGraphExecDestroy(graph.0)) }
+    }
+}

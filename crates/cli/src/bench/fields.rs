@@ -1,0 +1,115 @@
+//! What the results say, as named values that any format can print.
+
+use serde_json::{Map, Value};
+
+use super::collective::Case;
+use super::flags::spelling;
+use super::job::Job;
+use super::measure::{Measurement, percentile};
+use super::nccl::Nccl;
+use super::settings::Settings;
+
+pub(super) type Fields = Map<String, Value>;
+
+macro_rules! fields {
+    ($($name:literal: $value:expr),* $(,)?) => {
+        Fields::from_iter([$(($name.to_owned(), Value::from($value))),*])
+    };
+}
+
+/// What holds for the whole run.
+pub(super) struct Header {
+    /// What was run. The CSV repeats it in every row.
+    pub(super) setup: Fields,
+    /// What it ran on.
+    pub(super) system: Fields,
+    /// Both of those, for people.
+    pub(super) prose: Vec<String>,
+}
+
+pub(super) fn header(settings: &Settings, job: &Job, nccl: Option<&Nccl>) -> Header {
+    let Settings { flags, ranks, hardware, .. } = settings;
+    let (version, name) = (env!("CARGO_PKG_VERSION"), flags.collective.name());
+    let (layout, buffers) = (spelling(settings.layout), spelling(flags.buffers));
+    let ready_ms = rounded(job.ready_seconds * 1e3);
+    let scratch_bytes = job.comms[0].scratch_bytes();
+
+    let modes = [(flags.in_place, ", in place"), (flags.graph, ", from a graph"), (flags.busy, ", busy")];
+    let modes: String = modes.into_iter().filter_map(|(on, mode)| on.then_some(mode)).collect();
+    let mut prose = vec![
+        format!("tutti {version} {name}: {ranks} ranks ({layout}), {buffers} buffers{modes}"),
+        format!("on {hardware}"),
+        format!("ready in {ready_ms:.1} ms, with {} KiB of scratch for each rank", scratch_bytes >> 10),
+    ];
+    if job.shares_gpu() {
+        prose.push("ranks share a GPU: these figures say nothing about links between GPUs".to_owned());
+    }
+    prose.extend(nccl.map(|nccl| format!("against NCCL {}; a ratio above 1 favours Tutti", nccl.version())));
+
+    let setup = fields! {
+        "op": name,
+        "ranks": *ranks,
+        "device": if settings.on_gpu() { "gpu" } else { "cpu" },
+        "shared_gpu": job.shares_gpu(),
+        "layout": layout,
+        "buffers": buffers,
+        "in_place": flags.in_place,
+        "graph": flags.graph,
+        "busy": flags.busy,
+    };
+    let system = fields! {
+        "version": version,
+        "hardware": hardware.as_str(),
+        "ready_ms": ready_ms,
+        "scratch_bytes": scratch_bytes,
+        "nccl_version": nccl.map(Nccl::version),
+    };
+    Header { setup, system, prose }
+}
+
+/// Every row of a run has the same names.
+pub(super) fn row(settings: &Settings, case: &Case, measured: &Measurement) -> Fields {
+    let Measurement { tutti, route, singles, nccl, .. } = measured;
+    let algbw = case.bytes() as f64 / tutti.per_call / 1e9;
+    let mut row = fields! {
+        "bytes": case.bytes(),
+        "count": case.count,
+        "type": case.dtype.to_string(),
+        "redop": case.op.to_string(),
+        "time_us": micros(tutti.per_call),
+        "algbw_gbs": rounded(algbw),
+        "busbw_gbs": rounded(algbw * case.collective.bus_factor(settings.ranks)),
+        "first_us": micros(tutti.first_call),
+        "p50_us": micros(percentile(singles, 50)),
+        "p99_us": micros(percentile(singles, 99)),
+        "max_us": micros(percentile(singles, 100)),
+    };
+    if let Some((host, launch)) = measured.host_and_launch {
+        row.extend(fields! { "host_us": micros(host), "launch_us": micros(launch) });
+    }
+    if let Some(floor) = measured.floor {
+        row.extend(fields! { "floor_us": micros(floor) });
+    }
+    if settings.flags.against.is_some() {
+        row.extend(fields! {
+            "nccl_us": nccl.as_ref().map(|nccl| micros(nccl.per_call)),
+            "ratio": nccl.as_ref().map(|nccl| rounded(nccl.per_call / tutti.per_call)),
+            "nccl_wrong": nccl.as_ref().and_then(|nccl| nccl.wrong),
+        });
+    }
+    row.extend(fields! {
+        "calls": tutti.calls,
+        "wrong": tutti.wrong,
+        "protocol": route.as_ref().map(|route| route.protocol.to_string()),
+        "placement": route.as_ref().map(|route| route.placement.to_string()),
+    });
+    row
+}
+
+fn micros(seconds: f64) -> f64 {
+    rounded(seconds * 1e6)
+}
+
+fn rounded(value: f64) -> f64 {
+    (value * 1e3).round() / 1e3
+}

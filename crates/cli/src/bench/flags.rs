@@ -1,0 +1,145 @@
+//! The benchmark's command line.
+
+use std::fmt::Display;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use anyhow::{Context, Result};
+use clap::{ValueEnum, value_parser};
+use tutti::{DType, Op};
+
+use super::collective::Collective;
+use crate::launch::parse_ranks;
+
+#[derive(clap::Args)]
+pub(crate) struct Flags {
+    /// The collective to time
+    pub(super) collective: Collective,
+
+    /// Where the buffers are [default: the GPU if it is usable, else the CPU]
+    #[arg(long, help_heading = "Ranks")]
+    pub(super) device: Option<Device>,
+    /// How many ranks [default: 2, or the number of GPUs if that is more]
+    #[arg(long, value_name = "N", value_parser = parse_ranks, help_heading = "Ranks")]
+    pub(super) ranks: Option<usize>,
+    /// The GPUs that the ranks take in turn, such as 0,1 [default: all]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', help_heading = "Ranks")]
+    pub(super) devices: Vec<usize>,
+    /// Who makes the ranks' calls [default: threads; under a launcher, processes]
+    #[arg(long, help_heading = "Ranks")]
+    pub(super) layout: Option<Layout>,
+
+    /// The first size, such as 8, 32K or 1MiB [default: 8]
+    #[arg(short = 'b', long, alias = "minbytes", value_name = "SIZE", value_parser = parse_size)]
+    #[arg(help_heading = "Calls")]
+    pub(super) min_bytes: Option<usize>,
+    /// The last size [default: 128M; less for more than 8 ranks]
+    #[arg(short = 'e', long, alias = "maxbytes", value_name = "SIZE", value_parser = parse_size)]
+    #[arg(help_heading = "Calls")]
+    pub(super) max_bytes: Option<usize>,
+    /// The factor from one size to the next
+    #[arg(short, long, alias = "stepfactor", value_name = "N", default_value_t = 4)]
+    #[arg(value_parser = value_parser!(u32).range(2..), help_heading = "Calls")]
+    pub(super) factor: u32,
+    /// A list of sizes instead of a range, such as 1K,32K,1M
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_size)]
+    #[arg(conflicts_with_all = ["min_bytes", "max_bytes", "factor"], help_heading = "Calls")]
+    pub(super) sizes: Vec<usize>,
+    /// Element types: a name, a list or `all`
+    #[arg(short = 'd', long = "datatype", value_name = "LIST", default_value = "f32")]
+    #[arg(value_parser = |text: &str| parse_names(text, DType::ALL), help_heading = "Calls")]
+    pub(super) dtypes: Names<DType>,
+    /// Operators: a name, a list or `all`
+    #[arg(short = 'o', long = "op", value_name = "LIST", default_value = "sum")]
+    #[arg(value_parser = |text: &str| parse_names(text, Op::ALL), help_heading = "Calls")]
+    pub(super) ops: Names<Op>,
+    /// Use one buffer as both input and output
+    #[arg(long, help_heading = "Calls")]
+    pub(super) in_place: bool,
+    /// Where the buffers come from
+    #[arg(long, value_name = "KIND", default_value = "plain", help_heading = "Calls")]
+    pub(super) buffers: BufferKind,
+
+    /// Calls in each timed batch [default: about 10 ms of them]
+    #[arg(short = 'n', long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    #[arg(help_heading = "Timing")]
+    pub(super) iters: Option<u32>,
+    /// Untimed calls before the batches
+    #[arg(short, long, alias = "warmup_iters", value_name = "N", default_value_t = 1)]
+    #[arg(help_heading = "Timing")]
+    pub(super) warmup_iters: u32,
+    /// Replay each batch from a CUDA graph
+    #[arg(long, help_heading = "Timing")]
+    pub(super) graph: bool,
+    /// Before each call, run an empty kernel (GPU) or rewrite the input (CPU), as a real program would
+    #[arg(long, help_heading = "Timing")]
+    pub(super) busy: bool,
+    /// Also time copying each rank's input to its output on the GPU
+    #[arg(long, conflicts_with = "in_place", help_heading = "Timing")]
+    pub(super) floor: bool,
+    /// Also time this NCCL library on the same calls
+    #[arg(long, value_name = "PATH/libnccl.so.2", value_parser = parse_file, help_heading = "Timing")]
+    pub(super) against: Option<PathBuf>,
+
+    /// How to print the results
+    #[arg(long, default_value = "table")]
+    pub(super) format: Format,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(super) enum Device {
+    Cpu,
+    Gpu,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(super) enum Layout {
+    /// A thread for each rank
+    Threads,
+    /// A process for each rank
+    Processes,
+    /// One thread calls for all ranks, in a group
+    Group,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(super) enum BufferKind {
+    /// The system's or CUDA's allocator
+    Plain,
+    /// The library's symmetric allocator
+    Symmetric,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(super) enum Format {
+    Table,
+    Csv,
+    Json,
+}
+
+/// How a value is spelt on the command line.
+pub(super) fn spelling(value: impl ValueEnum) -> String {
+    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+}
+
+/// A list that is one flag's value. Spelt `Vec`, it would make clap parse the items one by one.
+type Names<T> = Vec<T>;
+
+fn parse_names<T: Copy + FromStr<Err: Display>>(text: &str, all: &[T]) -> Result<Names<T>, String> {
+    if text.eq_ignore_ascii_case("all") {
+        return Ok(all.to_vec());
+    }
+    text.split(',').map(|name| name.parse().map_err(|error| format!("{error}, or just `all`"))).collect()
+}
+
+fn parse_size(text: &str) -> Result<usize> {
+    // Beyond any memory, and far enough from overflow for every sum and product of sizes.
+    const LARGEST: u64 = 1 << 48;
+    let bytes = Some(tutti_plan::parse_bytes(text)?).filter(|&bytes| bytes <= LARGEST);
+    bytes.and_then(|bytes| bytes.try_into().ok()).context("no memory is that large")
+}
+
+fn parse_file(text: &str) -> Result<PathBuf> {
+    let path = std::fs::canonicalize(text).ok().filter(|path| path.is_file());
+    path.context("no such file; `pip install nvidia-nccl-cu13` provides nvidia/nccl/lib/libnccl.so.2")
+}

@@ -1,0 +1,208 @@
+//! The NCCL library that `--against` names, loaded at run time.
+//!
+//! Nothing of NCCL's is torn down: that is slow and collective, and the end of the process does it too.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::path::Path;
+use std::ptr::null_mut;
+
+use anyhow::{Context as _, Result, bail, ensure};
+use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+use tutti::{DType, Op};
+
+use super::collective::Case;
+use super::cuda::Context;
+use super::machine::set_if_unset;
+use super::memory::{Buffers, Span};
+use super::team::Team;
+
+type Status = c_int;
+type Handle = *mut c_void;
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct UniqueId([u8; 128]);
+
+const SYMMETRIC_WINDOW: c_int = 1;
+const FIRST_WITH_FP8: c_int = 22400;
+const FIRST_WITH_SHARED_GPUS: c_int = 23000;
+
+pub(super) struct Nccl {
+    library: &'static Library,
+    version: c_int,
+    error_string: unsafe extern "C" fn(Status) -> *const c_char,
+    group_start: unsafe extern "C" fn() -> Status,
+    group_end: unsafe extern "C" fn() -> Status,
+    pub(super) all_reduce:
+        unsafe extern "C" fn(*const c_void, *mut c_void, usize, c_int, c_int, Handle, Handle) -> Status,
+}
+
+/// NCCL's side of one rank.
+pub(super) struct Member {
+    pub(super) comm: Handle,
+    pub(super) buffers: Buffers,
+    pub(super) context: Context,
+}
+
+/// Sets the variables that NCCL needs here and the user has not set, and returns them.
+pub(super) fn set_variables(ranks_per_gpu: usize) -> Vec<String> {
+    // Every rank's blocks must be resident at once. NVIDIA promises that for two ranks only.
+    let blocks = (128 / ranks_per_gpu).max(1).to_string();
+    let defaults = [
+        ("NCCL_SOCKET_IFNAME", "lo", true),
+        ("NCCL_IB_DISABLE", "1", true),
+        ("NCCL_RAS_ENABLE", "0", true),
+        ("NCCL_MULTI_RANK_GPU_ENABLE", "1", ranks_per_gpu > 1),
+        ("NCCL_MAX_CTAS", &blocks, ranks_per_gpu > 2),
+    ];
+    let needed = defaults.into_iter().filter(|&(_, _, needed)| needed);
+    needed.filter_map(|(name, value, _)| set_if_unset(name, value)).collect()
+}
+
+/// # Safety
+/// `F` must be the function's type.
+unsafe fn function<F: Copy>(library: &'static Library, name: &str) -> Result<F> {
+    // SAFETY: the caller vouches for the type, and the library is never unloaded.
+    let symbol = unsafe { library.get::<F>(name) };
+    Ok(*symbol.with_context(|| format!("the library given to --against has no {name}"))?)
+}
+
+impl Nccl {
+    pub(super) fn load(path: &Path, shared_gpu: bool) -> Result<Self> {
+        // SAFETY: the user asked for this library to be run, and the types are those of nccl.h.
+        let nccl = unsafe {
+            let library = Library::open(Some(path), RTLD_NOW | RTLD_LOCAL);
+            let library = Box::leak(Box::new(library.context("cannot load the library given to --against")?));
+            let mut version = 0;
+            function::<unsafe extern "C" fn(*mut c_int) -> Status>(library, "ncclGetVersion")?(&mut version);
+            Self {
+                library,
+                version,
+                error_string: function(library, "ncclGetErrorString")?,
+                group_start: function(library, "ncclGroupStart")?,
+                group_end: function(library, "ncclGroupEnd")?,
+                all_reduce: function(library, "ncclAllReduce")?,
+            }
+        };
+        ensure!(
+            !shared_gpu || nccl.version >= FIRST_WITH_SHARED_GPUS,
+            "NCCL {} cannot put two ranks on one GPU; use 2.30 or later, or a GPU for each rank",
+            nccl.version()
+        );
+        Ok(nccl)
+    }
+
+    pub(super) fn version(&self) -> String {
+        format!("{}.{}.{}", self.version / 10_000, self.version / 100 % 100, self.version % 100)
+    }
+
+    pub(super) fn check(&self, status: Status) -> Result<()> {
+        if status == 0 {
+            return Ok(());
+        }
+        // SAFETY: NCCL returns a static string for any status.
+        let text = unsafe { CStr::from_ptr((self.error_string)(status)) };
+        bail!("NCCL failed: {}", text.to_string_lossy())
+    }
+
+    /// Calls for each of a thread's ranks: in a group, if there are several.
+    pub(super) fn for_each<I: ExactSizeIterator>(
+        &self,
+        mut ranks: I,
+        call: impl FnMut(I::Item) -> Result<()>,
+    ) -> Result<()> {
+        if ranks.len() == 1 {
+            return ranks.try_for_each(call);
+        }
+        // SAFETY: the call has no preconditions.
+        self.check(unsafe { (self.group_start)() })?;
+        ranks.try_for_each(call)?;
+        // SAFETY: as above.
+        self.check(unsafe { (self.group_end)() })
+    }
+
+    /// Makes a communicator of `size` ranks, of which this thread holds `mine`. Collective.
+    pub(super) fn join(
+        &self,
+        team: Team,
+        size: usize,
+        mine: &[(usize, Context, Buffers)],
+    ) -> Result<Vec<Member>> {
+        type GetUniqueId = unsafe extern "C" fn(*mut UniqueId) -> Status;
+        type CommInitRank = unsafe extern "C" fn(*mut Handle, c_int, UniqueId, c_int) -> Status;
+
+        let mut id = UniqueId([0; 128]);
+        if mine.iter().any(|&(rank, ..)| rank == 0) {
+            // SAFETY: the type is that of nccl.h, and the call only writes the id.
+            self.check(unsafe { function::<GetUniqueId>(self.library, "ncclGetUniqueId")?(&mut id) })?;
+        }
+        team.share(&mut id.0)?;
+
+        // SAFETY: the type is that of nccl.h.
+        let init: CommInitRank = unsafe { function(self.library, "ncclCommInitRank")? };
+        let mut comms = vec![null_mut(); mine.len()];
+        self.for_each(mine.iter().zip(&mut comms), |(&(rank, context, _), comm)| {
+            context.enter()?;
+            // SAFETY: the handle's place outlives the group, at whose end it is written.
+            self.check(unsafe { init(comm, size as c_int, id, rank as c_int) })
+        })?;
+        Ok(mine
+            .iter()
+            .zip(comms)
+            .map(|(&(_, context, buffers), comm)| Member { comm, buffers, context })
+            .collect())
+    }
+
+    /// Gives each member a symmetric window of `len` bytes. Collective.
+    pub(super) fn allocate_windows(&self, members: &[Member], len: usize) -> Result<Vec<Span>> {
+        type MemAlloc = unsafe extern "C" fn(*mut *mut c_void, usize) -> Status;
+        type WindowRegister = unsafe extern "C" fn(Handle, *mut c_void, usize, *mut Handle, c_int) -> Status;
+        // SAFETY: the types are those of nccl.h.
+        let (allocate, register): (MemAlloc, WindowRegister) = unsafe {
+            (function(self.library, "ncclMemAlloc")?, function(self.library, "ncclCommWindowRegister")?)
+        };
+
+        let mut spans = Vec::new();
+        for member in members {
+            member.context.enter()?;
+            let mut start = null_mut();
+            // SAFETY: the call only writes the address, and the memory is never freed.
+            spans.push(unsafe { self.check(allocate(&mut start, len)).map(|()| Span::new(start, len))? });
+        }
+        let mut windows = vec![null_mut(); members.len()];
+        self.for_each(members.iter().zip(&spans).zip(&mut windows), |((member, span), window)| {
+            // SAFETY: the span is NCCL's own, and the handle's place outlives the group.
+            self.check(unsafe { register(member.comm, span.address(), len, window, SYMMETRIC_WINDOW) })
+        })?;
+        ensure!(!windows.contains(&null_mut()), "NCCL has no symmetric windows here; use --buffers plain");
+        Ok(spans)
+    }
+
+    /// Why NCCL cannot run this case on the member's GPU, if it cannot.
+    pub(super) fn lacks(&self, case: &Case, member: &Member) -> Result<Option<String>> {
+        let fp8 = matches!(case.dtype, DType::F8E4M3 | DType::F8E5M2);
+        if fp8 && (self.version < FIRST_WITH_FP8 || member.context.major_capability()? < 9) {
+            return Ok(Some("NCCL reduces fp8 only from version 2.24, and on sm_90 or later".to_owned()));
+        }
+        Ok(codes(case).err().map(|why| why.to_string()))
+    }
+}
+
+/// Whether NCCL's result for exact data is exact. It averages floats by scaling each with a rounded 1/N.
+pub(super) fn is_exact(case: &Case, ranks: usize) -> bool {
+    use DType::*;
+    let float = matches!(case.dtype, F16 | BF16 | F32 | F64 | F8E4M3 | F8E5M2);
+    !float || case.op != Op::Average || ranks.is_power_of_two()
+}
+
+/// The case's `ncclDataType_t` and `ncclRedOp_t`.
+pub(super) fn codes(case: &Case) -> Result<(c_int, c_int)> {
+    use DType::*;
+    const DTYPES: [DType; 12] = [I8, U8, I32, U32, I64, U64, F16, F32, F64, BF16, F8E4M3, F8E5M2];
+    const OPS: [Op; 5] = [Op::Sum, Op::Product, Op::Max, Op::Min, Op::Average];
+    match (DTYPES.iter().position(|&dtype| dtype == case.dtype), OPS.iter().position(|&op| op == case.op)) {
+        (Some(dtype), Some(op)) => Ok((dtype as c_int, op as c_int)),
+        (None, _) => bail!("NCCL has no {}", case.dtype),
+        (_, None) => bail!("NCCL has no {}", case.op),
+    }
+}

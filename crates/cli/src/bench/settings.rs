@@ -1,0 +1,154 @@
+//! What the flags leave open: the device, the ranks and the sizes.
+
+use std::iter::successors;
+
+use anyhow::{Context, Result, bail, ensure};
+use tutti::Launched;
+
+use super::collective::Case;
+use super::flags::{Device, Flags, Layout, spelling};
+use super::machine;
+
+pub(super) struct Settings<'a> {
+    pub(super) flags: &'a Flags,
+    pub(super) ranks: usize,
+    pub(super) layout: Layout,
+    /// This process's place, if it is one rank of a launcher's job.
+    pub(super) launched: Option<Launched>,
+    /// The GPUs that the ranks take in turn; empty on the CPU.
+    pub(super) devices: Vec<usize>,
+    pub(super) hardware: String,
+    pub(super) cases: Vec<Case>,
+    /// What was decided for the user.
+    pub(super) notes: Vec<String>,
+}
+
+impl<'a> Settings<'a> {
+    /// This may set variables and start CUDA, so it comes before any thread. It creates no context.
+    pub(super) fn resolve(flags: &'a Flags) -> Result<Self> {
+        let launched = launcher(flags)?;
+        let layout =
+            flags.layout.unwrap_or(if launched.is_some() { Layout::Processes } else { Layout::Threads });
+        let mut notes = Vec::new();
+        let gpus = usable_gpus(flags, layout, &mut notes)?;
+
+        if let Some(missing) = flags.devices.iter().find(|&&device| device >= gpus.len()) {
+            bail!("--devices names GPU {missing}, but the GPUs here are 0 to {}", gpus.len() - 1);
+        }
+        let mut devices =
+            if flags.devices.is_empty() { (0..gpus.len()).collect() } else { flags.devices.clone() };
+        let ranks = launched.as_ref().map(|job| job.size).or(flags.ranks).unwrap_or(devices.len().max(2));
+        let listed = flags.devices.len();
+        ensure!(
+            listed <= ranks,
+            "--devices lists {listed} GPUs for {ranks} ranks; list at most one for each"
+        );
+        devices.truncate(ranks);
+
+        let hardware = if gpus.is_empty() { machine::cpu() } else { machine::gpus(&gpus, &devices) };
+        let cases = cases(flags, &sizes(flags, ranks)?);
+        let settings = Self { flags, ranks, layout, launched, devices, hardware, cases, notes };
+        settings.check_host_memory()?;
+        Ok(settings)
+    }
+
+    pub(super) fn on_gpu(&self) -> bool {
+        !self.devices.is_empty()
+    }
+
+    pub(super) fn device_of(&self, rank: usize) -> Option<usize> {
+        let turn = self.launched.as_ref().map_or(rank, |job| job.local_rank);
+        turn.checked_rem(self.devices.len()).map(|turn| self.devices[turn])
+    }
+
+    /// The most ranks that take the same device number.
+    pub(super) fn ranks_per_device(&self) -> usize {
+        let taken = || self.devices.iter().cycle().take(self.ranks);
+        self.devices.iter().map(|device| taken().filter(|&other| other == device).count()).max().unwrap_or(0)
+    }
+
+    pub(super) fn largest_bytes(&self) -> usize {
+        self.cases.iter().map(Case::bytes).max().unwrap_or(0)
+    }
+
+    /// Linux grants more memory than it has, and later kills a process without a word.
+    fn check_host_memory(&self) -> Result<()> {
+        let buffers = self.ranks * if self.flags.in_place { 1 } else { 2 };
+        let needed = self.largest_bytes().saturating_mul(buffers);
+        match machine::available_memory() {
+            Some(available) if !self.on_gpu() && needed > available => bail!(
+                "the buffers need {} MiB of memory and {} MiB is available; use smaller sizes or fewer ranks",
+                needed >> 20,
+                available >> 20
+            ),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn launcher(flags: &Flags) -> Result<Option<Launched>> {
+    let Some(job) = tutti::launched()? else { return Ok(None) };
+    let conflict = match (flags.layout, flags.ranks) {
+        (Some(layout), _) if layout != Layout::Processes => format!("--layout {}", spelling(layout)),
+        (_, Some(ranks)) if ranks != job.size => format!("--ranks {ranks}"),
+        _ => return Ok(Some(job)),
+    };
+    // A job of one, such as a shell under srun, may start ranks of its own.
+    ensure!(job.size == 1, "a launcher started this as one of {} processes; drop {conflict}", job.size);
+    Ok(None)
+}
+
+/// The names of the GPUs, or none if the run is on the CPU.
+fn usable_gpus(flags: &Flags, layout: Layout, notes: &mut Vec<String>) -> Result<Vec<String>> {
+    let gpu_flags = [
+        ("--device gpu", flags.device == Some(Device::Gpu)),
+        ("--devices", !flags.devices.is_empty()),
+        ("--graph", flags.graph),
+        ("--floor", flags.floor),
+        ("--against", flags.against.is_some()),
+    ];
+    let gpu_flag = gpu_flags.into_iter().find_map(|(flag, given)| given.then_some(flag));
+    if flags.device == Some(Device::Cpu) {
+        return gpu_flag.map_or(Ok(Vec::new()), |flag| bail!("{flag} needs a GPU; drop it or --device cpu"));
+    }
+
+    // Streams that share one of CUDA's 8 queues cannot wait for each other. More queues break MPS clients.
+    let queues =
+        (layout != Layout::Processes).then(|| machine::set_if_unset("CUDA_DEVICE_MAX_CONNECTIONS", "32"));
+    match (tutti::gpus().and_then(|gpus| tutti::check_kernels().map(|()| gpus)), gpu_flag) {
+        (Ok(gpus), _) => {
+            notes.extend(queues.flatten().map(|setting| format!("set {setting}")));
+            Ok(gpus.into_iter().map(|gpu| gpu.name).collect())
+        }
+        (Err(why), Some(flag)) => Err(why).context(format!("{flag} needs a GPU")),
+        (Err(why), None) => {
+            notes.push(format!("running on the CPU, as no GPU is usable: {why}"));
+            Ok(Vec::new())
+        }
+    }
+}
+
+fn sizes(flags: &Flags, ranks: usize) -> Result<Vec<usize>> {
+    if !flags.sizes.is_empty() {
+        return Ok(flags.sizes.clone());
+    }
+    let default_last = ((1 << 30) / ranks).min(128 << 20);
+    let last = flags.max_bytes.unwrap_or(default_last.max(flags.min_bytes.unwrap_or(0)));
+    let first = flags.min_bytes.unwrap_or(last.min(8));
+    ensure!(first <= last, "the first size (-b, {first} bytes) is above the last (-e, {last} bytes)");
+    let next = |size: &usize| Some(size.checked_mul(flags.factor as usize)?.max(1));
+    Ok(successors(Some(first), next).take_while(|&size| size <= last).collect())
+}
+
+fn cases(flags: &Flags, sizes: &[usize]) -> Vec<Case> {
+    let mut cases = Vec::new();
+    for &dtype in &flags.dtypes {
+        // Whole elements, and none only when none were asked for.
+        let mut counts: Vec<_> = sizes.iter().map(|&size| (size / dtype.size()).max(size.min(1))).collect();
+        counts.dedup();
+        for &op in &flags.ops {
+            cases.extend(counts.iter().map(|&count| Case { collective: flags.collective, dtype, op, count }));
+        }
+    }
+    cases
+}

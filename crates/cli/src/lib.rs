@@ -1,1 +1,0 @@
-//! The tutti command: launch ranks and benchmark collectives.

@@ -1,0 +1,195 @@
+//! `tutti bench` on the CPU.
+
+mod common;
+
+use std::{fs, io};
+
+use common::{Running, TUTTI, assert_refused, finish, state_and_parent, tutti};
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
+
+const BENCH: &str = "bench all-reduce --device cpu -n 2";
+
+/// The JSON of a run that must succeed with every element right.
+#[track_caller]
+fn json_of(command: &mut std::process::Command) -> Value {
+    let outcome = finish(command.args(["--format", "json"]));
+    assert_eq!((outcome.status, outcome.stderr.as_str()), (Some(0), ""), "{command:?}");
+    let document: Value = serde_json::from_str(&outcome.stdout).unwrap();
+    assert!(column(&document, "wrong").as_array().unwrap().iter().all(|wrong| wrong == 0), "{document}");
+    document
+}
+
+#[track_caller]
+fn bench(flags: &str) -> Value {
+    json_of(&mut tutti(&format!("{BENCH} {flags}")))
+}
+
+fn column(document: &Value, name: &str) -> Value {
+    document["results"].as_array().unwrap().iter().map(|row| row[name].clone()).collect()
+}
+
+#[test]
+fn every_layout_works_with_every_kind_of_buffer() {
+    for layout in ["threads", "processes", "group"] {
+        for buffers in ["plain", "symmetric"] {
+            for more in ["", "--in-place --busy"] {
+                let run =
+                    bench(&format!("--ranks 3 --layout {layout} --buffers {buffers} --sizes 0,4,1M {more}"));
+                assert_eq!(json!([run["ranks"], run["layout"], run["buffers"]]), json!([3, layout, buffers]));
+                assert_eq!(run["in_place"], !more.is_empty());
+                assert_eq!(column(&run, "bytes"), json!([0, 4, 1 << 20]));
+            }
+        }
+    }
+}
+
+#[test]
+fn one_rank_is_a_job_too() {
+    for layout in ["threads", "processes", "group"] {
+        assert_eq!(
+            column(&bench(&format!("--ranks 1 --layout {layout} --sizes 1K")), "busbw_gbs"),
+            json!([0.0])
+        );
+    }
+}
+
+#[test]
+fn types_and_operators_come_by_name_by_list_or_all() {
+    let rows = column(&bench("-d all -o all --sizes 20K"), "type");
+    assert_eq!(rows.as_array().unwrap().len(), tutti::DType::ALL.len() * tutti::Op::ALL.len());
+    let run = bench("-d half,int64 -o prod,avg --sizes 1K");
+    assert_eq!(column(&run, "type"), json!(["f16", "f16", "i64", "i64"]));
+    assert_eq!(column(&run, "redop"), json!(["product", "average", "product", "average"]));
+}
+
+#[test]
+fn sizes_are_read_as_people_type_them() {
+    let listed = json_of(tutti(BENCH).args(["--sizes", "8,1k,2K,3KiB,1 MB"]));
+    assert_eq!(column(&listed, "bytes"), json!([8, 1024, 2048, 3072, 1 << 20]));
+    assert_eq!(column(&bench("-b 1k -e 9K -f 2"), "bytes"), json!([1024, 2048, 4096, 8192]));
+    assert_eq!(column(&bench("-b 0 -e 16 -f 2 -d f64"), "count"), json!([0, 1, 2]));
+    assert_eq!(column(&bench("-e 128"), "bytes"), json!([8, 32, 128]));
+}
+
+#[test]
+fn the_figures_agree_with_each_other() {
+    let run = json_of(&mut tutti("bench all-reduce --device cpu --ranks 4 --sizes 256K"));
+    let figure = |name: &str| run["results"][0][name].as_f64().unwrap();
+    assert!((figure("algbw_gbs") - figure("bytes") / figure("time_us") / 1e3).abs() < 0.01, "{run}");
+    assert!((figure("busbw_gbs") - 1.5 * figure("algbw_gbs")).abs() < 0.01, "{run}");
+    assert!([0.001, figure("p50_us"), figure("p99_us"), figure("max_us")].is_sorted(), "{run}");
+    assert!(figure("first_us") > 0.0 && figure("calls") >= 2.0, "{run}");
+    assert!(run["results"][0]["protocol"].is_string() && run["hardware"].is_string(), "{run}");
+}
+
+#[test]
+fn the_table_says_why_it_ran_on_the_cpu() {
+    let outcome = finish(&mut tutti("bench all-reduce -n 2 --sizes 8,1K"));
+    assert_eq!(outcome.status, Some(0));
+    assert!(outcome.stdout.contains("2 ranks (threads)") && outcome.stdout.contains("no GPU is usable: "));
+    let lines = outcome.stdout.lines().filter(|line| !line.starts_with('#'));
+    let first_cells: Vec<_> = lines.filter_map(|line| line.split_whitespace().next()).collect();
+    assert_eq!(first_cells, ["bytes", "8", "1024"]);
+}
+
+#[test]
+fn csv_keeps_its_notes_out_of_the_way() {
+    let outcome = finish(&mut tutti("bench all-reduce -n 2 --sizes 8,1K --format csv"));
+    assert!(outcome.stderr.contains("no GPU is usable"), "{outcome:?}");
+    let rows: Vec<Vec<_>> = outcome.stdout.lines().map(|line| line.split(',').collect()).collect();
+    assert!(rows.len() == 3 && rows.iter().all(|row| row.len() == rows[0].len()), "{outcome:?}");
+    let cell = |name| rows[2][rows[0].iter().position(|&heading| heading == name).unwrap()];
+    assert_eq!(["op", "ranks", "bytes", "wrong"].map(cell), ["all_reduce", "2", "1024", "0"]);
+    assert!(cell("time_us").parse::<f64>().unwrap() > 0.0);
+}
+
+#[test]
+fn under_a_launcher_it_is_one_rank_and_only_rank_0_prints() {
+    let launched = |ranks, flags| {
+        let mut command = tutti(&format!("run -n {ranks} --"));
+        command.arg(TUTTI).args(format!("{BENCH} --sizes 1K {flags}").split_whitespace());
+        command
+    };
+    let run = json_of(&mut launched(3, ""));
+    assert_eq!(json!([run["ranks"], run["layout"]]), json!([3, "processes"]));
+    assert_eq!(json_of(&mut launched(1, "--ranks 3"))["layout"], "threads");
+
+    for conflict in ["--ranks 2", "--layout threads"] {
+        let outcome = finish(&mut launched(3, conflict));
+        assert_eq!(outcome.status, Some(1));
+        assert!(outcome.stderr.contains(&format!("one of 3 processes; drop {conflict}")), "{outcome:?}");
+    }
+}
+
+#[test]
+fn senseless_flags_are_explained() {
+    let refusals = [
+        ("--ranks 0", "from 1 to 128 ranks"),
+        ("--layout rings", "threads, processes, group"),
+        ("-b 1x", "not a size"),
+        ("-b 2K -e 1K", "above the last"),
+        ("-e 999T", "no memory is that large"),
+        ("--sizes 200T", "MiB is available"),
+        ("-f 1", "--factor"),
+        ("-n 0", "--iters"),
+        ("--sizes 1K -b 8", "cannot be used with"),
+        ("-d f33", "not an element type"),
+        ("-o xor,sum", "not an operator"),
+        ("--floor --in-place", "cannot be used with"),
+        ("--device cpu --graph", "--graph needs a GPU"),
+        ("--device cpu --floor", "--floor needs a GPU"),
+        ("--device cpu --devices 0", "--devices needs a GPU"),
+        ("--device gpu", "--device gpu needs a GPU: "),
+        ("--layout processes --graph", "--graph needs a GPU: "),
+        ("--against /no/libnccl.so.2", "no such file"),
+    ];
+    for (flags, reason) in refusals {
+        assert_refused(&format!("bench all-reduce {flags}"), reason);
+    }
+    assert_refused("bench all-reduse", "all-reduce");
+}
+
+#[test]
+fn a_closed_pipe_ends_the_run_quietly() {
+    for layout in ["threads", "processes"] {
+        let (reader, writer) = io::pipe().unwrap();
+        drop(reader);
+        let endless = format!("bench all-reduce --device cpu -n 4000000000 --layout {layout}");
+        let outcome = Running::start(tutti(&endless).stdout(writer)).finish();
+        assert_eq!((outcome.status, outcome.stderr.as_str()), (Some(0), ""));
+    }
+}
+
+#[test]
+fn an_error_on_one_thread_ends_the_others() {
+    let full = fs::File::options().write(true).open("/dev/full").unwrap();
+    let outcome = Running::start(tutti(&format!("{BENCH} --ranks 3 --sizes 8")).stdout(full)).finish();
+    assert_eq!((outcome.status, outcome.stderr.lines().count()), (Some(1), 1), "{outcome:?}");
+    assert!(outcome.stderr.contains("rank 0: cannot print the results"), "{outcome:?}");
+}
+
+#[test]
+fn a_killed_rank_ends_the_job() {
+    let endless = "bench all-reduce --device cpu --layout processes --sizes 8 -n 4000000000";
+    let mut running = Running::start(&mut tutti(endless));
+    let _connected = running.line();
+
+    let launcher = running.pid().as_raw_pid().to_string();
+    let is_rank_1 = |pid: &String| {
+        let variables = || fs::read_to_string(format!("/proc/{pid}/environ")).unwrap();
+        state_and_parent(pid).is_some_and(|(_, parent)| parent == launcher)
+            && variables().split('\0').any(|variable| variable == "RANK=1")
+    };
+    let mut pids =
+        fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+    kill_process(Pid::from_raw(pids.find(is_rank_1).unwrap().parse().unwrap()).unwrap(), Signal::KILL)
+        .unwrap();
+
+    let outcome = running.finish();
+    assert_eq!(outcome.status, Some(128 + 9), "{outcome:?}");
+    assert!(
+        outcome.stderr.contains("rank 1 failed first") && outcome.stderr.contains("rank 0: "),
+        "{outcome:?}"
+    );
+}

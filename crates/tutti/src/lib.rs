@@ -1,1 +1,46 @@
-//! Fast, reproducible collective communication for GPUs and CPUs.
+//! Collective communication for GPUs and CPUs: fast, the same bits every time, and an error that names the rank
+//! at fault instead of a hang.
+//!
+//! A *rank* is a thread or a process, and a [`Communicator`] is its handle on the others. Calls on host memory
+//! block. Calls [`on`](Communicator::on) a CUDA stream are ordered on that stream and return at once.
+//!
+//! ```
+//! use tutti::Op;
+//!
+//! let sums = tutti::spawn(4, |comm| {
+//!     let mut data = [comm.rank() as f32; 8];
+//!     comm.all_reduce_in_place(&mut data, Op::Sum)?;
+//!     Ok(data)
+//! })?;
+//! assert_eq!(sums, [[6.0; 8]; 4]);
+//! # Ok::<(), tutti::Error>(())
+//! ```
+//!
+//! Processes started by `tutti run`, torchrun, mpirun or srun call [`Communicator::from_env`] instead. One thread
+//! drives several GPUs with [`Communicator::on_devices`] and a [`Group`].
+
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!("Tutti runs on 64-bit Linux only");
+
+mod api;
+mod communicator;
+mod config;
+mod cpu;
+mod error;
+mod gpu;
+mod job;
+mod os;
+mod rendezvous;
+
+#[cfg(feature = "cudarc")]
+pub use api::cudarc::GpuSymmetric;
+pub use api::{Element, Group, Host, Input, On, Output, Queue, Symmetric, raw};
+pub use communicator::{Communicator, Health, Route, spawn};
+pub use config::Config;
+pub use cpu::simd;
+pub use error::{Error, ErrorKind, Result};
+#[doc(hidden)]
+pub use gpu::compile_all_kernels;
+pub use gpu::{GpuInfo, check_kernels, gpus};
+pub use rendezvous::{Launched, UniqueId, launched};
+pub use tutti_plan::{DType, Op, ParseError, Placement, Protocol};

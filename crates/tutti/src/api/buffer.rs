@@ -1,0 +1,90 @@
+//! The traits through which slices, streams and other crates' buffers enter a safe call.
+
+use tutti_plan::DType;
+
+use super::raw;
+
+/// A type that collectives can combine: the integers of 8 to 64 bits, `f32`, `f64`, and the floats of the `half`
+/// and `float8` crates.
+///
+/// # Safety
+/// The type must have the size and layout of `DTYPE`, with every bit pattern valid.
+pub unsafe trait Element: Copy + Send + Sync + 'static {
+    /// The type, as a value.
+    const DTYPE: DType;
+}
+
+macro_rules! elements {
+    ($($rust:ty => $dtype:ident),*) => {$(
+        // SAFETY: these are plain numbers of those very formats.
+        unsafe impl Element for $rust {
+            const DTYPE: DType = DType::$dtype;
+        }
+    )*};
+}
+
+elements!(i8 => I8, u8 => U8, i16 => I16, u16 => U16, i32 => I32, u32 => U32, i64 => I64, u64 => U64);
+elements!(half::f16 => F16, half::bf16 => BF16, f32 => F32, f64 => F64);
+elements!(float8::F8E4M3 => F8E4M3, float8::F8E5M2 => F8E5M2);
+
+/// Where calls run: [`Host`], or a CUDA stream.
+///
+/// # Safety
+/// A stream must stay live for as long as `self` does.
+pub unsafe trait Queue {
+    /// The queue, untyped.
+    fn raw(&self) -> raw::Queue;
+}
+
+/// The calling thread, with buffers in host memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Host;
+
+// SAFETY: there is no stream.
+unsafe impl Queue for Host {
+    #[inline]
+    fn raw(&self) -> raw::Queue {
+        raw::Queue::Host
+    }
+}
+
+/// A buffer of `T` that a call on `Q` can read.
+///
+/// # Safety
+/// The elements must be memory of the queue's kind. From `lend` until the guard is dropped, and on a stream until
+/// the work enqueued by then is done, safe code must be unable to free or write them.
+pub unsafe trait Input<T: Element, Q: Queue> {
+    /// The elements, and a guard that is dropped once the call has been enqueued.
+    fn lend<'a>(&'a self, queue: &'a Q) -> (*const [T], impl Sized + 'a);
+}
+
+/// A buffer of `T` that a call on `Q` can read and write.
+///
+/// # Safety
+/// As for [`Input`], and safe code must be unable to read the elements either.
+pub unsafe trait Output<T: Element, Q: Queue> {
+    /// The elements, and a guard that is dropped once the call has been enqueued.
+    fn lend_mut<'a>(&'a mut self, queue: &'a Q) -> (*mut [T], impl Sized + 'a);
+}
+
+macro_rules! host_buffers {
+    ($([$($generics:tt)*] $buffer:ty),*) => {$(
+        // SAFETY: the borrow lasts for the call, which is over when it returns.
+        unsafe impl<T: Element, $($generics)*> Input<T, Host> for $buffer {
+            #[inline]
+            fn lend<'a>(&'a self, _: &'a Host) -> (*const [T], impl Sized + 'a) {
+                (&raw const self[..], ())
+            }
+        }
+
+        // SAFETY: as above, and the borrow is exclusive.
+        unsafe impl<T: Element, $($generics)*> Output<T, Host> for $buffer {
+            #[inline]
+            fn lend_mut<'a>(&'a mut self, _: &'a Host) -> (*mut [T], impl Sized + 'a) {
+                (&raw mut self[..], ())
+            }
+        }
+    )*};
+}
+
+host_buffers!([] [T], [] Vec<T>, [] Box<[T]>, [const N: usize] [T; N]);

@@ -1,0 +1,341 @@
+//! A rank's handle on its job: how it is made, how a call reaches the CPU or the GPU, and how it ends.
+
+use std::mem::ManuallyDrop;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use tutti_plan::{Collective, MAX_RANKS, Placement, Protocol};
+
+use crate::config::Settings;
+use crate::cpu::HostRank;
+use crate::error::{Doing, lock};
+use crate::gpu::GpuRank;
+use crate::job::{Control, Founding, Job, Roster};
+use crate::os::process;
+use crate::{Config, Error, Result, UniqueId, raw, rendezvous};
+
+/// One rank of a job.
+///
+/// All ranks must make the same calls in the same order. If they disagree, or one dies, leaves, aborts or is too
+/// late, the communicator fails: every rank gets the same [`Error`], from then on. Dropping it waits for this
+/// rank's GPU calls, and for no peer.
+pub struct Communicator {
+    rank: usize,
+    settings: Settings,
+    /// Leaked in a forked child, where the locks may be held and CUDA is unusable.
+    parts: ManuallyDrop<Parts>,
+    /// The latest [`Route`], packed.
+    route: AtomicU32,
+}
+
+struct Parts {
+    job: Arc<Job>,
+    host: Mutex<HostRank>,
+    gpu: OnceLock<Arc<GpuRank>>,
+}
+
+/// How a call was carried out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Route {
+    /// How its data travelled.
+    pub protocol: Protocol,
+    /// How its ranks waited for each other.
+    pub placement: Placement,
+}
+
+/// A handle for watchdogs. It can be cloned, and outlives its [`Communicator`].
+#[derive(Clone)]
+pub struct Health {
+    control: Arc<Control>,
+    rank: usize,
+}
+
+impl Health {
+    /// See [`Communicator::check`].
+    pub fn check(&self) -> Result<()> {
+        self.control.check()
+    }
+
+    /// See [`Communicator::abort`].
+    pub fn abort(&self) {
+        self.control.abort(self.rank);
+    }
+}
+
+fn check_size(size: usize) -> Result<()> {
+    match size {
+        1..=MAX_RANKS => Ok(()),
+        _ => Err(Error::argument(format!("a communicator has 1 to {MAX_RANKS} ranks, not {size}"))),
+    }
+}
+
+/// Runs `body` on a thread for each item. Should a thread not start, its item is dropped.
+pub(crate) fn on_threads<T: Send, R: Send>(
+    items: Vec<T>,
+    body: impl Fn(T) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    let outcomes: Vec<_> = std::thread::scope(|scope| {
+        let start =
+            |item| std::thread::Builder::new().spawn_scoped(scope, || body(item)).doing("start a thread");
+        let threads: Vec<_> = items.into_iter().map(start).collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.map_or_else(|error| Ok(Err(error)), |thread| thread.join()))
+            .collect()
+    });
+    let finished: Result<Vec<_>, _> = outcomes.into_iter().collect();
+    let mut results = finished.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+    // When one rank gives up, the others only hear that it left. Its own error says why.
+    let own_error =
+        results.iter().position(|result| result.as_ref().is_err_and(|error| error.ranks().is_empty()));
+    results.swap(0, own_error.unwrap_or(0));
+    results.into_iter().collect()
+}
+
+/// Runs `body` as each of `size` ranks, a thread for each, and returns their results in rank order.
+/// If `body` panics, so does this, once all threads have ended.
+pub fn spawn<R: Send>(size: usize, body: impl Fn(&Communicator) -> Result<R> + Sync) -> Result<Vec<R>> {
+    Config::new().spawn(size, body)
+}
+
+impl Config {
+    /// [`spawn`], with these settings.
+    pub fn spawn<R: Send>(
+        &self,
+        size: usize,
+        body: impl Fn(&Communicator) -> Result<R> + Sync,
+    ) -> Result<Vec<R>> {
+        on_threads(self.local(size)?, |comm| body(&comm))
+    }
+
+    /// [`Communicator::from_env`], with these settings.
+    pub fn from_env(&self) -> Result<Communicator> {
+        let (id, place) = rendezvous::from_launcher()?;
+        self.join(&id, place.rank, place.size)
+    }
+
+    /// [`Communicator::join`], with these settings.
+    pub fn join(&self, id: &UniqueId, rank: usize, size: usize) -> Result<Communicator> {
+        check_size(size)?;
+        if rank >= size {
+            return Err(Error::argument(format!(
+                "rank {rank} is not in a job of {size}; ranks count from 0"
+            )));
+        }
+        let settings = HostRank::check_environment().and_then(|()| self.settings());
+        Communicator::new(rendezvous::meet(id, rank, size, &settings)?, rank, settings?)
+    }
+
+    /// [`Communicator::local`], with these settings.
+    pub fn local(&self, size: usize) -> Result<Vec<Communicator>> {
+        check_size(size)?;
+        let settings = self.settings()?;
+        let roster =
+            Roster::new(std::iter::repeat_n((process::identity()?, process::allowed_cores()), size))?;
+        let job = Job::enter(Founding::new(roster, &settings)?, &settings)?;
+        (0..size).map(|rank| Communicator::new(job.clone(), rank, settings)).collect()
+    }
+
+    /// [`Communicator::on_devices`], with these settings.
+    pub fn on_devices(&self, devices: &[usize]) -> Result<Vec<Communicator>> {
+        let ranks = self.local(devices.len())?.into_iter().zip(devices).collect();
+        on_threads(ranks, |(comm, device)| comm.attach(*device).map(|()| comm))
+    }
+}
+
+impl Communicator {
+    /// Joins the job that `tutti run`, torchrun, mpirun or srun started this process in, and waits for all its
+    /// ranks. Each further call makes a further communicator.
+    pub fn from_env() -> Result<Self> {
+        Config::new().from_env()
+    }
+
+    /// Joins the job that `id` names as one of `size` ranks, and waits for the others.
+    pub fn join(id: &UniqueId, rank: usize, size: usize) -> Result<Self> {
+        Config::new().join(id, rank, size)
+    }
+
+    /// Makes all ranks of a job within this process: to hand to threads, or to call in a [`Group`](crate::Group).
+    pub fn local(size: usize) -> Result<Vec<Self>> {
+        Config::new().local(size)
+    }
+
+    /// Like [`Self::local`], with rank `i` attached to GPU `devices[i]`. A GPU may be listed more than once.
+    pub fn on_devices(devices: &[usize]) -> Result<Vec<Self>> {
+        Config::new().on_devices(devices)
+    }
+
+    fn new(job: Arc<Job>, rank: usize, settings: Settings) -> Result<Self> {
+        job.control.desks()[rank].timeout_ms.store(settings.timeout.as_millis() as u64, Relaxed);
+        let host = job.watch().and_then(|()| HostRank::new(job.clone(), rank, &settings));
+        let host = Mutex::new(host.map_err(|error| job.control.fail(error.on_rank(rank), 0))?);
+        let parts = ManuallyDrop::new(Parts { job, host, gpu: OnceLock::new() });
+        Ok(Self { rank, settings, parts, route: AtomicU32::new(u32::MAX) })
+    }
+
+    /// This rank, from 0.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.parts.job.size()
+    }
+
+    /// Gives this rank a GPU, by its CUDA ordinal, and uses that GPU's primary context.
+    ///
+    /// All ranks call this together, and it waits for them. Otherwise the first call on a stream does it, which
+    /// cannot be in a group or a capture. If it fails on any rank it fails on all, and host calls still work.
+    pub fn attach(&self, device: usize) -> Result<()> {
+        let mut host = self.host()?;
+        match self.parts.gpu.get() {
+            Some(gpu) if gpu.device() == device => Ok(()),
+            Some(gpu) => {
+                Err(Error::usage(format!("this rank already has GPU {}, and keeps it", gpu.device())))
+            }
+            None => GpuRank::attach(&mut host, device, &self.settings).map(|gpu| _ = self.parts.gpu.set(gpu)),
+        }
+    }
+
+    /// Waits until every rank has called it. It does not wait for any stream.
+    pub fn barrier(&self) -> Result<()> {
+        self.host()?.open(Collective::Barrier, 0)
+    }
+
+    /// Returns the communicator's error, if it has failed. A GPU call's error is set before the call completes,
+    /// so check after synchronising its stream.
+    pub fn check(&self) -> Result<()> {
+        self.parts.job.control.check()
+    }
+
+    /// Waits for the GPU calls that this rank has made outside graphs, then [checks](Self::check).
+    pub fn synchronize(&self) -> Result<()> {
+        self.check()?;
+        self.parts.gpu.get().map_or(Ok(()), |gpu| gpu.synchronize()).and_then(|()| self.check())
+    }
+
+    /// Fails the communicator on all ranks, which ends their waiting calls and kernels. It needs no peer, returns
+    /// at once, and may be called from any thread, any number of times.
+    pub fn abort(&self) {
+        self.parts.job.control.abort(self.rank);
+    }
+
+    /// A handle through which others can check and abort this communicator.
+    pub fn health(&self) -> Health {
+        Health { control: self.parts.job.control.clone(), rank: self.rank }
+    }
+
+    /// How this rank's latest call on data was carried out. For a GPU call, ask once it has completed.
+    pub fn last_route(&self) -> Option<Route> {
+        let [protocol, placement, on_gpu, _] = self.route.load(Relaxed).to_le_bytes().map(usize::from);
+        let (protocol, placement) = (*Protocol::ALL.get(protocol)?, *Placement::ALL.get(placement)?);
+        let fell_back = on_gpu == 1 && self.parts.gpu.get().is_some_and(|gpu| gpu.fell_back());
+        Some(Route { protocol: if fell_back { Protocol::Staged } else { protocol }, placement })
+    }
+
+    /// Whether some two ranks are attached to the same GPU.
+    pub fn shares_gpu(&self) -> bool {
+        self.parts.gpu.get().is_some_and(|gpu| gpu.shares_gpu())
+    }
+
+    /// The memory that the communicator holds for this rank, on the host and the GPU. No call makes it grow.
+    pub fn scratch_bytes(&self) -> usize {
+        self.parts.job.layout.bytes_per_rank() + self.parts.gpu.get().map_or(0, |gpu| gpu.scratch_bytes())
+    }
+
+    /// Makes a call on raw pointers. A call on a stream may be captured in a CUDA graph.
+    ///
+    /// # Safety
+    /// The pointers must be valid for the call's sizes, and the stream must be live. Until the call completes, in
+    /// every replay of a graph too, nothing else may free or write the buffers, or read the output.
+    #[inline]
+    pub unsafe fn submit(&self, call: &raw::Call, queue: raw::Queue) -> Result<()> {
+        // SAFETY: passed on.
+        unsafe { self.submit_as(call, queue, true) }
+    }
+
+    #[inline]
+    pub(crate) unsafe fn submit_as(
+        &self,
+        call: &raw::Call,
+        queue: raw::Queue,
+        may_capture: bool,
+    ) -> Result<()> {
+        let request = call.request(self.size())?;
+        match queue {
+            raw::Queue::Host => {
+                // SAFETY: passed on.
+                let protocol = unsafe { self.host()?.call(&request) }?;
+                self.took(protocol, Placement::Host, false);
+            }
+            raw::Queue::Stream(stream) => {
+                // SAFETY: passed on.
+                let (protocol, placement) =
+                    unsafe { self.gpu_for(stream)?.call(&request, stream, may_capture) }?;
+                self.took(protocol, placement, true);
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn took(&self, protocol: Protocol, placement: Placement, on_gpu: bool) {
+        self.route.store(u32::from_le_bytes([protocol as u8, placement as u8, on_gpu.into(), 0]), Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn host(&self) -> Result<std::sync::MutexGuard<'_, HostRank>> {
+        self.check().map(|()| lock(&self.parts.host))
+    }
+
+    pub(crate) fn gpu(&self) -> Result<&Arc<GpuRank>> {
+        self.check()?;
+        self.parts
+            .gpu
+            .get()
+            .ok_or_else(|| Error::usage("this rank has no GPU yet; call `attach` on all ranks first"))
+    }
+
+    /// This rank's GPU, which is the stream's if it had none.
+    ///
+    /// # Safety
+    /// The stream must be live.
+    #[inline]
+    pub(crate) unsafe fn gpu_for(&self, stream: crate::gpu::Stream) -> Result<&Arc<GpuRank>> {
+        if self.parts.gpu.get().is_none() {
+            self.check()?;
+            // SAFETY: passed on.
+            self.attach(unsafe { crate::gpu::device_of(stream) }?)?;
+        }
+        self.gpu()
+    }
+
+    pub(crate) fn job(&self) -> &Arc<Job> {
+        &self.parts.job
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        if self.parts.job.control.is_inherited() {
+            return;
+        }
+        if let Some(gpu) = self.parts.gpu.get() {
+            gpu.close();
+        }
+        self.parts.job.control.leave(self.rank);
+        // SAFETY: nothing uses the parts after this.
+        unsafe { ManuallyDrop::drop(&mut self.parts) };
+    }
+}
+
+impl std::fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Communicator")
+            .field("rank", &self.rank)
+            .field("size", &self.size())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,102 @@
+//! Calls on host memory: the planning crate's schedules, run over shared memory.
+
+mod fused;
+mod layout;
+mod machine;
+mod rounds;
+mod setup;
+
+use std::sync::{Arc, OnceLock};
+
+pub(crate) use fused::run_fused;
+pub(crate) use layout::Layout;
+use machine::Executor;
+use rounds::Rounds;
+pub(crate) use setup::Window;
+use tutti_plan::{Protocol, Schedule};
+use tutti_simd::Simd;
+
+use crate::Result;
+use crate::api::Request;
+use crate::config::{Settings, variable};
+use crate::job::{Job, Offer, Registry};
+
+/// The atomics under [`rounds`], which its model test swaps for loom's.
+mod sync {
+    pub(super) use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
+}
+
+fn chosen_simd() -> Result<Simd> {
+    static CHOSEN: OnceLock<Result<Simd>> = OnceLock::new();
+    let choose = || match variable::<String>("TUTTI_SIMD")? {
+        None => Ok(Simd::best()),
+        Some(name) => Simd::named(&name.to_ascii_lowercase()).ok_or_else(|| {
+            let choices: Vec<_> = Simd::available().map(|simd| simd.to_string()).collect();
+            crate::Error::argument(format!(
+                "TUTTI_SIMD={name} is not valid: this CPU has {}",
+                choices.join(", ")
+            ))
+        }),
+    };
+    CHOSEN.get_or_init(choose).clone()
+}
+
+/// The vector instructions that host calls use: `avx512`, `avx2` or `portable`.
+pub fn simd() -> String {
+    chosen_simd().unwrap_or(Simd::best()).to_string()
+}
+
+/// One rank's state for calls on host memory.
+pub(crate) struct HostRank {
+    pub(crate) job: Arc<Job>,
+    pub(crate) rank: usize,
+    /// The number of the latest call.
+    calls: u64,
+    rounds: Rounds,
+    simd: Simd,
+    one_process: bool,
+    windows: Registry<Window>,
+}
+
+impl HostRank {
+    pub(crate) fn check_environment() -> Result<()> {
+        chosen_simd().map(drop)
+    }
+
+    pub(crate) fn new(job: Arc<Job>, rank: usize, settings: &Settings) -> Result<Self> {
+        Ok(Self {
+            rounds: Rounds::new(rank, job.size(), settings.first_epoch),
+            calls: settings.first_epoch,
+            simd: chosen_simd()?,
+            one_process: job.is_one_process(),
+            windows: Registry::new(),
+            job,
+            rank,
+        })
+    }
+
+    /// Makes a call, and returns the protocol that it took.
+    ///
+    /// # Safety
+    /// The request's buffers must be host memory that nothing else uses until this returns.
+    #[inline]
+    pub(crate) unsafe fn call(&mut self, request: &Request) -> Result<Protocol> {
+        self.calls += 1;
+        // SAFETY: passed on.
+        unsafe { self.run(request) }
+    }
+
+    /// Like [`Self::call`], as a further part of the latest call.
+    #[inline]
+    unsafe fn run(&mut self, request: &Request) -> Result<Protocol> {
+        self.job.control.check()?;
+        let schedule = Schedule::new(&request.call, self.rank, self.job.size(), &self.job.layout.tuning);
+        let offer = match schedule.protocol {
+            Protocol::Direct if self.one_process => Offer::POINTERS,
+            Protocol::Direct => self.windows.offer(&request.input, &request.output).unwrap_or_default(),
+            _ => Offer::default(),
+        };
+        // SAFETY: passed on.
+        unsafe { Executor::new(self, request, &schedule, offer) }.run()
+    }
+}

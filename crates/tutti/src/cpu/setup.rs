@@ -1,0 +1,131 @@
+//! The collective steps from which allocation and the attachment of GPUs are made. They travel as host calls, so
+//! they are checked and bounded like any other, and one rank's failure reaches all without ending the
+//! communicator.
+
+use std::any::Any;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use tutti_plan::{Call, Collective};
+
+use super::HostRank;
+use crate::api::Request;
+use crate::error::{Doing, lock};
+use crate::os::memory::{self, Mapping};
+use crate::os::socket::Received;
+use crate::{Error, Result};
+
+/// Host memory that holds a part for every rank, in a row.
+pub(crate) struct Window {
+    mapping: Mapping,
+    pub(crate) stride: usize,
+    ranks: usize,
+}
+
+impl Window {
+    pub(crate) fn addresses(&self) -> Range<usize> {
+        let start = self.mapping.start().expose_provenance();
+        start..start + self.stride * self.ranks
+    }
+}
+
+impl HostRank {
+    /// Opens a numbered call, on which all ranks must agree.
+    pub(crate) fn open(&mut self, collective: Collective, count: usize) -> Result<()> {
+        let request = Request { call: Call::untyped(collective, count as u64), input: 0..0, output: 0..0 };
+        // SAFETY: there are no buffers.
+        unsafe { self.call(&request) }.map(drop)
+    }
+
+    fn gather<T: Pod>(&mut self, own: T) -> Result<Vec<T>> {
+        let mut all = vec![T::zeroed(); self.job.size()];
+        let span =
+            |start: *const T, len: usize| start.expose_provenance()..start.addr() + len * size_of::<T>();
+        let call = Call::untyped(Collective::AllGather, size_of::<T>() as u64);
+        let request =
+            Request { call, input: span(&raw const own, 1), output: span(all.as_mut_ptr(), all.len()) };
+        // SAFETY: both buffers are ours, and any bytes are a `T`.
+        unsafe { self.run(&request) }.map(|_| all)
+    }
+
+    /// Waits for every rank's outcome. If any failed, all get the error of the lowest that did.
+    pub(crate) fn agree<T>(&mut self, own: Result<T>) -> Result<T> {
+        let Some(failed) = self.gather(u8::from(own.is_err()))?.iter().position(|failed| *failed != 0) else {
+            return own;
+        };
+        let mut report = [0; Error::ENCODED_BYTES];
+        let encoded = own.err().map(|error| error.on_rank(self.rank).encode()).unwrap_or_default();
+        report[..encoded.len()].copy_from_slice(&encoded);
+        Err(Error::decode(&self.gather(report)?[failed]))
+    }
+
+    /// Every rank's value, or the first failure to get one.
+    pub(crate) fn exchange<T: Pod>(&mut self, own: Result<T>) -> Result<Vec<T>> {
+        let own = self.agree(own)?;
+        self.gather(own)
+    }
+
+    pub(crate) fn is_leader(&self) -> bool {
+        self.job.control.leader == self.rank
+    }
+
+    /// Passes a descriptor from the process of `owner` to the leader of each other process, who returns it. Only
+    /// the leader of the owner's process passes `Some`.
+    pub(crate) fn pass(
+        &mut self,
+        owner: usize,
+        descriptor: Option<BorrowedFd<'_>>,
+    ) -> Result<Option<OwnedFd>> {
+        let job = self.job.clone();
+        let lay = |descriptor| {
+            job.roster.leaders().skip(1).try_for_each(|_| job.tray.lay.send(&[1], &[descriptor]))
+        };
+        let laid = self.agree(descriptor.map_or(Ok(()), lay));
+        // Takers take even after a failure, so that the tray is left empty.
+        let taken = (self.is_leader() && job.roster.leader_of(owner) != self.rank).then(|| {
+            let Received::Message(_, mut descriptors) = job.tray.take.receive()? else {
+                return Err(Error::usage("a descriptor was lost between ranks"));
+            };
+            descriptors.pop().ok_or(rustix::io::Errno::MFILE).doing("receive a peer's memory")
+        });
+        laid.and(self.agree(taken.transpose()))
+    }
+
+    /// Hands what each process's leader made to all of that process's ranks. Only leaders pass `Some`.
+    pub(crate) fn share<T: Any + Send + Sync>(&mut self, made: Result<Option<T>>) -> Result<Arc<T>> {
+        let job = self.job.clone();
+        let shelve = |made: T| *lock(&job.shelf) = Some(Arc::new(made));
+        let shelved = self.agree(made.map(|made| made.map(shelve)));
+        let shared = lock(&job.shelf).clone().and_then(|shared| shared.downcast().ok());
+        let shared =
+            shelved.and_then(|_| self.agree(shared.ok_or_else(|| Error::usage("a leader shared nothing"))));
+        if self.is_leader() {
+            lock(&job.shelf).take();
+        }
+        shared
+    }
+
+    /// Maps `bytes` for every rank in every process. Only leaders get the window.
+    pub(crate) fn map_window(&mut self, bytes: usize) -> Result<Option<Window>> {
+        let ranks = self.job.size();
+        let stride = memory::whole_pages(bytes.max(1)).filter(|stride| stride.checked_mul(ranks).is_some());
+        let stride =
+            stride.ok_or_else(|| Error::argument(format!("{bytes} bytes for each rank is too much")))?;
+        let made = self.agree((self.rank == 0).then(|| memory::create(stride * ranks)).transpose())?;
+        let received = self.pass(0, made.as_ref().map(AsFd::as_fd))?;
+        let mapping =
+            self.agree(made.or(received).map(|file| Mapping::new(file, stride * ranks)).transpose())?;
+        Ok(mapping.map(|mapping| Window { mapping, stride, ranks }))
+    }
+
+    /// Allocates symmetric host memory, zeroed.
+    pub(crate) fn allocate(&mut self, bytes: usize) -> Result<Arc<Window>> {
+        self.open(Collective::AllocateHost, bytes)?;
+        let window = self.map_window(bytes)?;
+        let window = self.share(Ok(window))?;
+        self.windows.add(&window, window.addresses());
+        Ok(window)
+    }
+}

@@ -1,0 +1,213 @@
+//! The one error type, and its form on the way from one rank to the others.
+
+use std::fmt;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// The result of a Tutti call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, broadly.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A bad argument or setting. Nothing was written, and the communicator still works.
+    InvalidArgument,
+    /// A call at a time or in an order that is not allowed.
+    InvalidUsage,
+    /// This machine lacks something, such as a CUDA driver or NVRTC.
+    Unavailable,
+    /// Ranks disagree about a call or a setting.
+    Mismatch,
+    /// A rank's process ended while others needed it.
+    Died,
+    /// A rank dropped its communicator while others needed it.
+    Left,
+    /// A rank did not come in time.
+    Timeout,
+    /// A rank aborted the communicator.
+    Aborted,
+    /// The operating system refused a request.
+    System,
+    /// The CUDA driver or NVRTC refused a request.
+    Cuda,
+}
+
+/// An error whose message names the cause and the ranks at fault. When a communicator fails, all its ranks get
+/// the same one.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone, PartialEq, Eq)]
+struct Details {
+    kind: ErrorKind,
+    ranks: Vec<usize>,
+    call: Option<u64>,
+    message: String,
+}
+
+impl Error {
+    /// The most bytes that [`Self::encode`] gives.
+    pub(crate) const ENCODED_BYTES: usize = 4000;
+
+    /// What went wrong, broadly.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The ranks at fault, ascending. It is empty if the error is only the caller's.
+    pub fn ranks(&self) -> &[usize] {
+        &self.0.ranks
+    }
+
+    /// The number of the call that failed, from 1. Host calls and GPU calls are counted apart.
+    pub fn call(&self) -> Option<u64> {
+        self.0.call
+    }
+
+    #[cold]
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Box::new(Details { kind, ranks: Vec::new(), call: None, message: message.into() }))
+    }
+
+    pub(crate) fn argument(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidArgument, message)
+    }
+
+    pub(crate) fn usage(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidUsage, message)
+    }
+
+    pub(crate) fn blaming(mut self, ranks: impl IntoIterator<Item = usize>) -> Self {
+        self.0.ranks = ranks.into_iter().collect();
+        self
+    }
+
+    pub(crate) fn in_call(mut self, call: CallName) -> Self {
+        self.0.call = Some(call.number);
+        self.0.message = format!("{call}: {}", self.0.message);
+        self
+    }
+
+    /// One rank's own error, as all ranks should hear it.
+    pub(crate) fn on_rank(mut self, rank: usize) -> Self {
+        if self.0.ranks.is_empty() {
+            self.0.message = format!("rank {rank}: {}", self.0.message);
+            self.0.ranks = vec![rank];
+        }
+        self
+    }
+
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        let Details { kind, ranks, call, message } = &*self.0;
+        let blamed = ranks.iter().fold(0u128, |set, rank| set | 1 << (rank % 128));
+        let call = call.unwrap_or(0).to_le_bytes();
+        let mut bytes = [&[*kind as u8], &call[..], &blamed.to_le_bytes(), message.as_bytes()].concat();
+        bytes.truncate(Self::ENCODED_BYTES);
+        bytes
+    }
+
+    /// Reads what [`Self::encode`] wrote, with or without zeros after it.
+    pub(crate) fn decode(bytes: &[u8]) -> Self {
+        use ErrorKind::*;
+        const KINDS: [ErrorKind; 10] = [
+            InvalidArgument,
+            InvalidUsage,
+            Unavailable,
+            Mismatch,
+            Died,
+            Left,
+            Timeout,
+            Aborted,
+            System,
+            Cuda,
+        ];
+        let details = || {
+            let (kind, rest) = bytes.split_first()?;
+            let (call, rest) = rest.split_first_chunk()?;
+            let (blamed, message) = rest.split_first_chunk()?;
+            Some(Details {
+                kind: KINDS.into_iter().find(|known| *known as u8 == *kind)?,
+                ranks: (0..128).filter(|rank| u128::from_le_bytes(*blamed) >> rank & 1 == 1).collect(),
+                call: Some(u64::from_le_bytes(*call)).filter(|call| *call != 0),
+                message: String::from_utf8_lossy(message).trim_end_matches('\0').to_owned(),
+            })
+        };
+        details().map_or_else(
+            || Self::new(System, "a rank failed, and its report is damaged"),
+            |d| Self(Box::new(d)),
+        )
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)
+    }
+}
+
+/// `main` and `unwrap` print this form, so it reads as the message does.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.0.kind)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// A call, as messages name it.
+#[derive(Clone, Copy)]
+pub(crate) struct CallName {
+    pub(crate) on_gpu: bool,
+    pub(crate) number: u64,
+}
+
+impl fmt::Display for CallName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}call {}", if self.on_gpu { "GPU " } else { "" }, self.number)
+    }
+}
+
+/// Turns the operating system's errors into ours.
+pub(crate) trait Doing<T> {
+    /// `what` completes "could not ...".
+    fn doing(self, what: &str) -> Result<T>;
+}
+
+impl<T, E: Into<std::io::Error>> Doing<T> for Result<T, E> {
+    fn doing(self, what: &str) -> Result<T> {
+        self.map_err(|error| {
+            let error = error.into();
+            let cure = if error.raw_os_error() == Some(libc::EMFILE) { "; raise `ulimit -n`" } else { "" };
+            Error::new(ErrorKind::System, format!("could not {what}: {error}{cure}"))
+        })
+    }
+}
+
+/// Locks without passing on another thread's panic. No user code runs under our locks.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Tells the user something that no call returns: through `tracing` if anyone listens, else on standard error.
+pub(crate) fn warn(message: fmt::Arguments<'_>) {
+    use std::io::Write;
+    if tracing::dispatcher::has_been_set() {
+        tracing::warn!("{message}");
+    } else {
+        // One write, so that ranks' lines do not mix. A closed standard error is no reason to fail.
+        let _ = std::io::stderr().write_all(format!("tutti: {message}\n").as_bytes());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_error_survives_the_trip_between_ranks() {
+        let call = CallName { on_gpu: true, number: 1 << 40 };
+        let error = Error::new(ErrorKind::Cuda, "größe").blaming([0, 127]).in_call(call);
+        assert_eq!(Error::decode(&[error.encode(), vec![0; 9]].concat()), error);
+        assert_eq!(Error::decode(&[1, 2, 3]).kind(), ErrorKind::System);
+    }
+}

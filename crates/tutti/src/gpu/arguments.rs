@@ -1,0 +1,142 @@
+//! What the host passes to the kernels. `arguments.cuh` mirrors these types, and the compiler checks their sizes.
+
+use tutti_plan::{Call, DType, Op, Plan, Schedule, Signature, Tuning};
+
+/// The states of the word that opens each rank's scratch: `Condition`.
+pub(super) const CLOSED: u32 = 2;
+pub(super) const LANE_WORD_STRIDE: usize = 32;
+/// Where in a lane's word its round is.
+pub(super) const LANE_ROUND_AT: usize = 4;
+const HEADER_BYTES: u64 = 128;
+
+/// A communicator, as all of one process's kernels see it.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(super) struct Comm {
+    /// Rank 0's scratch. The others follow, `scratch_stride` apart.
+    pub(super) scratch: usize,
+    pub(super) alarm: usize,
+    /// Rank 0's desk. The others follow, `desk_stride` apart.
+    pub(super) desks: usize,
+    pub(super) scratch_stride: usize,
+    /// The size of each half of a lane's staging area.
+    half: u64,
+    pub(super) desk_stride: u32,
+    /// The offsets of the parts of a rank's scratch: a word for each lane, then for each lane and half the
+    /// headers from all ranks, their inline packets, and the staging area.
+    pub(super) lanes_at: u32,
+    headers_at: u32,
+    inline_at: u32,
+    pub(super) staging_at: u32,
+    /// The size of one rank's packets, and the number of lanes that have room for any.
+    inline_bytes: u32,
+    inline_lanes: u32,
+    ranks: u8,
+    /// Whether some peer is on another GPU, so that fences must reach the whole system.
+    pub(super) spans_gpus: bool,
+    pub(super) takes_turns: bool,
+}
+
+impl Comm {
+    /// Lays out a rank's scratch, and returns its size too.
+    pub(super) fn lay_out(ranks: usize, tuning: &Tuning) -> (Self, usize) {
+        let (mailboxes, inline_bytes) = (2 * ranks as u64, 2 * tuning.inline_room());
+        let lanes_at = 128;
+        let headers_at = (lanes_at + tuning.lanes * LANE_WORD_STRIDE as u64).next_multiple_of(128);
+        let inline_at = headers_at + tuning.lanes * mailboxes * HEADER_BYTES;
+        let staging_at =
+            (inline_at + tuning.inline_lanes() * mailboxes * inline_bytes).next_multiple_of(4096);
+        let comm = Self {
+            half: tuning.half,
+            lanes_at: lanes_at as u32,
+            headers_at: headers_at as u32,
+            inline_at: inline_at as u32,
+            staging_at: staging_at as u32,
+            inline_bytes: inline_bytes as u32,
+            inline_lanes: tuning.inline_lanes() as u32,
+            ranks: ranks as u8,
+            ..Self::default()
+        };
+        (comm, (staging_at + 2 * tuning.lanes * tuning.half) as usize)
+    }
+}
+
+/// One rank's call.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Launch {
+    pub(super) schedule: Schedule,
+    pub(super) signature: Signature,
+    pub(super) arithmetic: Arithmetic,
+    pub(super) input: usize,
+    pub(super) output: usize,
+    /// The parts of this rank's [`Offer`](crate::job::Offer).
+    pub(super) input_base: usize,
+    pub(super) output_base: usize,
+    pub(super) offer: u64,
+    pub(super) number: u64,
+    /// Whether the buffers are too large to stay in L2.
+    pub(super) passes_through: bool,
+    /// Whether an earlier launch began this call, and whether a later one will go on with it.
+    pub(super) resumes: bool,
+    pub(super) parks: bool,
+}
+
+/// One rank's part in a fused launch.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(super) struct FusedRank {
+    pub(super) plan: Plan,
+    pub(super) input: usize,
+    pub(super) output: usize,
+}
+
+/// A type and an operator, in the few cases that `reduce.cuh` tells apart. It documents the fields.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Arithmetic {
+    flip: u64,
+    identity: u64,
+    format: u8,
+    combine: u8,
+    is_signed: bool,
+    divisor: u8,
+}
+
+impl Arithmetic {
+    #[inline]
+    pub(super) fn new(call: &Call, ranks: usize) -> Self {
+        let all = u64::MAX >> (64 - 8 * call.dtype.size());
+        let sign = all ^ all >> 1;
+        // The format, and for a float its 1 and its greatest value.
+        let (format, float) = match call.dtype {
+            DType::F16 => (4, Some((0x3c00, 0x7c00))),
+            DType::BF16 => (5, Some((0x3f80, 0x7f80))),
+            DType::F32 => (6, Some((1f32.to_bits().into(), f32::INFINITY.to_bits().into()))),
+            DType::F64 => (7, Some((1f64.to_bits(), f64::INFINITY.to_bits()))),
+            DType::F8E4M3 => (8, Some((0x38, 0x7e))),
+            DType::F8E5M2 => (9, Some((0x3c, 0x7c))),
+            integer => (integer.size().trailing_zeros() as u8, None),
+        };
+        let is_signed = matches!(call.dtype, DType::I8 | DType::I16 | DType::I32 | DType::I64);
+        let (zero, one, greatest, reverse) =
+            float.map_or((0, 1, all, all), |(one, top)| (sign, one, top, sign));
+        let unsign = if is_signed { sign } else { 0 };
+        let (combine, identity, flip) = match call.op {
+            Some(Op::Product) => (1, one, 0),
+            Some(Op::Min) => (2, greatest, unsign),
+            Some(Op::Max) => (2, greatest, unsign ^ reverse),
+            _ => (0, zero, 0),
+        };
+        let every_lane = |element: u64| element * (u64::MAX / all);
+        let divisor = if call.op == Some(Op::Average) { ranks as u8 } else { 0 };
+        Self {
+            flip: every_lane(flip),
+            identity: every_lane(identity ^ flip),
+            format,
+            combine,
+            is_signed,
+            divisor,
+        }
+    }
+}

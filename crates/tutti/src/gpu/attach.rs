@@ -1,0 +1,133 @@
+//! Giving a communicator's ranks their GPUs: kernels, scratch and the choice of how to wait.
+
+use std::sync::Arc;
+
+use tutti_plan::{Collective, Placement, Tuning};
+
+use super::GpuRank;
+use super::arguments::{Comm, LANE_ROUND_AT, LANE_WORD_STRIDE};
+use super::compile::{self, Kernel};
+use super::crew::Crew;
+use super::cuda::Device;
+use super::cuda::memory::Pinned;
+use super::topology::{Facts, Topology};
+use super::window::Window;
+use crate::config::{Link, Settings};
+use crate::cpu::HostRank;
+use crate::error::warn;
+use crate::job::{Control, Desk, Job};
+use crate::{ErrorKind, Result};
+
+/// What the GPU ranks of one process share. Graphs hold it too, so it may outlive the communicator.
+pub(super) struct Attachment {
+    pub(super) comm: Comm,
+    pub(super) tuning: Tuning,
+    pub(super) placement: Placement,
+    pub(super) topology: Topology,
+    pub(super) is_one_process: bool,
+    /// Whether the ranks' GPUs can use each other's memory.
+    pub(super) has_peer_access: bool,
+    /// The GPUs that must be able to use a plain buffer for it to go direct. It is empty if there is only one.
+    pub(super) audience: Vec<usize>,
+    pub(super) crews: Vec<Crew>,
+    pub(super) scratch: Window,
+    /// Unpinned before the job unmaps it.
+    _control: Pinned,
+    pub(super) job: Arc<Job>,
+}
+
+impl GpuRank {
+    /// All ranks call this together.
+    pub(crate) fn attach(host: &mut HostRank, ordinal: usize, settings: &Settings) -> Result<Arc<Self>> {
+        host.open(Collective::Attach, 0)?;
+        let (job, rank) = (host.job.clone(), host.rank);
+        let load = |device| Ok((device, compile::load(device, Kernel::Rank, job.size())?));
+        let (device, kernel) = host.agree(Device::get(ordinal).and_then(load))?;
+        let facts = device.resident_blocks(kernel).and_then(|blocks| Facts::new(device, blocks, settings));
+        let topology = Topology { facts: host.exchange(facts)?, roster: job.roster, here: rank };
+
+        let placement = topology.placement(settings.link);
+        let tuning = Tuning::new(placement, job.size(), topology.lanes(), &settings.overrides);
+        let (comm, bytes) = Comm::lay_out(job.size(), &tuning);
+        let (scratch, has_peer_access) = make_scratch(host, &topology, bytes, settings.link)?;
+
+        let complete = |scratch: Window| {
+            let control = job.control.mapping.start().expose_provenance();
+            // SAFETY: the attachment holds the job, and so its mapping, for longer than the pin.
+            let control = unsafe { Pinned::new(device, control..control + Control::bytes(job.size())) }?;
+            let spans_gpus = topology.spans_gpus() || settings.link != Link::Auto;
+            let mut comm = comm;
+            (comm.scratch, comm.scratch_stride) = (scratch.addresses.start, scratch.stride);
+            (comm.alarm, comm.desks) = (control.start, control.start + Control::DESKS_AT);
+            comm.desk_stride = size_of::<Desk>() as u32;
+            (comm.spans_gpus, comm.takes_turns) = (spans_gpus, placement == Placement::Turns);
+            let leads_crew = |rank: &usize| topology.crew(*rank)[0] == *rank;
+            let crews = job.roster.housemates(rank).filter(leads_crew);
+            let crews = crews
+                .map(|first| Crew::new(topology.device_of(first)?, topology.crew(first), job.size(), &comm));
+            Ok(Attachment {
+                crews: crews.collect::<Result<_>>()?,
+                tuning: Tuning { direct: tuning.direct && has_peer_access, ..tuning },
+                audience: if spans_gpus { topology.local_gpus() } else { Vec::new() },
+                _control: control,
+                is_one_process: job.is_one_process(),
+                job: job.clone(),
+                comm,
+                placement,
+                topology,
+                has_peer_access,
+                scratch,
+            })
+        };
+        let attachment = host.share(scratch.map(complete).transpose())?;
+
+        let lanes = attachment.scratch.part(rank) + comm.lanes_at as usize + LANE_ROUND_AT;
+        let prepared = attachment.scratch.prepare(
+            (rank, device),
+            comm.staging_at as usize,
+            settings.timeout,
+            |stream| {
+                // SAFETY: the lanes' words lie in this rank's scratch.
+                unsafe {
+                    stream.set_words(
+                        lanes,
+                        LANE_WORD_STRIDE,
+                        tuning.lanes as usize,
+                        settings.first_epoch as u32,
+                    )
+                }
+            },
+        );
+        // No rank may write to a peer's scratch before that peer has cleared it.
+        host.agree(prepared.and_then(|()| Self::new(rank, device, kernel, attachment, settings)))
+            .map(Arc::new)
+    }
+}
+
+/// Makes scratch on the GPUs if they have peer access, and in host memory otherwise. Returns which it was.
+fn make_scratch(
+    host: &mut HostRank,
+    topology: &Topology,
+    bytes: usize,
+    link: Link,
+) -> Result<(Option<Window>, bool)> {
+    let device = topology.device_of(host.rank)?;
+    let cut_off = host.exchange(topology.lacks_peer_access(device).map(u8::from))?.contains(&1);
+    if link != Link::Host && !cut_off {
+        let mut peers = topology.local_gpus().into_iter().filter(|peer| *peer != device.ordinal);
+        // Plain buffers go direct only within one process.
+        let enable = |peer| {
+            if host.job.is_one_process() { device.enable_peer_access(Device::get(peer)?) } else { Ok(()) }
+        };
+        let enabled = peers.try_for_each(enable);
+        match host.agree(enabled).and_then(|()| Window::on_devices(host, topology, bytes, true)) {
+            Ok(window) => return Ok((window, true)),
+            Err(error) if error.kind() != ErrorKind::Cuda => return Err(error),
+            Err(error) if host.rank == 0 => {
+                warn(format_args!("GPU calls will go through host memory, because {error}"))
+            }
+            Err(_) => {}
+        }
+    }
+    Ok((Window::on_host(host, device, bytes)?, false))
+}

@@ -1,0 +1,212 @@
+//! A GPU, its primary context and its loaded kernels. All three last as long as the process.
+
+use std::ffi::{CStr, c_int};
+use std::ptr::null_mut;
+use std::sync::Mutex;
+
+use super::driver::{Driver, Handle, cuda, driver};
+use crate::error::lock;
+use crate::{Error, ErrorKind, Result};
+
+const MULTIPROCESSOR_COUNT: c_int = 16;
+const COMPUTE_CAPABILITY_MAJOR: c_int = 75;
+const COMPUTE_CAPABILITY_MINOR: c_int = 76;
+const MPS_ENABLED: c_int = 133;
+const CAPTURE_MODE_RELAXED: c_int = 2;
+const PEER_ACCESS_ALREADY_ENABLED: c_int = 704;
+
+/// A GPU that this process can see.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct GpuInfo {
+    /// Its product name.
+    pub name: String,
+    /// Its UUID, which is the same in every process.
+    pub uuid: [u8; 16],
+}
+
+/// The GPUs by their CUDA ordinals, or why none can be used. This initialises CUDA, but makes no context.
+pub fn gpus() -> Result<Vec<GpuInfo>> {
+    let (driver, mut count) = (driver()?, 0);
+    let describe = |ordinal| {
+        let (mut name, mut uuid) = ([0u8; 256], [0; 16]);
+        // SAFETY: each call writes at most its buffer.
+        unsafe {
+            cuda!(driver, cuDeviceGetName(name.as_mut_ptr().cast(), 255, ordinal))?;
+            cuda!(driver, cuDeviceGetUuid_v2(&raw mut uuid, ordinal))?;
+        }
+        Ok(GpuInfo {
+            name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
+            uuid,
+        })
+    };
+    // SAFETY: it writes one integer.
+    unsafe { cuda!(driver, cuDeviceGetCount(&raw mut count)) }?;
+    (0..count).map(describe).collect()
+}
+
+pub(in crate::gpu) struct Device {
+    pub(super) driver: &'static Driver,
+    pub(super) context: Handle,
+    pub(in crate::gpu) ordinal: usize,
+    pub(in crate::gpu) uuid: [u8; 16],
+    /// As in sm_90.
+    pub(in crate::gpu) arch: u32,
+    pub(in crate::gpu) multiprocessors: u64,
+    pub(in crate::gpu) under_mps: bool,
+}
+
+// SAFETY: the driver's handles may be used from any thread.
+unsafe impl Sync for Device {}
+
+/// A kernel, loaded into a device's context.
+#[derive(Clone, Copy)]
+pub(in crate::gpu) struct Function {
+    pub(super) handle: usize,
+    pub(super) threads: u32,
+    /// Whether it waits for the kernel ahead of it by itself, and so may be started early.
+    pub(super) starts_early: bool,
+}
+
+impl Device {
+    pub(in crate::gpu) fn get(ordinal: usize) -> Result<&'static Self> {
+        static DEVICES: Mutex<Vec<&'static Device>> = Mutex::new(Vec::new());
+        let known =
+            |devices: &[&'static Self]| devices.iter().find(|device| device.ordinal == ordinal).copied();
+        if let Some(device) = known(&lock(&DEVICES)) {
+            return Ok(device);
+        }
+        // Making a context takes long, so several GPUs do it at once.
+        let device = Self::open(ordinal)?;
+        let mut devices = lock(&DEVICES);
+        Ok(known(&devices).unwrap_or_else(|| {
+            let device = &*Box::leak(Box::new(device));
+            devices.push(device);
+            device
+        }))
+    }
+
+    fn open(ordinal: usize) -> Result<Self> {
+        let (driver, gpus) = (driver()?, gpus()?);
+        let GpuInfo { name, uuid } = gpus.get(ordinal).ok_or_else(|| {
+            let seen = gpus.len();
+            Error::argument(format!(
+                "there is no GPU {ordinal}: this process sees {seen}; check CUDA_VISIBLE_DEVICES"
+            ))
+        })?;
+        let attribute = |which| {
+            let mut value = 0;
+            // SAFETY: it writes one integer.
+            unsafe { cuda!(driver, cuDeviceGetAttribute(&raw mut value, which, ordinal as c_int)) }
+                .map(|()| value as u32)
+        };
+        let arch = 10 * attribute(COMPUTE_CAPABILITY_MAJOR)? + attribute(COMPUTE_CAPABILITY_MINOR)?;
+        if arch < 80 {
+            let message = format!("GPU {ordinal} ({name}) is sm_{arch}; Tutti needs sm_80 (Ampere) or later");
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        }
+        let (multiprocessors, under_mps) =
+            (attribute(MULTIPROCESSOR_COUNT)?.into(), attribute(MPS_ENABLED)? != 0);
+        let mut context = null_mut();
+        // SAFETY: it writes one handle.
+        unsafe { cuda!(driver, cuDevicePrimaryCtxRetain(&raw mut context, ordinal as c_int)) }?;
+        Ok(Self { driver, context, ordinal, uuid: *uuid, arch, multiprocessors, under_mps })
+    }
+
+    /// Makes this device's context current, until the guard gives the caller's back.
+    #[inline]
+    pub(in crate::gpu) fn enter(&self) -> Result<Current> {
+        let mut current = null_mut();
+        // SAFETY: the first writes one handle, and our context is never released.
+        unsafe {
+            cuda!(self.driver, cuCtxGetCurrent(&raw mut current))?;
+            if current != self.context {
+                cuda!(self.driver, cuCtxPushCurrent_v2(self.context))?;
+            }
+        }
+        Ok(Current { driver: self.driver, pushed: current != self.context, capture_mode: None })
+    }
+
+    /// Like [`Self::enter`], for calls that would otherwise spoil a capture on some other stream.
+    pub(in crate::gpu) fn enter_beside_captures(&self) -> Result<Current> {
+        let (mut current, mut mode) = (self.enter()?, CAPTURE_MODE_RELAXED);
+        // SAFETY: it swaps one integer.
+        unsafe { cuda!(self.driver, cuThreadExchangeStreamCaptureMode(&raw mut mode)) }?;
+        current.capture_mode = Some(mode);
+        Ok(current)
+    }
+
+    pub(in crate::gpu) fn can_reach(&self, peer: usize) -> bool {
+        let mut can = 0;
+        // SAFETY: it writes one integer.
+        unsafe { (self.driver.cuDeviceCanAccessPeer)(&raw mut can, self.ordinal as c_int, peer as c_int) };
+        peer == self.ordinal || can != 0
+    }
+
+    /// Lets this device's kernels use the peer's plain allocations.
+    pub(in crate::gpu) fn enable_peer_access(&self, peer: &Self) -> Result<()> {
+        let _current = self.enter_beside_captures()?;
+        // SAFETY: neither context is ever released.
+        match unsafe { (self.driver.cuCtxEnablePeerAccess)(peer.context, 0) } {
+            0 | PEER_ACCESS_ALREADY_ENABLED => Ok(()),
+            code => Err(self.driver.error("cuCtxEnablePeerAccess", code)),
+        }
+    }
+
+    /// Loads a kernel now, since a lazy load could wait for a kernel that waits for this rank.
+    ///
+    /// # Safety
+    /// `image` must be a whole cubin, or PTX that ends with a zero byte.
+    pub(in crate::gpu) unsafe fn load(
+        &self,
+        image: &[u8],
+        name: &CStr,
+        threads: u32,
+        starts_early: bool,
+    ) -> Result<Function> {
+        let _current = self.enter_beside_captures()?;
+        let (mut module, mut handle) = (null_mut(), null_mut());
+        // SAFETY: promised by the caller, and each call writes one handle.
+        unsafe {
+            cuda!(self.driver, cuModuleLoadData(&raw mut module, image.as_ptr().cast()))?;
+            cuda!(self.driver, cuModuleGetFunction(&raw mut handle, module, name.as_ptr()))?;
+        }
+        Ok(Function { handle: handle.expose_provenance(), threads, starts_early })
+    }
+
+    /// How many blocks of a kernel this device runs at once.
+    pub(in crate::gpu) fn resident_blocks(&self, kernel: Function) -> Result<u64> {
+        let (_current, mut blocks) = (self.enter_beside_captures()?, 0);
+        let (handle, threads) = (kernel.handle as Handle, kernel.threads as c_int);
+        // SAFETY: it writes one integer, and kernels are never unloaded.
+        unsafe {
+            cuda!(
+                self.driver,
+                cuOccupancyMaxActiveBlocksPerMultiprocessor(&raw mut blocks, handle, threads, 0)
+            )
+        }?;
+        Ok(blocks as u64 * self.multiprocessors)
+    }
+}
+
+/// Proof that a device's context is current on this thread.
+pub(in crate::gpu) struct Current {
+    driver: &'static Driver,
+    pushed: bool,
+    capture_mode: Option<c_int>,
+}
+
+impl Drop for Current {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: these undo what `enter` did on this thread.
+        unsafe {
+            if let Some(mode) = &mut self.capture_mode {
+                (self.driver.cuThreadExchangeStreamCaptureMode)(mode);
+            }
+            if self.pushed {
+                (self.driver.cuCtxPopCurrent_v2)(&mut null_mut());
+            }
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! GPU memory that processes can share, pinned host memory, and what the driver knows of a caller's pointer.
+
+use std::ffi::c_int;
+use std::ops::Range;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+
+use super::Device;
+use super::driver::{Access, AllocationProperties, Handle, Location, cuda};
+use crate::Result;
+
+const POSIX_FILE_DESCRIPTOR: c_int = 1;
+const READ_WRITE: c_int = 3;
+
+fn properties(ordinal: usize, shareable: bool) -> AllocationProperties {
+    const PINNED: c_int = 1;
+    let handle_types = if shareable { POSIX_FILE_DESCRIPTOR } else { 0 };
+    AllocationProperties { kind: PINNED, handle_types, location: Location::device(ordinal), unused: [0; 2] }
+}
+
+/// What the sizes of a device's [`Physical`] memory must be multiples of.
+pub(in crate::gpu) fn granularity(device: &Device) -> Result<usize> {
+    let mut bytes = 0;
+    // SAFETY: it writes one integer.
+    unsafe {
+        cuda!(
+            device.driver,
+            cuMemGetAllocationGranularity(&raw mut bytes, &properties(device.ordinal, false), 0)
+        )
+    }?;
+    Ok(bytes)
+}
+
+/// GPU memory without an address. It lasts while any process has a handle on it or has it mapped.
+pub(in crate::gpu) struct Physical {
+    device: &'static Device,
+    handle: u64,
+}
+
+impl Physical {
+    pub(in crate::gpu) fn new(device: &'static Device, bytes: usize, shareable: bool) -> Result<Self> {
+        let (_current, mut handle) = (device.enter_beside_captures()?, 0);
+        // SAFETY: it writes one handle.
+        unsafe {
+            cuda!(
+                device.driver,
+                cuMemCreate(&raw mut handle, bytes, &properties(device.ordinal, shareable), 0)
+            )
+        }?;
+        Ok(Self { device, handle })
+    }
+
+    pub(in crate::gpu) fn export(&self) -> Result<OwnedFd> {
+        let (_current, mut raw) = (self.device.enter_beside_captures()?, -1);
+        // SAFETY: it writes one descriptor, which is then ours.
+        unsafe {
+            cuda!(
+                self.device.driver,
+                cuMemExportToShareableHandle(&raw mut raw, self.handle, POSIX_FILE_DESCRIPTOR, 0)
+            )?;
+            Ok(OwnedFd::from_raw_fd(raw))
+        }
+    }
+
+    pub(in crate::gpu) fn import(device: &'static Device, descriptor: &OwnedFd) -> Result<Self> {
+        let (_current, mut handle, raw) =
+            (device.enter_beside_captures()?, 0, descriptor.as_raw_fd() as usize);
+        // SAFETY: it writes one handle.
+        unsafe {
+            cuda!(device.driver, cuMemImportFromShareableHandle(&raw mut handle, raw, POSIX_FILE_DESCRIPTOR))
+        }?;
+        Ok(Self { device, handle })
+    }
+}
+
+impl Drop for Physical {
+    fn drop(&mut self) {
+        let _current = self.device.enter_beside_captures();
+        // SAFETY: the handle is ours, and mappings keep the memory by themselves.
+        unsafe { (self.device.driver.cuMemRelease)(self.handle) };
+    }
+}
+
+/// A range of GPU addresses, and what is mapped in it. No kernel may be using it when it is dropped.
+pub(in crate::gpu) struct Reservation {
+    device: &'static Device,
+    pub(in crate::gpu) addresses: Range<usize>,
+    mapped: Vec<Range<usize>>,
+}
+
+impl Reservation {
+    pub(in crate::gpu) fn new(device: &'static Device, bytes: usize) -> Result<Self> {
+        let (_current, mut start) = (device.enter_beside_captures()?, 0);
+        // SAFETY: it writes one address.
+        unsafe { cuda!(device.driver, cuMemAddressReserve(&raw mut start, bytes, 0, 0, 0)) }?;
+        Ok(Self { device, addresses: start..start + bytes, mapped: Vec::new() })
+    }
+
+    /// Maps memory at an offset, for kernels on the given GPUs.
+    pub(in crate::gpu) fn map(
+        &mut self,
+        offset: usize,
+        bytes: usize,
+        memory: &Physical,
+        users: &[usize],
+    ) -> Result<()> {
+        let (_current, start) = (self.device.enter_beside_captures()?, self.addresses.start + offset);
+        let access = |user: &usize| Access { location: Location::device(*user), flags: READ_WRITE };
+        let access: Vec<_> = users.iter().map(access).collect();
+        // SAFETY: the driver refuses a range that is not reserved and free.
+        unsafe {
+            cuda!(self.device.driver, cuMemMap(start, bytes, 0, memory.handle, 0))?;
+            self.mapped.push(start..start + bytes);
+            cuda!(self.device.driver, cuMemSetAccess(start, bytes, access.as_ptr(), access.len()))
+        }
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        let _current = self.device.enter_beside_captures();
+        // SAFETY: these ranges are ours.
+        unsafe {
+            for range in &self.mapped {
+                (self.device.driver.cuMemUnmap)(range.start, range.len());
+            }
+            (self.device.driver.cuMemAddressFree)(self.addresses.start, self.addresses.len());
+        }
+    }
+}
+
+/// Host memory that every GPU can address.
+pub(in crate::gpu) struct Pinned {
+    device: &'static Device,
+    host_start: usize,
+    /// Its address in kernels.
+    pub(in crate::gpu) start: usize,
+}
+
+impl Pinned {
+    /// # Safety
+    /// The memory must stay mapped until this is dropped.
+    pub(in crate::gpu) unsafe fn new(device: &'static Device, memory: Range<usize>) -> Result<Self> {
+        const PORTABLE_AND_MAPPED: u32 = 3;
+        let _current = device.enter_beside_captures()?;
+        // SAFETY: promised by the caller, and the second call writes one address.
+        unsafe {
+            cuda!(device.driver, cuMemHostRegister_v2(memory.start, memory.len(), PORTABLE_AND_MAPPED))?;
+            let mut pinned = Self { device, host_start: memory.start, start: 0 };
+            cuda!(device.driver, cuMemHostGetDevicePointer_v2(&raw mut pinned.start, memory.start, 0))
+                .map(|()| pinned)
+        }
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        let _current = self.device.enter_beside_captures();
+        // SAFETY: we registered it.
+        unsafe { (self.device.driver.cuMemHostUnregister)(self.host_start) };
+    }
+}
+
+/// What the driver knows of an address.
+pub(in crate::gpu) struct Pointer {
+    /// The address at which the current context's kernels can use it, or 0.
+    pub(in crate::gpu) on_device: usize,
+    /// The end of the allocation, or of the reserved range, that it lies in.
+    pub(in crate::gpu) end: usize,
+    pub(in crate::gpu) is_known: bool,
+}
+
+fn attributes<const N: usize>(device: &Device, address: usize, which: [c_int; N]) -> Result<[u64; N]> {
+    let mut values = [0; N];
+    let outputs = values.each_mut().map(std::ptr::from_mut);
+    // SAFETY: no attribute that we ask for is wider than 8 bytes. An unknown address leaves zeros.
+    unsafe {
+        cuda!(device.driver, cuPointerGetAttributes(N as u32, which.as_ptr(), outputs.as_ptr(), address))
+    }?;
+    Ok(values)
+}
+
+const MEMORY_TYPE: c_int = 2;
+const DEVICE_POINTER: c_int = 3;
+const DEVICE_ORDINAL: c_int = 9;
+const IS_LEGACY_IPC_CAPABLE: c_int = 10;
+const RANGE_START: c_int = 11;
+const RANGE_SIZE: c_int = 12;
+const MEMPOOL_HANDLE: c_int = 17;
+
+#[inline]
+pub(in crate::gpu) fn inspect(device: &Device, address: usize) -> Result<Pointer> {
+    let [kind, on_device, start, size] =
+        attributes(device, address, [MEMORY_TYPE, DEVICE_POINTER, RANGE_START, RANGE_SIZE])?;
+    Ok(Pointer {
+        on_device: on_device as usize,
+        end: start.saturating_add(size) as usize,
+        is_known: kind != 0,
+    })
+}
+
+/// Whether kernels on other GPUs, which have peer access to this one, can use an address. Peer access covers
+/// plain allocations only: pools and virtual memory have their own lists.
+pub(in crate::gpu) fn is_open_to(device: &Device, address: usize, peers: &[usize]) -> Result<bool> {
+    let [ordinal, is_plain, pool] =
+        attributes(device, address, [DEVICE_ORDINAL, IS_LEGACY_IPC_CAPABLE, MEMPOOL_HANDLE])?;
+    let is_open = |peer: &usize| {
+        let (location, mut of_pool, mut of_mapping) = (Location::device(*peer), 0, 0);
+        // SAFETY: each writes one integer, or fails for another kind of memory.
+        unsafe {
+            match pool {
+                0 => (device.driver.cuMemGetAccess)(&raw mut of_mapping, &raw const location, address),
+                _ => {
+                    (device.driver.cuMemPoolGetAccess)(&raw mut of_pool, pool as Handle, &raw const location)
+                }
+            };
+        }
+        of_pool == READ_WRITE || of_mapping == READ_WRITE as u64
+    };
+    Ok(ordinal == device.ordinal as u64 && (is_plain != 0 && pool == 0 || peers.iter().all(is_open)))
+}

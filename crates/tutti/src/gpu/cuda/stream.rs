@@ -1,0 +1,273 @@
+//! Streams, events, launches and captures.
+//!
+//! Functions that take a [`Stream`] are `unsafe` because it must be live. They expect its context to be current.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::{null, null_mut};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::driver::{Handle, LaunchAttribute, LaunchConfig, cuda, driver};
+use super::{Device, Function};
+use crate::{Error, ErrorKind, Result};
+
+/// A caller's `CUstream`.
+pub(crate) type Stream = *mut c_void;
+
+const NOT_READY: c_int = 600;
+
+/// The GPU that a stream belongs to, for a first call that must attach it.
+pub(crate) unsafe fn device_of(stream: Stream) -> Result<usize> {
+    let (driver, mut status, mut ordinal) = (driver()?, 0, 0);
+    let (id, graph, nodes, edges, count) = (null_mut(), null_mut(), null_mut(), null_mut(), null_mut());
+    // SAFETY: the stream is live, and each call writes one integer.
+    unsafe {
+        cuda!(driver, cuStreamGetCaptureInfo_v3(stream, &raw mut status, id, graph, nodes, edges, count))?;
+        if status != 0 {
+            return Err(Error::usage(
+                "this rank has no GPU yet; call `attach` on all ranks before capturing",
+            ));
+        }
+        cuda!(driver, cuStreamGetDevice(stream, &raw mut ordinal)).map(|()| ordinal as usize)
+    }
+}
+
+/// A name for a stream that, unlike its handle, is never reused. The stream must not be capturing.
+/// If it is not `known`, it is checked to be of the device's context.
+#[inline]
+pub(in crate::gpu) unsafe fn stream_id(device: &Device, stream: Stream, known: Option<u64>) -> Result<u64> {
+    let (mut id, mut context) = (0, device.context);
+    // SAFETY: the stream is live, and each call writes one value.
+    unsafe {
+        cuda!(device.driver, cuStreamGetId(stream, &raw mut id))?;
+        if known != Some(id) {
+            cuda!(device.driver, cuStreamGetCtx(stream, &raw mut context))?;
+        }
+    }
+    if context != device.context {
+        let gpu = device.ordinal;
+        return Err(Error::argument(format!(
+            "the stream is not of this rank's GPU; make it in GPU {gpu}'s primary context"
+        )));
+    }
+    Ok(id)
+}
+
+/// Launches a kernel on a grid of columns and rows.
+///
+/// # Safety
+/// `arguments` must point at the kernel's own, and the memory that they name must outlast it.
+#[inline]
+pub(in crate::gpu) unsafe fn launch(
+    device: &Device,
+    kernel: Function,
+    [columns, rows]: [u32; 2],
+    stream: Stream,
+    arguments: [*const c_void; 2],
+) -> Result<()> {
+    const PROGRAMMATIC_STREAM_SERIALIZATION: LaunchAttribute =
+        LaunchAttribute { id: 6, value: [1, 0, 0, 0, 0, 0, 0, 0] };
+    let config = LaunchConfig {
+        grid: [columns, rows, 1],
+        block: [kernel.threads, 1, 1],
+        shared_bytes: 0,
+        stream,
+        attributes: &PROGRAMMATIC_STREAM_SERIALIZATION,
+        attribute_count: kernel.starts_early.into(),
+    };
+    // SAFETY: promised by the caller.
+    unsafe {
+        cuda!(
+            device.driver,
+            cuLaunchKernelEx(&raw const config, kernel.handle as Handle, arguments.as_ptr(), null())
+        )
+    }
+}
+
+/// Holds up a stream until the 32-bit word at `address` is 1. The GPU is free for other processes meanwhile.
+pub(in crate::gpu) unsafe fn wait_for_word(device: &Device, stream: Stream, address: usize) -> Result<()> {
+    const EQUAL: u32 = 1;
+    // SAFETY: promised by the caller.
+    unsafe { cuda!(device.driver, cuStreamWaitValue32_v2(stream, address, 1, EQUAL)) }
+}
+
+/// Asks `done` until it says yes or the time is up, sleeping more and more. Returns its last answer.
+pub(in crate::gpu) fn poll(time: Duration, mut done: impl FnMut() -> Result<bool>) -> Result<bool> {
+    let start = Instant::now();
+    while !done()? {
+        match start.elapsed() {
+            waited if waited > time => return Ok(false),
+            waited if waited < Duration::from_micros(200) => std::thread::yield_now(),
+            waited => std::thread::sleep((waited / 8).min(Duration::from_millis(5))),
+        }
+    }
+    Ok(true)
+}
+
+fn finished(device: &Device, call: &str, code: c_int) -> Result<bool> {
+    match code {
+        0 | NOT_READY => Ok(code == 0),
+        _ => Err(device.driver.error(call, code)),
+    }
+}
+
+/// A capture in progress.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::gpu) struct Capture {
+    pub(in crate::gpu) id: u64,
+    graph: Handle,
+}
+
+impl Capture {
+    #[inline]
+    pub(in crate::gpu) unsafe fn of(device: &Device, stream: Stream) -> Result<Option<Self>> {
+        let (mut status, mut id, mut graph) = (0, 0, null_mut());
+        let (nodes, edges, count) = (null_mut(), null_mut(), null_mut());
+        // SAFETY: the stream is live, and each pointer is to one value or null.
+        unsafe {
+            cuda!(
+                device.driver,
+                cuStreamGetCaptureInfo_v3(
+                    stream,
+                    &raw mut status,
+                    &raw mut id,
+                    &raw mut graph,
+                    nodes,
+                    edges,
+                    count
+                )
+            )?;
+        }
+        match status {
+            0 | 1 => Ok((status == 1).then_some(Self { id, graph })),
+            _ => Err(Error::usage("the stream's capture has been invalidated; end it and capture again")),
+        }
+    }
+
+    /// Keeps `owner` for as long as the graph, or anything instantiated from it, lives.
+    pub(in crate::gpu) fn keep<T: Send + Sync + 'static>(self, device: &Device, owner: Arc<T>) -> Result<()> {
+        /// The driver runs this on its own thread, where CUDA must not be called.
+        unsafe extern "C" fn release<T: Send + Sync + 'static>(owner: *mut c_void) {
+            // SAFETY: this is the reference that `keep` gave away, and the driver calls once.
+            if let Some(last) = Arc::into_inner(unsafe { Arc::from_raw(owner.cast::<T>()) }) {
+                let last = std::mem::ManuallyDrop::new(last);
+                let _ =
+                    std::thread::Builder::new().spawn(move || drop(std::mem::ManuallyDrop::into_inner(last)));
+            }
+        }
+        const NO_DESTRUCTOR_SYNC: u32 = 1;
+        const MOVE: u32 = 1;
+        let (mut object, owner) = (null_mut(), Arc::into_raw(owner).cast_mut().cast());
+        // SAFETY: the graph lives while it is being captured, and takes over the object's one reference.
+        unsafe {
+            cuda!(
+                device.driver,
+                cuUserObjectCreate(&raw mut object, owner, release::<T>, 1, NO_DESTRUCTOR_SYNC)
+            )?;
+            cuda!(device.driver, cuGraphRetainUserObject(self.graph, object, 1, MOVE))
+        }
+    }
+}
+
+/// An event that something else owns.
+#[derive(Clone, Copy)]
+pub(in crate::gpu) struct RawEvent {
+    device: &'static Device,
+    handle: usize,
+}
+
+impl RawEvent {
+    #[inline]
+    pub(in crate::gpu) unsafe fn record(self, stream: Stream) -> Result<()> {
+        // SAFETY: the event and the stream are live.
+        unsafe { cuda!(self.device.driver, cuEventRecord(self.handle as Handle, stream)) }
+    }
+
+    /// Orders the stream's later work after the event.
+    pub(in crate::gpu) unsafe fn precede(self, stream: Stream) -> Result<()> {
+        // SAFETY: as above.
+        unsafe { cuda!(self.device.driver, cuStreamWaitEvent(stream, self.handle as Handle, 0)) }
+    }
+
+    pub(in crate::gpu) unsafe fn is_done(self) -> Result<bool> {
+        // SAFETY: the event is live.
+        finished(self.device, "cuEventQuery", unsafe {
+            (self.device.driver.cuEventQuery)(self.handle as Handle)
+        })
+    }
+}
+
+pub(in crate::gpu) struct Event(pub(in crate::gpu) RawEvent);
+
+impl Event {
+    pub(in crate::gpu) fn new(device: &'static Device) -> Result<Self> {
+        const DISABLE_TIMING: u32 = 2;
+        let (_current, mut handle) = (device.enter_beside_captures()?, null_mut());
+        // SAFETY: it writes one handle.
+        unsafe { cuda!(device.driver, cuEventCreate(&raw mut handle, DISABLE_TIMING)) }?;
+        Ok(Self(RawEvent { device, handle: handle.expose_provenance() }))
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the event is ours. The driver keeps it until pending work is done with it.
+        unsafe { (self.0.device.driver.cuEventDestroy_v2)(self.0.handle as Handle) };
+    }
+}
+
+/// A short-lived stream for filling memory, which waits for none of the caller's.
+pub(in crate::gpu) struct PrivateStream {
+    device: &'static Device,
+    handle: Handle,
+    _current: super::device::Current,
+}
+
+impl PrivateStream {
+    pub(in crate::gpu) fn new(device: &'static Device) -> Result<Self> {
+        const NON_BLOCKING: u32 = 1;
+        let (_current, mut handle) = (device.enter_beside_captures()?, null_mut());
+        // SAFETY: it writes one handle.
+        unsafe { cuda!(device.driver, cuStreamCreate(&raw mut handle, NON_BLOCKING)) }?;
+        Ok(Self { device, handle, _current })
+    }
+
+    /// # Safety
+    /// The bytes must be the caller's to write until [`Self::finish`] succeeds.
+    pub(in crate::gpu) unsafe fn zero(&self, start: usize, bytes: usize) -> Result<()> {
+        // SAFETY: promised by the caller.
+        unsafe { cuda!(self.device.driver, cuMemsetD8Async(start, 0, bytes, self.handle)) }
+    }
+
+    /// Sets `count` words that lie `stride` bytes apart.
+    ///
+    /// # Safety
+    /// As for [`Self::zero`].
+    pub(in crate::gpu) unsafe fn set_words(
+        &self,
+        start: usize,
+        stride: usize,
+        count: usize,
+        value: u32,
+    ) -> Result<()> {
+        // SAFETY: promised by the caller.
+        unsafe { cuda!(self.device.driver, cuMemsetD2D32Async(start, stride, value, 1, count, self.handle)) }
+    }
+
+    pub(in crate::gpu) fn finish(self, time: Duration) -> Result<()> {
+        // SAFETY: the stream is ours.
+        let done = || {
+            finished(self.device, "cuStreamQuery", unsafe { (self.device.driver.cuStreamQuery)(self.handle) })
+        };
+        let stuck =
+            || Error::new(ErrorKind::Timeout, "the GPU did not get to a fill of memory before the timeout");
+        poll(time, done)?.then_some(()).ok_or_else(stuck)
+    }
+}
+
+impl Drop for PrivateStream {
+    fn drop(&mut self) {
+        // SAFETY: the stream is ours.
+        unsafe { (self.device.driver.cuStreamDestroy_v2)(self.handle) };
+    }
+}

@@ -1,0 +1,83 @@
+// What the host passes to the kernels, and the memory that they share with it. Mirrors of the types in
+// arguments.rs and job/control.rs, which document the fields.
+#pragma once
+#include "plan.cuh"
+#include "reduce.cuh"
+
+namespace tutti {
+
+struct Signature {
+  u64 word[2];
+};
+
+struct Alarm {
+  u64 stop_from;
+  u32 gpu_fault;
+};
+
+struct WaitPost {
+  u64 call;
+  u32 peer, ended;
+};
+
+enum class FaultKind : u32 { None, Mismatch, Gone, Overlap, Closed };
+
+struct Fault {
+  FaultKind kind;
+  u32 peer;
+  u64 call;
+  Signature signatures[128];
+};
+
+struct GpuDesk {
+  u32 gone, doorbell;
+  u64 fell_back;
+  WaitPost wait;
+  Fault fault;
+};
+
+// The states of the word that opens each rank's scratch.
+enum class Condition : u32 { Working, Failed, Closed };
+
+struct ScratchHead {
+  Condition condition;
+  // Claimed by the one thread that writes this rank's Fault.
+  u32 reported;
+};
+
+struct Comm {
+  Address scratch, alarm, desks;
+  u64 scratch_stride, half;
+  u32 desk_stride, lanes_at, headers_at, inline_at, staging_at, inline_bytes, inline_lanes;
+  u8 ranks;
+  Reach reach;
+  bool takes_turns;
+
+  TUTTI_INLINE Address scratch_of(int rank) const { return scratch + rank * scratch_stride; }
+  TUTTI_INLINE volatile ScratchHead& head(int rank) const { return *reinterpret_cast<ScratchHead*>(scratch_of(rank)); }
+  TUTTI_INLINE volatile GpuDesk& desk(int rank) const { return *reinterpret_cast<GpuDesk*>(desks + rank * desk_stride); }
+  TUTTI_INLINE volatile Alarm& host_alarm() const { return *reinterpret_cast<Alarm*>(alarm); }
+};
+
+// The offer of plain pointers, among ranks of one process. Other offers name symmetric allocations.
+constexpr u64 POINTER_OFFER = 1;
+
+struct Launch {
+  Schedule schedule;
+  Signature signature;
+  Arithmetic arithmetic;
+  Address input, output, input_base, output_base;
+  u64 offer, number;
+  Reuse reuse;
+  bool resumes, parks;
+};
+
+struct FusedRank {
+  Plan plan;
+  Address input, output;
+};
+
+static_assert(sizeof(Comm) == COMM_BYTES && sizeof(Launch) == LAUNCH_BYTES && sizeof(FusedRank) == FUSED_RANK_BYTES);
+static_assert(sizeof(GpuDesk) == GPU_DESK_BYTES);
+
+}  // namespace tutti

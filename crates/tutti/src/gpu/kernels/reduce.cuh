@@ -1,0 +1,132 @@
+// The fixed tree, on registers. This is the only code that knows types and operators: every protocol loads
+// untyped vectors and calls `reduce`, so one kernel serves them all.
+#pragma once
+#include "formats.cuh"
+
+namespace tutti {
+
+// MAX_RANKS is 2, 4, 8 or 128. A thread holds the operands of one batch of sources at a time.
+constexpr int BATCH = MAX_RANKS < 8 ? MAX_RANKS : 8;
+constexpr bool MANY_BATCHES = MAX_RANKS > BATCH;
+
+enum class Format : u8 { Int8, Int16, Int32, Int64, F16, BF16, F32, F64, E4M3, E5M2 };
+enum class Combine : u8 { Sum, Product, Min };
+
+// A type and an operator. Mirrors `Arithmetic` in arguments.rs.
+struct Arithmetic {
+  // Flipping these bits of the operands and of the result turns Min into a maximum, or makes it signed.
+  u64 flip;
+  // The operand that changes nothing. It fills up a batch, so an odd node moves up the tree as it is.
+  u64 identity;
+  Format format;
+  Combine combine;
+  bool is_signed;
+  // The number of ranks for an average, and otherwise 0.
+  u8 divisor;
+
+  TUTTI_INLINE Vector filler() const { return {u32(identity), u32(identity >> 32), u32(identity), u32(identity >> 32)}; }
+};
+
+// A move's progress through its batches of sources.
+struct Climb {
+  // The first source of this batch, and the number of all.
+  int first, sources;
+  // The results of earlier batches that wait for a right-hand neighbour, for each level of the tree and word.
+  Vector (*waiting)[4];
+
+  TUTTI_INLINE bool is_last() const { return !MANY_BATCHES || first + BATCH >= sources; }
+};
+
+TUTTI_INLINE u32 least(u32 a, u32 b) { return min(a, b); }
+TUTTI_INLINE u64 least(u64 a, u64 b) { return min(a, b); }
+// When neither is less, joining their bits lets -0 beat +0, and a NaN beat anything.
+TUTTI_INLINE float least(float a, float b) {
+  return a < b ? a : b < a ? b : bit_cast<float>(bit_cast<u32>(a) | bit_cast<u32>(b));
+}
+TUTTI_INLINE double least(double a, double b) {
+  return a < b ? a : b < a ? b : bit_cast<double>(bit_cast<u64>(a) | bit_cast<u64>(b));
+}
+
+template <Combine COMBINE, class Wide>
+TUTTI_INLINE Wide combine(Wide left, Wide right) {
+  return COMBINE == Combine::Sum ? left + right : COMBINE == Combine::Product ? left * right : least(left, right);
+}
+
+template <Combine COMBINE, class Wide>
+TUTTI_INLINE Wide tree(Wide (&node)[BATCH]) {
+#pragma unroll
+  for (int gap = 1; gap < BATCH; gap *= 2)
+#pragma unroll
+    for (int left = 0; left < BATCH; left += 2 * gap) node[left] = combine<COMBINE>(node[left], node[left + gap]);
+  return node[0];
+}
+
+// Takes a batch's result up the tree as a binary counter carries. The last batch gathers all that waits.
+template <Combine COMBINE, class Wide, int LANES>
+TUTTI_INLINE void carry(Wide (&lanes)[LANES], int word, Climb climb) {
+#pragma unroll 1
+  for (int level = 0; BATCH << level < MAX_RANKS; ++level) {
+    Wide* waiting = reinterpret_cast<Wide*>(&climb.waiting[level][word]);
+    if (climb.first & BATCH << level) {
+#pragma unroll
+      for (int lane = 0; lane < LANES; ++lane) lanes[lane] = combine<COMBINE>(waiting[lane], lanes[lane]);
+    } else if (!climb.is_last()) {
+#pragma unroll
+      for (int lane = 0; lane < LANES; ++lane) waiting[lane] = lanes[lane];
+      return;
+    }
+  }
+}
+
+template <class F, Combine COMBINE, class Data>
+TUTTI_INLINE Data reduce_as(const Data* batch, Climb climb, Arithmetic how) {
+  using Word = typename F::Word;
+  constexpr int WORDS = sizeof(Data) / sizeof(Word);
+  struct Words {
+    Word at[WORDS];
+  } result;
+  Word flip = COMBINE == Combine::Min ? Word(how.flip) : 0;
+#pragma unroll
+  for (int word = 0; word < WORDS; ++word) {
+    typename F::Wide lanes[F::LANES];
+#pragma unroll
+    for (int lane = 0; lane < F::LANES; ++lane) {
+      typename F::Wide leaves[BATCH];
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) leaves[i] = F::widen(bit_cast<Words>(batch[i]).at[word] ^ flip, lane);
+      lanes[lane] = tree<COMBINE>(leaves);
+    }
+    if (MANY_BATCHES) carry<COMBINE>(lanes, word, climb);
+    if (COMBINE == Combine::Sum && how.divisor && climb.is_last())
+#pragma unroll
+      for (auto& lane : lanes) lane = F::divide(lane, how.divisor, how.is_signed);
+    result.at[word] = F::narrow(lanes) ^ flip;
+  }
+  return bit_cast<Data>(result);
+}
+
+template <class F, class Data>
+TUTTI_INLINE Data reduce_format(const Data* batch, Climb climb, Arithmetic how) {
+  if (how.combine == Combine::Sum) return reduce_as<F, Combine::Sum>(batch, climb, how);
+  if (how.combine == Combine::Product) return reduce_as<F, Combine::Product>(batch, climb, how);
+  return reduce_as<F, Combine::Min>(batch, climb, how);
+}
+
+// Combines BATCH operands, each a Vector or a u64 of elements. Only the last batch's result counts.
+template <class Data>
+TUTTI_INLINE Data reduce(const Data* batch, Climb climb, Arithmetic how) {
+  switch (how.format) {
+    case Format::Int8: return reduce_format<Integer<u32, 8>>(batch, climb, how);
+    case Format::Int16: return reduce_format<Integer<u32, 16>>(batch, climb, how);
+    case Format::Int32: return reduce_format<Integer<u32, 32>>(batch, climb, how);
+    case Format::Int64: return reduce_format<Integer<u64, 64>>(batch, climb, how);
+    case Format::F16: return reduce_format<F16>(batch, climb, how);
+    case Format::BF16: return reduce_format<BF16>(batch, climb, how);
+    case Format::F32: return reduce_format<Native<u32, float>>(batch, climb, how);
+    case Format::F64: return reduce_format<Native<u64, double>>(batch, climb, how);
+    case Format::E4M3: return reduce_format<F8<3>>(batch, climb, how);
+    default: return reduce_format<F8<2>>(batch, climb, how);
+  }
+}
+
+}  // namespace tutti

@@ -1,0 +1,174 @@
+//! Calls on CUDA streams.
+//!
+//! - `cuda` and `compile` wrap the driver and NVRTC; `kernels/` holds the device code.
+//! - `attach` gives ranks their GPUs, using `topology` and `window`.
+//! - `order` checks a call and places it on its stream. It is launched alone, or jointly by its `crew`.
+
+mod arguments;
+mod attach;
+mod compile;
+mod crew;
+mod cuda;
+mod order;
+mod topology;
+mod window;
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use attach::Attachment;
+pub use compile::{check_kernels, compile_all_kernels};
+pub(crate) use crew::launch_together;
+use cuda::{Device, Function, PrivateStream};
+pub use cuda::{GpuInfo, gpus};
+pub(crate) use cuda::{Stream, device_of};
+pub(crate) use order::Order;
+use order::Trail;
+use tutti_plan::Collective;
+use window::Window;
+
+use crate::Result;
+use crate::config::Settings;
+use crate::cpu::HostRank;
+use crate::error::lock;
+use crate::job::{Control, Registry};
+
+pub(crate) fn knob(name: &str, default: u64) -> u64 {
+    std::env::var(format!("K_{name}")).ok().and_then(|value| value.parse().ok()).unwrap_or(default)
+}
+
+/// The longest that a drop waits for this rank's calls before it aborts them.
+const LONGEST_DRAIN: Duration = Duration::from_secs(600);
+/// How long aborted kernels get to end.
+const GRACE: Duration = Duration::from_secs(5);
+
+/// One rank's state for calls on streams.
+pub(crate) struct GpuRank {
+    rank: usize,
+    device: &'static Device,
+    kernel: Function,
+    attachment: Arc<Attachment>,
+    /// Its crew's index in the attachment.
+    crew: usize,
+    timeout: Duration,
+    state: Mutex<State>,
+}
+
+struct State {
+    /// The number of the latest call.
+    calls: u64,
+    /// The latest call outside a capture, and the latest within one.
+    trails: [Trail; 2],
+    windows: Registry<Window>,
+    /// The latest capture, and the addresses of what its graph keeps alive.
+    kept: Option<(u64, Vec<usize>)>,
+}
+
+impl GpuRank {
+    fn new(
+        rank: usize,
+        device: &'static Device,
+        kernel: Function,
+        attachment: Arc<Attachment>,
+        settings: &Settings,
+    ) -> Result<Self> {
+        let trails = [Trail::new(device)?, Trail::new(device)?];
+        let state =
+            Mutex::new(State { calls: settings.first_epoch, trails, windows: Registry::new(), kept: None });
+        let crew = attachment.crews.iter().position(|crew| crew.ranks.contains(&rank)).unwrap_or(0);
+        Ok(Self { rank, device, kernel, attachment, crew, timeout: settings.timeout, state })
+    }
+
+    fn control(&self) -> &Control {
+        &self.attachment.job.control
+    }
+
+    pub(crate) fn device(&self) -> usize {
+        self.device.ordinal
+    }
+
+    pub(crate) fn shares_gpu(&self) -> bool {
+        self.attachment.topology.shares_gpu()
+    }
+
+    pub(crate) fn scratch_bytes(&self) -> usize {
+        self.attachment.scratch.stride
+    }
+
+    /// Whether the latest call's kernel found that not all ranks could go direct.
+    pub(crate) fn fell_back(&self) -> bool {
+        self.control().desks()[self.rank].gpu.fell_back.load(Relaxed) == lock(&self.state).calls
+    }
+
+    /// Allocates symmetric GPU memory, zeroed. All ranks call this together.
+    pub(crate) fn allocate(self: &Arc<Self>, host: &mut HostRank, bytes: usize) -> Result<Part> {
+        host.open(Collective::AllocateGpu, bytes)?;
+        let window =
+            Window::on_devices(host, &self.attachment.topology, bytes, self.attachment.has_peer_access)?;
+        let window = host.share(Ok(window))?;
+        host.agree(window.prepare((self.rank, self.device), bytes, self.timeout, |_| Ok(())))?;
+        lock(&self.state).windows.add(&window, window.addresses.clone());
+        Ok(Part { start: window.part(self.rank), window, user: Arc::downgrade(self) })
+    }
+
+    /// Waits up to `time` for the calls made outside captures, and returns whether they are done.
+    fn wait(&self, time: Duration) -> Result<bool> {
+        let Some(event) = lock(&self.state).trails[0].event() else { return Ok(true) };
+        let _current = self.device.enter_beside_captures()?;
+        // SAFETY: the event is this rank's or its crew's, and `self` holds both.
+        cuda::poll(time, || unsafe { event.is_done() })
+    }
+
+    /// The monitor bounds this wait, as far as our own kernels hold it up.
+    pub(crate) fn synchronize(&self) -> Result<()> {
+        self.wait(Duration::MAX).map(drop)
+    }
+
+    /// Waits for this rank's calls, aborting them if need be. Returns false if some may still run.
+    fn drain(&self) -> bool {
+        // A context that reports an error runs nothing more.
+        let done_within = |time| self.wait(time).unwrap_or(true);
+        done_within(self.timeout.min(LONGEST_DRAIN) + GRACE) || {
+            self.control().abort(self.rank);
+            done_within(GRACE)
+        }
+    }
+
+    /// Finishes this rank's calls, and makes any later replay of its graphs fail.
+    pub(crate) fn close(&self) {
+        let mark_closed = || {
+            let stream = PrivateStream::new(self.device)?;
+            // SAFETY: the word opens this rank's scratch.
+            unsafe { stream.set_words(self.attachment.scratch.part(self.rank), 4, 1, arguments::CLOSED) }?;
+            stream.finish(GRACE)
+        };
+        let was_captured = lock(&self.state).kept.is_some();
+        if !self.drain() || was_captured && mark_closed().is_err() {
+            // Leaking is better than a kernel that writes to unmapped memory.
+            std::mem::forget((self.attachment.clone(), lock(&self.state).windows.all()));
+        }
+    }
+}
+
+/// One rank's part of a symmetric allocation.
+pub(crate) struct Part {
+    start: usize,
+    window: Arc<Window>,
+    user: Weak<GpuRank>,
+}
+
+impl Part {
+    pub(crate) fn start(&self) -> usize {
+        self.start
+    }
+}
+
+impl Drop for Part {
+    fn drop(&mut self) {
+        // If the rank has gone, it drained its calls then.
+        if self.user.upgrade().is_some_and(|user| user.control().is_inherited() || !user.drain()) {
+            std::mem::forget(self.window.clone());
+        }
+    }
+}

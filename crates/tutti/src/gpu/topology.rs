@@ -1,0 +1,148 @@
+//! Which ranks share which GPU, and what follows from that. Every rank draws the same conclusions from the same
+//! facts.
+
+use bytemuck::{Pod, Zeroable};
+use tutti_plan::Placement;
+
+use super::cuda::{Device, gpus, memory};
+use crate::Result;
+use crate::config::{Link, Settings};
+use crate::job::Roster;
+
+/// What a rank tells the others about its GPU.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Facts {
+    uuid: [u8; 16],
+    /// It has meaning only in the rank's own process.
+    ordinal: u64,
+    /// How many of our blocks the GPU runs at once.
+    resident_blocks: u64,
+    max_blocks: u64,
+    granularity: u64,
+    under_mps: u64,
+}
+
+impl Facts {
+    pub(super) fn new(device: &Device, resident_blocks: u64, settings: &Settings) -> Result<Self> {
+        Ok(Self {
+            uuid: device.uuid,
+            ordinal: device.ordinal as u64,
+            resident_blocks,
+            max_blocks: settings.max_blocks as u64,
+            granularity: memory::granularity(device)? as u64,
+            under_mps: device.under_mps.into(),
+        })
+    }
+}
+
+/// All ranks' facts, as one process sees them.
+pub(super) struct Topology {
+    pub(super) facts: Vec<Facts>,
+    pub(super) roster: Roster,
+    /// A rank of this process.
+    pub(super) here: usize,
+}
+
+impl Topology {
+    /// The ranks on the GPU of `rank`.
+    fn sharers(&self, rank: usize) -> impl Iterator<Item = usize> {
+        (0..self.facts.len()).filter(move |other| self.facts[*other].uuid == self.facts[rank].uuid)
+    }
+
+    /// The ranks on the GPU of `rank` and in its process.
+    pub(super) fn crew(&self, rank: usize) -> Vec<usize> {
+        self.roster
+            .housemates(rank)
+            .filter(|other| self.facts[*other].uuid == self.facts[rank].uuid)
+            .collect()
+    }
+
+    pub(super) fn shares_gpu(&self) -> bool {
+        (0..self.facts.len()).any(|rank| self.sharers(rank).count() > 1)
+    }
+
+    pub(super) fn spans_gpus(&self) -> bool {
+        self.sharers(0).count() < self.facts.len()
+    }
+
+    pub(super) fn placement(&self, link: Link) -> Placement {
+        let takes_turns =
+            |rank: usize| self.facts[rank].under_mps == 0 && self.sharers(rank).count() > self.crew(rank).len();
+        match (0..self.facts.len()).any(takes_turns) {
+            true => Placement::Turns,
+            false if self.shares_gpu() && link == Link::Auto => Placement::SideBySide,
+            false => Placement::OwnGpu,
+        }
+    }
+
+    /// The most blocks that each rank may have. Blocks that wait for each other must all be resident, so a
+    /// communicator takes at most half of a GPU, which leaves room for a second one to overlap it.
+    pub(super) fn lanes(&self) -> u64 {
+        let lanes = |(rank, facts): (usize, &Facts)| {
+            let at_once =
+                if facts.under_mps == 0 { self.crew(rank).len() } else { self.sharers(rank).count() };
+            (facts.resident_blocks / super::knob("SHARE", 2) / at_once as u64).min(facts.max_blocks)
+        };
+        self.facts.iter().enumerate().map(lanes).min().unwrap_or(1)
+    }
+
+    pub(super) fn granularity(&self) -> usize {
+        self.facts.iter().map(|facts| facts.granularity as usize).max().unwrap_or(1)
+    }
+
+    /// The device of a rank of this process.
+    pub(super) fn device_of(&self, rank: usize) -> Result<&'static Device> {
+        Device::get(self.facts[rank].ordinal as usize)
+    }
+
+    /// The ordinals of the GPUs that this process's ranks have.
+    pub(super) fn local_gpus(&self) -> Vec<usize> {
+        let mut gpus: Vec<_> =
+            self.roster.housemates(self.here).map(|rank| self.facts[rank].ordinal as usize).collect();
+        gpus.sort_unstable();
+        gpus.dedup();
+        gpus
+    }
+
+    /// Whether `device` is known to lack peer access to some rank's GPU. Of a GPU that this process cannot see,
+    /// only an attempt will tell.
+    pub(super) fn lacks_peer_access(&self, device: &Device) -> Result<bool> {
+        let in_use = |uuid: &[u8; 16]| self.facts.iter().any(|facts| facts.uuid == *uuid);
+        Ok(gpus()?.iter().enumerate().any(|(ordinal, gpu)| in_use(&gpu.uuid) && !device.can_reach(ordinal)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Takes each rank's process and GPU.
+    fn topology(ranks: &[(u64, u8)], under_mps: bool) -> Topology {
+        let facts = |(_, gpu): &(u64, u8)| Facts {
+            uuid: [*gpu; 16],
+            resident_blocks: 528,
+            max_blocks: u64::MAX,
+            under_mps: under_mps.into(),
+            ..Facts::zeroed()
+        };
+        let roster = Roster::new(ranks.iter().map(|(process, _)| (*process, [1; 16]))).unwrap();
+        Topology { facts: ranks.iter().map(facts).collect(), roster, here: 0 }
+    }
+
+    #[test]
+    fn the_placement_and_the_budget_follow_from_who_shares_what() {
+        let cases: [(&[(u64, u8)], bool, Placement, u64); 6] = [
+            (&[(1, 0), (2, 1)], false, Placement::OwnGpu, 264),
+            (&[(1, 0), (1, 1)], false, Placement::OwnGpu, 264),
+            (&[(1, 0), (1, 0), (1, 0), (1, 1)], false, Placement::SideBySide, 88),
+            (&[(1, 0), (2, 0)], true, Placement::SideBySide, 132),
+            (&[(1, 0), (2, 0)], false, Placement::Turns, 264),
+            (&[(1, 0), (2, 1), (3, 1), (3, 1)], false, Placement::Turns, 132),
+        ];
+        for (ranks, under_mps, placement, lanes) in cases {
+            let topology = topology(ranks, under_mps);
+            assert_eq!((topology.placement(Link::Auto), topology.lanes()), (placement, lanes), "{ranks:?}");
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! What the ranks of one communicator share, and each process's part in it. No rank is special here, so all of it
+//! outlives rank 0, and outlives a failure.
+
+mod control;
+mod monitor;
+mod registry;
+
+use std::any::Any;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, Mutex, Weak};
+
+use bytemuck::{Pod, Zeroable};
+pub(crate) use control::{Control, Desk, GpuDesk, Side};
+use monitor::Monitor;
+pub(crate) use registry::{Offer, Registry};
+use tutti_plan::{MAX_RANKS, Placement, Tuning};
+
+use crate::config::Settings;
+use crate::cpu;
+use crate::error::{Doing, lock};
+use crate::os::socket::Socket;
+use crate::os::{memory, process};
+use crate::{Error, Result};
+
+/// Who is in a job.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Roster {
+    /// Random, so that ranks of one process find each other.
+    name: [u64; 2],
+    size: u64,
+    /// The cores that at least one rank may run on.
+    cores: u64,
+    processes: [u64; MAX_RANKS],
+}
+
+impl Roster {
+    /// Takes each rank's process and allowed cores, in rank order.
+    pub(crate) fn new(ranks: impl Iterator<Item = (u64, [u64; 16])>) -> Result<Self> {
+        let (mut roster, mut all_cores) = (Self::zeroed(), [0; 16]);
+        for (seat, (process, cores)) in roster.processes.iter_mut().zip(ranks) {
+            (*seat, roster.size) = (process, roster.size + 1);
+            all_cores = std::array::from_fn(|word| all_cores[word] | cores[word]);
+        }
+        roster.cores = all_cores.iter().map(|word| u64::from(word.count_ones())).sum();
+        Ok(Self { name: bytemuck::cast(process::random::<16>()?), ..roster })
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.size as usize
+    }
+
+    pub(crate) fn is_crowded(&self) -> bool {
+        self.size > self.cores
+    }
+
+    /// The lowest rank in the process of `rank`, which acts for that process.
+    pub(crate) fn leader_of(&self, rank: usize) -> usize {
+        self.processes.iter().position(|process| *process == self.processes[rank]).unwrap_or(rank)
+    }
+
+    /// One rank of each process.
+    pub(crate) fn leaders(&self) -> impl Iterator<Item = usize> {
+        (0..self.size()).filter(|rank| self.leader_of(*rank) == *rank)
+    }
+
+    /// The ranks in the process of `rank`.
+    pub(crate) fn housemates(&self, rank: usize) -> impl Iterator<Item = usize> {
+        (0..self.size()).filter(move |other| self.processes[*other] == self.processes[rank])
+    }
+
+    fn layout(&self, settings: &Settings) -> cpu::Layout {
+        let tuning = Tuning::new(Placement::Host, self.size(), 1, &settings.overrides);
+        cpu::Layout::new(self.size(), tuning, Control::bytes(self.size()))
+    }
+}
+
+/// A socket whose two ends every process holds. One rank lays descriptors on it, and the others take them.
+pub(crate) struct Tray {
+    pub(crate) lay: Socket,
+    pub(crate) take: Socket,
+}
+
+/// All that a process needs to enter a job.
+pub(crate) struct Founding {
+    roster: Roster,
+    memory: OwnedFd,
+    tray: Tray,
+}
+
+impl Founding {
+    pub(crate) fn new(roster: Roster, settings: &Settings) -> Result<Self> {
+        let memory = memory::create(roster.layout(settings).end)?;
+        rustix::io::write(&memory, &Control::OPENING).doing("write to shared memory")?;
+        let (lay, take) = Socket::pair()?;
+        Ok(Self { roster, memory, tray: Tray { lay, take } })
+    }
+
+    pub(crate) fn descriptors(&self) -> [BorrowedFd<'_>; 3] {
+        [self.memory.as_fd(), self.tray.lay.as_fd(), self.tray.take.as_fd()]
+    }
+
+    pub(crate) fn read(roster: &[u8], descriptors: Vec<OwnedFd>) -> Result<Self> {
+        let roster = bytemuck::try_pod_read_unaligned(roster).ok();
+        let roster = roster.filter(|roster: &Roster| (1..=MAX_RANKS).contains(&roster.size()));
+        let roster = roster.ok_or_else(|| Error::usage("the rendezvous sent a damaged list of ranks"))?;
+        // The kernel drops the descriptors that a process has no room for.
+        let descriptors = descriptors.try_into().map_err(|_| rustix::io::Errno::MFILE);
+        let [memory, lay, take]: [OwnedFd; 3] = descriptors.doing("receive the job's memory")?;
+        Ok(Self { roster, memory, tray: Tray { lay: lay.into(), take: take.into() } })
+    }
+}
+
+/// One process's part in a job, shared by its ranks.
+pub(crate) struct Job {
+    pub(crate) roster: Roster,
+    pub(crate) control: Arc<Control>,
+    pub(crate) layout: cpu::Layout,
+    pub(crate) tray: Tray,
+    /// Where this process's leader leaves something for the process's other ranks.
+    pub(crate) shelf: Mutex<Option<Arc<dyn Any + Send + Sync>>>,
+    /// The same memory, as further ranks of this process received it. Closing one would drop our presence lock.
+    twins: Mutex<Vec<OwnedFd>>,
+    monitor: Mutex<Option<Monitor>>,
+}
+
+impl Job {
+    /// Maps a job, or finds that another rank of this process has.
+    pub(crate) fn enter(founding: Founding, settings: &Settings) -> Result<Arc<Self>> {
+        static JOBS: Mutex<Vec<Weak<Job>>> = Mutex::new(Vec::new());
+        let Founding { roster, memory, tray } = founding;
+        let identity = process::identity()?;
+        let mut jobs = lock(&JOBS);
+        jobs.retain(|job| job.strong_count() > 0);
+        if let Some(job) = jobs.iter().filter_map(Weak::upgrade).find(|job| job.roster.name == roster.name) {
+            lock(&job.twins).push(memory);
+            return Ok(job);
+        }
+        let leader = roster.processes.iter().position(|process| *process == identity);
+        let leader = leader.ok_or_else(|| Error::usage("the rendezvous left this process out"))?;
+        let layout = roster.layout(settings);
+        let control = Arc::new(Control::new(memory, layout.end, roster.size(), identity, leader)?);
+        let (shelf, twins, monitor) = Default::default();
+        let job = Arc::new(Self { roster, control, layout, tray, shelf, twins, monitor });
+        jobs.push(Arc::downgrade(&job));
+        Ok(job)
+    }
+
+    /// Starts this process's monitor, once all processes show their presence.
+    pub(crate) fn watch(&self) -> Result<()> {
+        let mut monitor = lock(&self.monitor);
+        if monitor.is_none() {
+            *monitor = Some(Monitor::start(self.control.clone(), self.roster)?);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.roster.size()
+    }
+
+    pub(crate) fn is_one_process(&self) -> bool {
+        self.roster.leaders().count() == 1
+    }
+}

@@ -1,0 +1,68 @@
+//! Which of a rank's buffers its peers can reach.
+
+use std::ops::Range;
+use std::sync::{Arc, Weak};
+
+/// What a rank's header says about its buffers. A call goes direct only if all ranks' keys are equal and not 0.
+///
+/// A header gives addresses less the sender's bases, and the receiver adds its own. Equal keys mean that both
+/// are using the same allocations, so each has the other's part mapped for as long as the call lasts.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Offer {
+    pub(crate) key: u64,
+    pub(crate) input_base: usize,
+    pub(crate) output_base: usize,
+}
+
+impl Offer {
+    /// Plain pointers, among ranks of one process. It is `POINTER_OFFER` in `arguments.cuh`.
+    pub(crate) const POINTERS: Self = Self { key: 1, input_base: 0, output_base: 0 };
+}
+
+/// A rank's symmetric allocations of one kind. Each is a window `W`, which holds all ranks' parts in a row.
+pub(crate) struct Registry<W> {
+    entries: Vec<Entry<W>>,
+    made: u32,
+}
+
+struct Entry<W> {
+    /// The same on every rank, since allocation is collective.
+    number: u32,
+    addresses: Range<usize>,
+    window: Weak<W>,
+}
+
+impl<W> Registry<W> {
+    pub(crate) fn new() -> Self {
+        Self { entries: Vec::new(), made: 0 }
+    }
+
+    pub(crate) fn add(&mut self, window: &Arc<W>, addresses: Range<usize>) {
+        self.entries.retain(|entry| entry.window.strong_count() > 0);
+        self.made = self.made % u32::MAX + 1;
+        self.entries.push(Entry { number: self.made, addresses, window: Arc::downgrade(window) });
+    }
+
+    fn find(&self, buffer: &Range<usize>) -> Option<&Entry<W>> {
+        let holds =
+            |entry: &&Entry<W>| entry.addresses.start <= buffer.start && buffer.end <= entry.addresses.end;
+        self.entries.iter().filter(holds).find(|entry| entry.window.strong_count() > 0)
+    }
+
+    pub(crate) fn all(&self) -> Vec<Arc<W>> {
+        self.entries.iter().filter_map(|entry| entry.window.upgrade()).collect()
+    }
+
+    /// The window that holds a buffer.
+    pub(crate) fn window(&self, buffer: &Range<usize>) -> Option<Arc<W>> {
+        self.find(buffer)?.window.upgrade()
+    }
+
+    /// The offer of two buffers, if both are symmetric.
+    #[inline]
+    pub(crate) fn offer(&self, input: &Range<usize>, output: &Range<usize>) -> Option<Offer> {
+        let (input, output) = (self.find(input)?, self.find(output)?);
+        let key = u64::from(input.number) << 32 | u64::from(output.number);
+        Some(Offer { key, input_base: input.addresses.start, output_base: output.addresses.start })
+    }
+}

@@ -1,0 +1,66 @@
+//! Memory that processes share by passing a descriptor. It does not count against the size of /dev/shm.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::ptr::{self, NonNull};
+
+use rustix::fs::{self, MemfdFlags};
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+use crate::error::Doing;
+use crate::{Error, Result};
+
+/// Rounds up to whole pages, unless that overflows.
+pub(crate) fn whole_pages(bytes: usize) -> Option<usize> {
+    bytes.checked_next_multiple_of(rustix::param::page_size())
+}
+
+/// Makes `bytes` of zeros.
+pub(crate) fn create(bytes: usize) -> Result<OwnedFd> {
+    // Pages come only when touched, and by then their lack would kill the process. Asking for as much private
+    // memory applies the system's own test of what could ever fit.
+    let refused = format!("allocate {bytes} bytes of shared memory");
+    // SAFETY: a new mapping at an address of the kernel's choice, which is never used.
+    unsafe {
+        let probe = mm::mmap_anonymous(ptr::null_mut(), bytes, ProtFlags::WRITE, MapFlags::PRIVATE);
+        mm::munmap(probe.doing(&refused)?, bytes).doing(&refused)?;
+    }
+    let file = fs::memfd_create("tutti", MemfdFlags::CLOEXEC).doing(&refused)?;
+    fs::ftruncate(&file, bytes as u64).doing(&refused)?;
+    Ok(file)
+}
+
+/// A view of shared memory, unmapped on drop.
+pub(crate) struct Mapping {
+    start: NonNull<u8>,
+    bytes: usize,
+}
+
+// SAFETY: it only hands out raw pointers.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    pub(crate) fn new(file: impl AsFd, bytes: usize) -> Result<Self> {
+        // Touching a page past the end of the file would be a bus error.
+        if fs::fstat(&file).doing("inspect shared memory")?.st_size as u64 != bytes as u64 {
+            return Err(Error::usage("ranks disagree about the size of their shared memory"));
+        }
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: a new mapping at an address of the kernel's choice.
+        let start = unsafe { mm::mmap(ptr::null_mut(), bytes, access, MapFlags::SHARED, file, 0) };
+        let start = NonNull::new(start.doing("map shared memory")?.cast());
+        Ok(Self { start: start.ok_or_else(|| Error::usage("shared memory was mapped at address 0"))?, bytes })
+    }
+
+    pub(crate) fn start(&self) -> *mut u8 {
+        self.start.as_ptr()
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: whoever holds a pointer into the mapping also holds the mapping.
+        let _ = unsafe { mm::munmap(self.start().cast(), self.bytes) };
+    }
+}

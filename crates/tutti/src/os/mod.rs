@@ -1,0 +1,7 @@
+//! Safe wrappers over what Tutti needs from Linux. Nothing here has a name in any file system, so nothing is left
+//! behind, however a process ends.
+
+pub(crate) mod futex;
+pub(crate) mod memory;
+pub(crate) mod process;
+pub(crate) mod socket;

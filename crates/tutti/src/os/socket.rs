@@ -1,0 +1,120 @@
+//! Local sockets that carry whole messages, with descriptors attached. No call here blocks, except [`wait`].
+
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+use rustix::net::{
+    self, AddressFamily, RecvFlags, ReturnFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
+
+use crate::Result;
+use crate::error::Doing;
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+const MOST_BYTES: usize = 4096;
+const DESCRIPTOR_ROOM: usize = rustix::cmsg_space!(ScmRights(4));
+
+pub(crate) struct Socket(OwnedFd);
+
+pub(crate) enum Received {
+    Message(Vec<u8>, Vec<OwnedFd>),
+    Nothing,
+    /// The other end has gone, or sent more than a message may hold.
+    Closed,
+}
+
+impl Socket {
+    fn new(name: &str) -> Result<(Self, SocketAddrUnix)> {
+        let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None);
+        let address = SocketAddrUnix::new_abstract_name(name.as_bytes());
+        Ok((Self(socket.doing("make a socket")?), address.doing("name a socket")?))
+    }
+
+    /// Listens at an abstract name, unless someone else has it.
+    pub(crate) fn listen(name: &str) -> Result<Option<Self>> {
+        let (socket, address) = Self::new(name)?;
+        match net::bind(&socket, &address).and_then(|()| net::listen(&socket, 512)) {
+            Err(Errno::ADDRINUSE) => Ok(None),
+            listening => listening.map(|()| Some(socket)).doing("listen for the other ranks"),
+        }
+    }
+
+    /// Connects to an abstract name, if someone listens there now.
+    pub(crate) fn connect(name: &str) -> Result<Option<Self>> {
+        let (socket, address) = Self::new(name)?;
+        match net::connect(&socket, &address) {
+            Err(Errno::CONNREFUSED | Errno::AGAIN | Errno::INTR) => Ok(None),
+            connected => connected.map(|()| Some(socket)).doing("connect to the other ranks"),
+        }
+    }
+
+    pub(crate) fn pair() -> Result<(Self, Self)> {
+        let pair = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None);
+        pair.map(|(one, other)| (Self(one), Self(other))).doing("make a pair of sockets")
+    }
+
+    pub(crate) fn accept(&self) -> Result<Option<Self>> {
+        match net::accept_with(self, FLAGS) {
+            Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => Ok(None),
+            accepted => accepted.map(|socket| Some(Self(socket))).doing("accept another rank"),
+        }
+    }
+
+    pub(crate) fn peer_is_this_user(&self) -> bool {
+        net::sockopt::socket_peercred(self).is_ok_and(|peer| peer.uid == rustix::process::geteuid())
+    }
+
+    /// Sends a message that is not empty.
+    pub(crate) fn send(&self, message: &[u8], descriptors: &[BorrowedFd<'_>]) -> Result<()> {
+        let mut room = [MaybeUninit::uninit(); DESCRIPTOR_ROOM];
+        let mut attached = net::SendAncillaryBuffer::new(&mut room);
+        if !descriptors.is_empty() {
+            attached.push(net::SendAncillaryMessage::ScmRights(descriptors));
+        }
+        let sent = net::sendmsg(self, &[IoSlice::new(message)], &mut attached, SendFlags::NOSIGNAL);
+        sent.map(drop).doing("send to another rank")
+    }
+
+    pub(crate) fn receive(&self) -> Result<Received> {
+        let (mut message, mut room) = (vec![0; MOST_BYTES], [MaybeUninit::uninit(); DESCRIPTOR_ROOM]);
+        let mut attached = net::RecvAncillaryBuffer::new(&mut room);
+        let received =
+            net::recvmsg(self, &mut [IoSliceMut::new(&mut message)], &mut attached, RecvFlags::CMSG_CLOEXEC);
+        let received = match received {
+            // A reset is reported once, ahead of any last message.
+            Err(Errno::AGAIN | Errno::INTR | Errno::CONNRESET) => return Ok(Received::Nothing),
+            received => received.doing("receive from another rank")?,
+        };
+        if received.bytes == 0 || received.flags.contains(ReturnFlags::TRUNC) {
+            return Ok(Received::Closed);
+        }
+        message.truncate(received.bytes);
+        let descriptors = attached.drain().flat_map(|part| match part {
+            net::RecvAncillaryMessage::ScmRights(descriptors) => descriptors.collect(),
+            _ => Vec::new(),
+        });
+        Ok(Received::Message(message, descriptors.collect()))
+    }
+}
+
+/// Sleeps until one of the sockets has news, or for at most `time`.
+pub(crate) fn wait<'a>(sockets: impl IntoIterator<Item = &'a Socket>, time: Duration) {
+    let mut sockets: Vec<_> = sockets.into_iter().map(|socket| PollFd::new(socket, PollFlags::IN)).collect();
+    let _ = poll(&mut sockets, time.min(Duration::from_secs(1)).try_into().ok().as_ref());
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl From<OwnedFd> for Socket {
+    fn from(descriptor: OwnedFd) -> Self {
+        Self(descriptor)
+    }
+}

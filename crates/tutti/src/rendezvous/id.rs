@@ -41,7 +41,8 @@ impl UniqueId {
 
     /// The id that every process derives from the same description of its job and the same token.
     pub(super) fn derive(job: &str, token: &str) -> Self {
-        Self::of(&Sha256::digest(job)[..16], &Sha256::digest(format!("{job}\0{token}"))[16..])
+        let digest = Sha256::digest(format!("{job}\0{token}"));
+        Self::of(&digest[..16], &digest[16..])
     }
 
     fn of(name: &[u8], secret: &[u8]) -> Self {

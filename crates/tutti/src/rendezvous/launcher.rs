@@ -123,7 +123,7 @@ pub(crate) fn from_launcher() -> Result<(UniqueId, Launched)> {
         )));
     }
     let user = rustix::process::geteuid().as_raw();
-    let job = if job.is_empty() { token.clone() } else { job.join("\0") };
+    let job = job.join("\0");
     Ok((UniqueId::derive(&format!("{user}\0{job}\0{}", MADE.fetch_add(1, Relaxed)), &token), place))
 }
 

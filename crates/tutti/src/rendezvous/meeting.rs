@@ -200,7 +200,7 @@ impl Host {
         let Some((hello, terms)) = message.split_at_checked(size_of::<Hello>()) else { return Ok(()) };
         let (hello, host): (Hello, _) = (bytemuck::pod_read_unaligned(hello), self.attendees[0].hello);
         if u128::from_ne_bytes(hello.secret) != u128::from_ne_bytes(host.secret) || hello.rank >= hello.size {
-            let refusal = Error::usage("set-up: the rendezvous belongs to a job with another TUTTI_TOKEN");
+            let refusal = Error::usage("set-up: the rendezvous belongs to a job with another unique id");
             let _ = send(&socket, Err(&refusal), &[]);
             return Ok(());
         }

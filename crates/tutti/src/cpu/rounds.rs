@@ -4,13 +4,16 @@
 use super::sync::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use super::sync::{AtomicU32, AtomicU64, fence};
 
+/// A bell that a peer has rung. It is not 0, so a sleeper is still found if the peer dies before waking it.
+const RUNG: u32 = u32::MAX;
+
 /// The words that ranks share, and the ways to pass time.
 ///
 /// Whoever lowers `stop_from` or sets `gone` must then fence, clear every bell and wake its sleeper.
 pub(crate) trait Board {
     /// The flag of the half that `round` uses. It holds that round's number once the sender's writes are done.
     fn flag(&self, from: usize, to: usize, round: u64) -> &AtomicU64;
-    /// One more than the peer whose signal `rank` sleeps for, or 0.
+    /// One more than the peer whose signal `rank` sleeps for, or `RUNG`, or 0.
     fn bell(&self, rank: usize) -> &AtomicU32;
     /// Not 0 while `rank` uses its peers' buffers.
     fn inside(&self, rank: usize) -> &AtomicU32;
@@ -69,7 +72,7 @@ impl Rounds {
         let for_me = self.me as u32 + 1;
         for peer in self.peers() {
             let bell = board.bell(peer);
-            if bell.load(Relaxed) == for_me && bell.swap(0, Relaxed) != 0 {
+            if bell.load(Relaxed) == for_me && bell.compare_exchange(for_me, RUNG, Relaxed, Relaxed).is_ok() {
                 board.wake(peer);
             }
         }

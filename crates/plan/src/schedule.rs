@@ -6,7 +6,7 @@
 //! or across calls. A call's first round carries its header.
 //!
 //! A *lane* is an independent copy of all this, with its own rounds and scratch: a thread block on a GPU. Lanes
-//! take turns at the *chunks* of each move. `protocols.cuh` follows the same steps.
+//! take turns at the *chunks* of each move. `inline.cuh` and `steps.cuh` follow the same steps.
 
 use crate::{Call, Plan, Protocol, Shots, Span, Tuning};
 

@@ -68,15 +68,19 @@ impl Tuning {
             (Placement::Host, _) => (2 * KIB / n, 128 * KIB / n, 1, (128 * KIB * n).min(2 * MIB)),
             (Placement::OwnGpu, ..=2) => (128 * KIB, u64::MAX, 32, 8 * MIB),
             (Placement::OwnGpu, _) => (256 * KIB / n, 0, 32, 16 * MIB),
-            (Placement::SideBySide | Placement::Fused, ..=2) => (256 * KIB, 4 * MIB, 256, 8 * MIB),
-            (Placement::SideBySide | Placement::Fused, _) => (512 * KIB / n, 0, 256, 4 * MIB),
+            (Placement::SideBySide | Placement::Fused, ..=2) => (512 * KIB, 3 * MIB, 128, 8 * MIB),
+            (Placement::SideBySide | Placement::Fused, _) => {
+                (384 * KIB / n, MIB / n, 256 / n.next_power_of_two(), (16 * MIB / n).max(2 * MIB))
+            }
             (Placement::Turns, ..=2) => (32 * KIB, u64::MAX, 256, 120 * MIB),
             (Placement::Turns, _) => (64 * KIB / n, 480 * MIB / n, 256, 120 * MIB),
         };
         let on_host = placement == Placement::Host;
         let grain = if on_host { 64 } else { 128 };
         let lanes = overrides.lanes.unwrap_or(most_lanes).min(lanes).min(4096 / n).max(1);
-        let half = (overrides.scratch.unwrap_or(scratch) / (2 * lanes)).max(grain * n) / grain * grain;
+        let slot = (overrides.scratch.unwrap_or(scratch) / (2 * lanes * n)).max(grain);
+        // A block moves 4 KiB at a time.
+        let half = n * (slot & !(if on_host || slot < 4 * KIB { grain } else { 4 * KIB } - 1));
         let inline_up_to = match overrides.protocol {
             None => overrides.inline_up_to.unwrap_or(inline_up_to),
             Some(Protocol::Inline) => overrides.inline_up_to.unwrap_or(u64::MAX),

@@ -77,6 +77,8 @@ pub(super) struct Launch {
     pub(super) number: u64,
     /// Whether the buffers are too large to stay in L2.
     pub(super) passes_through: bool,
+    /// Whether staged data is dropped from L2 once it has been read.
+    pub(super) discards: bool,
     /// Whether an earlier launch began this call, and whether a later one will go on with it.
     pub(super) resumes: bool,
     pub(super) parks: bool,

@@ -111,11 +111,9 @@ impl Crew {
                     let plan = Plan::new(&seat.call, me, size, Shots::Two, attachment.tuning.grain);
                     *part = FusedRank { plan, input: seat.launch.input, output: seat.launch.output };
                 }
-                // A block for each tile of `fold`, which holds eight vectors a thread.
-                let tile = u64::from(THREADS) * 16 * (8 / all.len().min(8)) as u64;
-                static CAP: std::sync::LazyLock<u64> =
-                    std::sync::LazyLock::new(|| super::knob("FUSED", 1 << 20));
-                let blocks = all[0].plan.longest().div_ceil(tile).clamp(1, *CAP) as u32;
+                // A block for each sweep of `fold`, which counts a sweep's bytes in 31 bits.
+                let sweep = u64::from(THREADS) * 16 * if size <= 2 { 2 } else { 1 };
+                let blocks = all[0].plan.longest().div_ceil(sweep).clamp(1, 1 << 16) as u32;
                 let arguments = [(&raw const first.launch.arithmetic).cast(), all.as_ptr().cast()];
                 cuda::launch(rank.device, kernel, [blocks, size as u32], stream, arguments)?;
             } else {

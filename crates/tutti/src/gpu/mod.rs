@@ -34,10 +34,6 @@ use crate::cpu::HostRank;
 use crate::error::lock;
 use crate::job::{Control, Registry};
 
-pub(crate) fn knob(name: &str, default: u64) -> u64 {
-    std::env::var(format!("K_{name}")).ok().and_then(|value| value.parse().ok()).unwrap_or(default)
-}
-
 /// The longest that a drop waits for this rank's calls before it aborts them.
 const LONGEST_DRAIN: Duration = Duration::from_secs(600);
 /// How long aborted kernels get to end.

@@ -14,8 +14,7 @@ use crate::job::{GpuDesk, Offer};
 use crate::{Error, Result};
 
 /// Buffers from this size on do not stay in L2 anyway, so they make way for scratch there.
-static PASS_THROUGH_FROM: std::sync::LazyLock<usize> =
-    std::sync::LazyLock::new(|| (super::knob("PASS", 32) as usize) << 20);
+const PASS_THROUGH_FROM: usize = 8 << 20;
 
 /// Where a rank's latest call went, so that a call on another stream can follow it.
 pub(super) struct Trail {
@@ -177,6 +176,9 @@ impl Pending<'_> {
             ));
         }
         let offer = if schedule.protocol == Protocol::Direct { self.offer()? } else { Offer::default() };
+        let passes_through = request.output.len() >= PASS_THROUGH_FROM;
+        // Only there is the GPU's own memory the limit, and scratch small enough to stay in L2.
+        let shares_l2 = rank.attachment.placement == Placement::SideBySide && !rank.attachment.comm.spans_gpus;
         Ok(Launch {
             schedule,
             signature: request.call.signature(number),
@@ -187,7 +189,8 @@ impl Pending<'_> {
             output_base: offer.output_base,
             offer: offer.key,
             number,
-            passes_through: request.output.len() >= *PASS_THROUGH_FROM,
+            passes_through,
+            discards: passes_through && shares_l2 && !schedule.plan.gives_alike,
             resumes: false,
             parks: false,
         })

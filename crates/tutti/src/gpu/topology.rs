@@ -82,7 +82,7 @@ impl Topology {
         let lanes = |(rank, facts): (usize, &Facts)| {
             let at_once =
                 if facts.under_mps == 0 { self.crew(rank).len() } else { self.sharers(rank).count() };
-            (facts.resident_blocks / super::knob("SHARE", 2) / at_once as u64).min(facts.max_blocks)
+            (facts.resident_blocks / 2 / at_once as u64).min(facts.max_blocks)
         };
         self.facts.iter().enumerate().map(lanes).min().unwrap_or(1)
     }

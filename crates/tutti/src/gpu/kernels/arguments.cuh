@@ -54,9 +54,9 @@ struct Comm {
   bool takes_turns;
 
   TUTTI_INLINE Address scratch_of(int rank) const { return scratch + rank * scratch_stride; }
-  TUTTI_INLINE volatile ScratchHead& head(int rank) const { return *reinterpret_cast<ScratchHead*>(scratch_of(rank)); }
-  TUTTI_INLINE volatile GpuDesk& desk(int rank) const { return *reinterpret_cast<GpuDesk*>(desks + rank * desk_stride); }
-  TUTTI_INLINE volatile Alarm& host_alarm() const { return *reinterpret_cast<Alarm*>(alarm); }
+  TUTTI_INLINE volatile ScratchHead& head(int rank) const { return global<ScratchHead>(scratch_of(rank)); }
+  TUTTI_INLINE volatile GpuDesk& desk(int rank) const { return global<GpuDesk>(desks + rank * desk_stride); }
+  TUTTI_INLINE volatile Alarm& host_alarm() const { return global<Alarm>(alarm); }
 };
 
 // The offer of plain pointers, among ranks of one process. Other offers name symmetric allocations.
@@ -69,7 +69,7 @@ struct Launch {
   Address input, output, input_base, output_base;
   u64 offer, number;
   Reuse reuse;
-  bool resumes, parks;
+  bool discards, resumes, parks;
 };
 
 struct FusedRank {

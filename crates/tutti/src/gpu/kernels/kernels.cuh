@@ -1,9 +1,28 @@
 // The entry points. The host compiles one at a time, chosen by a macro.
-#include "protocols.cuh"
+#include "inline.cuh"
+#include "steps.cuh"
 
 using namespace tutti;
 
 #define TUTTI_KERNEL extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+
+// Brings a kernel's argument into the constant cache, all at once and before the stream's earlier work has ended.
+template <class Argument>
+TUTTI_INLINE void warm(const Argument& argument, u32& sink) {
+  u32 all = 0;
+#pragma unroll
+  for (int at = 0; at < sizeof(Argument); at += 32) all |= reinterpret_cast<const u32*>(&argument)[at / 4];
+  const_cast<volatile u32&>(sink) = all;
+}
+
+TUTTI_INLINE void run(const Comm& comm, const Launch& call) {
+  __shared__ Notes notes;
+  Lane lane{comm, call, notes};
+  warm(comm, notes.sink);
+  warm(call, notes.sink);
+  if (call.schedule.protocol == Protocol::Inline) run_inline(lane);
+  else run_in_steps(lane);
+}
 
 template <class T>
 struct ForEachRank {
@@ -31,10 +50,11 @@ TUTTI_KERNEL tutti_fused(const Arithmetic how, const __grid_constant__ ForEachRa
   const Plan& plan = all.rank[owner].plan;
   if (threadIdx.x < gridDim.y) {
     const FusedRank& rank = all.rank[threadIdx.x];
-    lend(move, plan, threadIdx.x, rank.input + rank.plan.gives.of(owner).start, rank.output + rank.plan.takes.of(owner).start);
+    lend(move, plan, threadIdx.x, rank.input + rank.plan.gives.of(owner).start, rank.output + rank.plan.takes.of(owner).start, Reuse::Soon);
   }
+  if (threadIdx.x == 0) measure(move, plan, owner);
   __syncthreads();
   wait_for_stream();
-  fold<Block>(move, plan.sources.count(), plan.destinations.count(), plan.gives.of(owner).len, how, blockIdx.x, gridDim.x);
+  fold<Block>(move, how, blockIdx.x, gridDim.x);
 }
 #endif

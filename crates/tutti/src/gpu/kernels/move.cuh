@@ -6,8 +6,9 @@
 namespace tutti {
 
 constexpr int WARP_THREADS = 32;
-// The vectors that a thread loads before it uses the first.
-constexpr int IN_FLIGHT = 8;
+// The vectors that a thread loads before it uses the first. More would spill registers, and a spill costs as much
+// as a store of data.
+constexpr int COPY_LOADS = 8, FOLD_LOADS = BATCH < 4 ? 4 : BATCH;
 
 // The threads that share a piece of work.
 struct Warp {
@@ -31,7 +32,7 @@ TUTTI_INLINE Vector load_units(Address at, int bytes) {
   Vector v = {};
 #pragma unroll
   for (int i = 0; i < sizeof(Vector); i += sizeof(Unit))
-    if (i < bytes) v.word[i / 4] |= u32(*reinterpret_cast<const Unit*>(at + i)) << (i % 4 * 8);
+    if (i < bytes) v.word[i / 4] |= u32(global<Unit>(at + i)) << (i % 4 * 8);
   return v;
 }
 
@@ -39,37 +40,44 @@ template <class Unit>
 TUTTI_INLINE void store_units(Address at, Vector v, int bytes) {
 #pragma unroll
   for (int i = 0; i < sizeof(Vector); i += sizeof(Unit))
-    if (i < bytes) *reinterpret_cast<Unit*>(at + i) = Unit(v.word[i / 4] >> (i % 4 * 8));
+    if (i < bytes) global<Unit>(at + i) = Unit(v.word[i / 4] >> (i % 4 * 8));
 }
 
 // Loads up to a vector, in the widest units that fit.
-TUTTI_OUTLINE Vector load_ragged(Address at, int bytes) {
+TUTTI_INLINE Vector load_ragged(Address at, int bytes) {
   u32 misfit = u32(at) | bytes;
   return misfit % 4 == 0 ? load_units<u32>(at, bytes) : misfit % 2 == 0 ? load_units<u16>(at, bytes) : load_units<u8>(at, bytes);
 }
 
-TUTTI_OUTLINE void store_ragged(Address at, Vector v, int bytes) {
+TUTTI_INLINE void store_ragged(Address at, Vector v, int bytes) {
   u32 misfit = u32(at) | bytes;
   if (misfit % 4 == 0) store_units<u32>(at, v, bytes);
   else if (misfit % 2 == 0) store_units<u16>(at, v, bytes);
   else store_units<u8>(at, v, bytes);
 }
 
-template <class Scope>
-constexpr u32 COPY_TILE = Scope::SIZE * IN_FLIGHT * sizeof(Vector);
+struct Copy {
+  Cursor from, to;
+  u32 bytes;
+};
 
-// Copies at most COPY_TILE bytes.
 template <class Scope>
-TUTTI_INLINE void copy_tile(Cursor from, Cursor to, u32 bytes) {
+constexpr u32 COPY_TILE = Scope::SIZE * COPY_LOADS * sizeof(Vector);
+
+// Makes the part of a copy that starts at `offset`, and is at most COPY_TILE long.
+template <class Scope>
+TUTTI_INLINE void copy_tile(const Copy& copy, u32 offset) {
   constexpr u32 ROW = Scope::SIZE * sizeof(Vector);
+  if (offset >= copy.bytes) return;
+  Cursor from = {copy.from.at + offset, copy.from.reuse}, to = {copy.to.at + offset, copy.to.reuse};
+  u32 bytes = min(copy.bytes - offset, COPY_TILE<Scope>);
   u32 mine = Scope::thread() * sizeof(Vector);
   u32 whole = (from.at | to.at) % sizeof(Vector) ? 0 : bytes / sizeof(Vector) * sizeof(Vector);
-  Vector v[IN_FLIGHT];
+  Vector v[COPY_LOADS];
 #pragma unroll
-  for (int i = 0; i < IN_FLIGHT; ++i)
-    if (mine + i * ROW < whole) v[i] = load(from.at + mine + i * ROW, from.reuse);
+  for (int i = 0; i < COPY_LOADS; ++i) v[i] = mine + i * ROW < whole ? load(from.at + mine + i * ROW, from.reuse) : Vector{};
 #pragma unroll
-  for (int i = 0; i < IN_FLIGHT; ++i)
+  for (int i = 0; i < COPY_LOADS; ++i)
     if (mine + i * ROW < whole) store(to.at + mine + i * ROW, v[i], to.reuse);
 #pragma unroll 1
   for (u32 at = whole + mine; at < bytes; at += ROW) {
@@ -79,55 +87,75 @@ TUTTI_INLINE void copy_tile(Cursor from, Cursor to, u32 bytes) {
 }
 
 // With few sources, a thread takes several vectors from each.
-constexpr int FOLD_ROWS = IN_FLIGHT / BATCH;
+constexpr int FOLD_ROWS = FOLD_LOADS / BATCH;
 
-// The ends of a move, which the threads that make it share.
+// The threads that make a move share this.
 struct Move {
   Cursor source[MAX_RANKS], destination[MAX_RANKS];
+  int sources, destinations;
+  u64 bytes;
 };
 
-// Makes this scope's share of a move: of every `parts` tiles, the one numbered `part`. A thread reads a place
+// A whole warp calls this.
+TUTTI_INLINE bool is_misaligned(const Move& move) {
+  u32 misfit = 0;
+#pragma unroll
+  for (int first = 0; first < MAX_RANKS; first += WARP_THREADS) {
+    int end = first + Warp::thread();
+    misfit |= (end < move.sources ? move.source[end].at : 0) | (end < move.destinations ? move.destination[end].at : 0);
+  }
+  return __any_sync(~0u, misfit % sizeof(Vector));
+}
+
+// Makes this scope's share of a move: of every `parts` rows, the one numbered `part`. A thread reads a place
 // before it writes that place, so a destination may be a source.
 template <class Scope>
-TUTTI_INLINE void fold(const Move& move, int sources, int destinations, u64 bytes, Arithmetic how, u32 part, u32 parts) {
-  constexpr u32 ROW = Scope::SIZE * sizeof(Vector), TILE = ROW * FOLD_ROWS;
-  u32 misfit = 0;
-#pragma unroll BATCH
-  for (int i = 0; i < max(sources, destinations); ++i)
-    misfit |= (i < sources ? move.source[i].at : 0) | (i < destinations ? move.destination[i].at : 0);
+TUTTI_INLINE void fold(const Move& move, Arithmetic how, u32 part, u32 parts) {
+  constexpr u32 ROW = Scope::SIZE * sizeof(Vector);
+  int stride = parts * ROW, sweep = FOLD_ROWS * stride;
+  bool misaligned = is_misaligned(move);
   Vector waiting[MANY_BATCHES ? 4 : 1][4];
 
 #pragma unroll 1
-  for (u64 at = u64(part) * TILE + Scope::thread() * sizeof(Vector); at < bytes; at += u64(parts) * TILE) {
-    int left = min(bytes - at, u64(TILE));
-    // Either all of this thread's vectors in the tile are aligned and whole, or it takes the slow way for each.
-    bool ragged = misfit % sizeof(Vector) || (left - 1) % ROW < sizeof(Vector) - 1;
-    Climb climb = {0, sources, waiting};
+  for (u64 at = part * ROW + Scope::thread() * sizeof(Vector); at < move.bytes; at += sweep) {
+    int left = min(move.bytes - at, u64(sweep));
+    // Either all of this thread's vectors in the sweep are aligned and whole, or it takes the slow way for each.
+    bool ragged = misaligned;
+#pragma unroll
+    for (int row = 0; row < FOLD_ROWS; ++row) ragged |= u32(left - row * stride - 1) < sizeof(Vector) - 1;
+    Climb climb = {0, move.sources, waiting};
 #pragma unroll 1
     for (;; climb.first += BATCH) {
-      Vector v[IN_FLIGHT];
-      auto load_all = [&](auto load_one) {
-#pragma unroll
-        for (int i = 0; i < IN_FLIGHT; ++i) {
-          int source = climb.first + i % BATCH, offset = i / BATCH * ROW;
-          v[i] = source < sources && offset < left ? load_one(move.source[source], offset) : how.filler();
-        }
+      Vector v[FOLD_LOADS];
+      auto operand = [&](int i, auto load_one) {
+        int source = climb.first + i % BATCH, offset = i / BATCH * stride;
+        return source < climb.sources && offset < left ? load_one(move.source[source], offset) : how.filler();
       };
-      if (ragged) load_all([&](Cursor from, int offset) { return load_ragged(from.at + at + offset, min(left - offset, 16)); });
-      else load_all([&](Cursor from, int offset) { return load(from.at + at + offset, from.reuse); });
+      if (ragged) {
+        Vector slowly[FOLD_LOADS];
+#pragma unroll 1
+        for (int i = 0; i < FOLD_LOADS; ++i)
+          slowly[i] = operand(i, [&](Cursor from, int offset) { return load_ragged(from.at + at + offset, min(left - offset, 16)); });
+#pragma unroll
+        for (int i = 0; i < FOLD_LOADS; ++i) v[i] = slowly[i];
+      } else {
+#pragma unroll
+        for (int i = 0; i < FOLD_LOADS; ++i) v[i] = operand(i, [&](Cursor from, int offset) { return load(from.at + at + offset, from.reuse); });
+      }
 
       // The rows take turns at the front of `v`, so that the code for all types stands only once.
 #pragma unroll 1
-      for (int offset = 0; offset < (FOLD_ROWS == 1 ? 1 : left); offset += ROW) {
+      for (int offset = 0; offset < left; offset += stride) {
         Vector result = reduce(v, climb, how);
 #pragma unroll 1
-        for (int i = 0; i < destinations && climb.is_last(); ++i) {
+        for (int i = 0; i < move.destinations && climb.is_last(); ++i) {
           Cursor to = move.destination[i];
           if (ragged) store_ragged(to.at + at + offset, result, min(left - offset, 16));
           else store(to.at + at + offset, result, to.reuse);
         }
 #pragma unroll
-        for (int i = BATCH; i < IN_FLIGHT; ++i) v[i - BATCH] = v[i];
+        for (int i = BATCH; i < FOLD_LOADS; ++i) v[i - BATCH] = v[i];
+        if (FOLD_ROWS == 1) break;
       }
       if (climb.is_last()) break;
     }

@@ -15,6 +15,11 @@ using u64 = unsigned long long;
 // Memory is addressed by number, as the host passes it.
 using Address = u64;
 
+template <class T>
+TUTTI_INLINE T& global(Address at) {
+  return *reinterpret_cast<T*>(at);
+}
+
 struct alignas(16) Vector {
   u32 word[4];
 };
@@ -49,6 +54,11 @@ TUTTI_INLINE void store(Address at, Vector v, Reuse reuse) {
     asm volatile("st.global.v4.u32 [%4], {%0,%1,%2,%3};"
                  :: "r"(v.word[0]), "r"(v.word[1]), "r"(v.word[2]), "r"(v.word[3]), "l"(at) : "memory");
 }
+
+constexpr u32 CACHE_LINE = 128;
+
+// Forgets a line, which counts as writing unknown bytes to it.
+TUTTI_INLINE void discard_line(Address at) { asm volatile("discard.global.L2 [%0], 128;" :: "l"(at) : "memory"); }
 
 // Eight bytes of data that announce their own arrival. Each 64-bit half is written and read whole, and holds the
 // number of its round above four bytes of data.
@@ -85,6 +95,16 @@ TUTTI_INLINE void acquire(Reach reach) {
 #if __CUDA_ARCH__ >= 900
   if (reach == Reach::Gpu) asm volatile("fence.acquire.gpu;" ::: "memory");
   else asm volatile("fence.acquire.sys;" ::: "memory");
+#else
+  fence(reach);
+#endif
+}
+
+// Orders earlier accesses before later stores. From sm_90 that need not empty the L1 cache.
+TUTTI_INLINE void release(Reach reach) {
+#if __CUDA_ARCH__ >= 900
+  if (reach == Reach::Gpu) asm volatile("fence.release.gpu;" ::: "memory");
+  else asm volatile("fence.release.sys;" ::: "memory");
 #else
   fence(reach);
 #endif

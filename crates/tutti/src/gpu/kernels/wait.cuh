@@ -1,31 +1,10 @@
-// The one bounded wait, and how a kernel tells the host that it gave up. No kernel traps.
+// The two ways to wait for a peer: polling in the kernel, and a doorbell that the stream waits on.
 #pragma once
-#include "arguments.cuh"
+#include "failure.cuh"
 
 namespace tutti {
 
 constexpr int NOBODY = -1;
-
-// Stops every rank's kernels: those that wait, and those that start later.
-TUTTI_INLINE void stop_all_ranks(const Comm& comm) {
-  for (int rank = 0; rank < comm.ranks; ++rank) comm.head(rank).condition = Condition::Failed;
-  total_fence(Reach::System);
-}
-
-// Hands the host a fault, before any kernel can stop because of it. `fill` adds the details.
-template <class Fill>
-TUTTI_INLINE void report(const Comm& comm, const Launch& call, FaultKind kind, Fill fill) {
-  int me = call.schedule.me;
-  if (atomicExch(const_cast<u32*>(&comm.head(me).reported), 1)) return;
-  volatile Fault& fault = comm.desk(me).fault;
-  fault.kind = kind;
-  fault.call = call.number;
-  fill(fault);
-  fence(Reach::System);
-  comm.host_alarm().gpu_fault = me + 1;
-  fence(Reach::System);
-  stop_all_ranks(comm);
-}
 
 // Tells the monitor whom this rank waits for. The monitor keeps the clock.
 TUTTI_INLINE void post_wait(const Comm& comm, const Launch& call, int peer) {
@@ -34,37 +13,68 @@ TUTTI_INLINE void post_wait(const Comm& comm, const Launch& call, int peer) {
   post.peer = peer + 1;
 }
 
-TUTTI_INLINE void end_wait(const Comm& comm, const Launch& call) {
+TUTTI_OUTLINE void end_wait(const Comm& comm, const Launch& call) {
   volatile WaitPost& post = comm.desk(call.schedule.me).wait;
   post.peer = 0;
   post.ended = u32(nanoseconds() >> 8);
 }
 
+// A wait's polls so far, and a peer that had gone before the latest one.
+struct Vigil {
+  static constexpr u32 PATIENCE = 1024, OVER = ~0u;
+  u32 polls;
+  int gone;
+};
+
+// Passes the time between the polls of a long wait. Only this reads host memory, which costs a microsecond.
+TUTTI_OUTLINE Vigil keep_vigil(const Comm& comm, const Launch& call, int peer, Vigil vigil) {
+  if (peer == vigil.gone) {
+    // The latest poll saw all that it will ever send.
+    report(comm, call, FaultKind::Gone, [&](volatile Fault& fault) { fault.peer = peer; });
+    return {Vigil::OVER};
+  }
+  __nanosleep(500);
+  if (vigil.polls % Vigil::PATIENCE) return vigil;
+  post_wait(comm, call, peer);
+  if (comm.head(call.schedule.me).condition != Condition::Working || comm.host_alarm().stop_from != ~0ull) return {Vigil::OVER};
+  if (comm.desk(peer).gone) vigil.gone = peer;
+  fence(Reach::System);
+  return {Vigil::PATIENCE, vigil.gone};
+}
+
 // Polls `missing()`, which names a peer whose data has not come, until it names NOBODY. Returns false if the
-// communicator fails first. Only a long wait reads host memory, which costs a microsecond.
+// communicator fails first.
 template <class Missing>
 TUTTI_INLINE bool wait_until(const Comm& comm, const Launch& call, Missing missing) {
-  constexpr u32 PATIENCE = 1024;
-  int peer, gone = NOBODY;
-  u32 polls = 0;
+  Vigil vigil = {0, NOBODY};
 #pragma unroll 1
-  while ((peer = missing()) != NOBODY) {
-    if (++polls < PATIENCE) continue;
-    // It had gone before the last poll, so that poll saw all that it will ever send.
-    if (peer == gone) {
-      report(comm, call, FaultKind::Gone, [&](volatile Fault& fault) { fault.peer = peer; });
-      break;
-    }
-    __nanosleep(500);
-    if (polls % PATIENCE) continue;
-    polls = PATIENCE;
-    post_wait(comm, call, peer);
-    if (comm.head(call.schedule.me).condition != Condition::Working || comm.host_alarm().stop_from != ~0ull) break;
-    if (comm.desk(peer).gone) gone = peer;
-    fence(Reach::System);
+  for (int peer; vigil.polls != Vigil::OVER && (peer = missing()) != NOBODY;)
+    if (++vigil.polls >= Vigil::PATIENCE) vigil = keep_vigil(comm, call, peer, vigil);
+  if (vigil.polls >= Vigil::PATIENCE) end_wait(comm, call);
+  return vigil.polls != Vigil::OVER;
+}
+
+// Processes that take turns wait in their streams, each for its doorbell. A doorbell is only a hint: the next
+// launch still waits for the real signals, so an extra ring is harmless. None is lost, since a rank silences
+// its own before it signals, and whoever signals last rings them all. The first lane's herald does both.
+TUTTI_OUTLINE void silence_doorbell(Lane lane) {
+  if (threadIdx.x == HERALD) lane.comm.desk(lane.me()).doorbell = 0;
+  __syncwarp();
+  fence(Reach::System);
+}
+
+TUTTI_OUTLINE void ring_if_last(Lane lane) {
+  __syncwarp();
+  total_fence(Reach::System);
+  int late = NOBODY;
+  lane.for_each_peer([&](int peer) { late = lane.has_signalled(peer, lane.round) ? late : peer; });
+  late = __reduce_max_sync(~0u, late);
+  if (late != NOBODY) {
+    if (lane.call.parks && threadIdx.x == HERALD) post_wait(lane.comm, lane.call, late);
+    return;
   }
-  if (polls >= PATIENCE) end_wait(comm, call);
-  return peer == NOBODY;
+  fence(Reach::System);
+  for (int rank = threadIdx.x - HERALD; rank < lane.comm.ranks; rank += WARP_THREADS) lane.comm.desk(rank).doorbell = 1;
 }
 
 }  // namespace tutti

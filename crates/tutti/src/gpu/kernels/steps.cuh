@@ -1,0 +1,137 @@
+// The staged and direct protocols. They follow the planning crate's schedule.rs, which the simulator checks.
+#pragma once
+#include "rounds.cuh"
+
+namespace tutti {
+
+// Notes the work of one step of the pipeline: collect the results of an earlier chunk, fold the next, and push
+// the one after. A thread works out what concerns one rank, as a rule while the herald waits.
+TUTTI_INLINE void prepare_step(const Lane& lane, int distance) {
+  const Launch& call = lane.call;
+  const Schedule& schedule = call.schedule;
+  const Plan& plan = schedule.plan;
+  Work& work = lane.work();
+  int ranks = lane.comm.ranks;
+  if (distance >= ranks) return;
+  // Ranks start from their next, so that links are evenly loaded.
+  int me = lane.me(), rank = me + distance < ranks ? me + distance : me + distance - ranks;
+  u32 last = lane.round, next = lane.round + 1, fold_step = plan.reads_peers;
+  auto chunk = [&](const Spans& spans, int owner, u32 turn) { return schedule.chunk_of(spans.of(owner), blockIdx.x, turn); };
+  auto slot = [&](int host, int from, u32 round) { return Cursor{lane.staging(host, round) + from * schedule.chunk, Reuse::Soon}; };
+  // What a rank shows to all lies in its own scratch. With a single peer, it may as well be pushed to that peer's.
+  auto shown = [&](int by, u32 round) {
+    int host = ranks == 2 ? 1 - by : by;
+    return slot(host, plan.gives_alike ? 0 : host, round);
+  };
+  auto gift = [&](int from, int to, u32 round) { return plan.gives_alike ? shown(from, round) : slot(to, from, round); };
+
+  u32 pushes = lane.step + plan.writes_peers < schedule.rounds && plan.reads_peers ? (plan.gives_alike ? min(1, ranks - 1) : ranks - 1) : 0;
+  u32 collects = lane.step > fold_step && plan.writes_peers ? ranks - 1 : 0;
+  if (rank == me) {
+    Span own = lane.step < fold_step ? Span{} : chunk(plan.gives, me, lane.step - fold_step);
+    work.copies = pushes + collects;
+    work.move.sources = plan.sources.count();
+    work.move.destinations = 1 + plan.writes_peers;
+    work.move.bytes = own.len;
+    if (!own.len) return;
+    work.move.source[me - plan.sources.first] = {call.input + own.start, call.reuse};
+    work.move.destination[0] = {call.output + chunk(plan.takes, me, lane.step - fold_step).start, call.reuse};
+    work.move.destination[1] = shown(me, next);
+    return;
+  }
+  if (plan.sources.has(rank)) work.move.source[rank - plan.sources.first] = gift(rank, me, last);
+  if (distance <= pushes) {
+    Span span = chunk(plan.gives, rank, lane.step);
+    // In one shot the fold reads this input again at the next step.
+    Cursor given = {call.input + span.start, plan.gives_alike ? Reuse::Soon : call.reuse};
+    work.copy[distance - 1] = {given, gift(me, rank, next), u32(span.len)};
+  }
+  if (collects) {
+    Span span = chunk(plan.takes, rank, lane.step - fold_step - 1);
+    work.copy[pushes + distance - 1] = {shown(rank, last), {call.output + span.start, call.reuse}, u32(span.len)};
+  }
+}
+
+// Notes this rank's own part in a direct move. The herald adds the peers' from their headers.
+TUTTI_INLINE void prepare_direct(const Lane& lane) {
+  const Launch& call = lane.call;
+  const Plan& plan = call.schedule.direct;
+  int me = lane.me();
+  lane.work().copies = 0;
+  measure(lane.work().move, plan, me);
+  lend(lane.work().move, plan, me, call.input + plan.gives.of(me).start, call.output + plan.takes.of(me).start, call.reuse);
+}
+
+// Spares L2 from writing back the slots that only this block reads, which it now has. Its next signal orders this
+// before the peers' next writes.
+TUTTI_INLINE void discard_read_slots(const Lane& lane) {
+  __syncthreads();
+  u32 chunk = lane.call.schedule.chunk;
+#pragma unroll 1
+  for (u32 at = threadIdx.x * CACHE_LINE; at < chunk * lane.comm.ranks; at += THREADS * CACHE_LINE) {
+    bool shown_to_peers = lane.comm.ranks > 2 && at - lane.me() * chunk < chunk;
+    if (!shown_to_peers) discard_line(lane.staging(lane.me(), lane.round) + at);
+  }
+}
+
+// Does what the notes say. Warps share out the copies a tile at a time, and all lanes share a direct move.
+TUTTI_INLINE void do_work(const Lane& lane) {
+  const Schedule& schedule = lane.call.schedule;
+  u32 tiles = (u32(schedule.chunk) + COPY_TILE<Warp> - 1) / COPY_TILE<Warp>;
+#pragma unroll 1
+  for (u32 job = threadIdx.x / WARP_THREADS; job < lane.work().copies * tiles; job += THREADS / WARP_THREADS)
+    copy_tile<Warp>(lane.work().copy[job / tiles], job % tiles * COPY_TILE<Warp>);
+  bool is_direct = lane.mode == Mode::Direct;
+  if (lane.work().move.bytes) fold<Block>(lane.work().move, lane.call.arithmetic, is_direct ? blockIdx.x : 0, is_direct ? schedule.lanes : 1);
+  if (lane.mode == Mode::Staged && lane.call.discards) discard_read_slots(lane);
+}
+
+// The staged and direct protocols, which begin alike: only the headers tell whether all ranks offer their buffers.
+// A rank that offers nothing knows that the call will be staged, and sends data with its header.
+TUTTI_INLINE void run_in_steps(Lane& lane) {
+  const Launch& call = lane.call;
+  // The first step is prepared while the lane is entered, for an even round and for an odd one.
+  Lane guess = {lane.comm, call, lane.notes, threadIdx.x / (THREADS / 2), 0};
+  if (!call.offer) prepare_step(guess, threadIdx.x % (THREADS / 2));
+  wait_for_stream();
+  if (!enter(lane)) return;
+#pragma unroll 1
+  for (bool must_listen = call.resumes;;) {
+    bool is_staged = lane.mode == Mode::Staged || !call.offer;
+    if (is_staged && (must_listen || lane.mode == Mode::Staged)) prepare_step(lane, threadIdx.x);
+    if (!must_listen) {
+      if (lane.mode == Mode::Staged) __syncthreads();
+    } else if (lane.mode != Mode::Greeting) {
+      if (!hear_signals(lane)) return;
+      if (lane.mode == Mode::Direct) break;
+    } else {
+      if (call.offer && threadIdx.x == 0) prepare_direct(lane);
+      hear_greetings(lane, true);
+      if (!agree(lane)) return;
+      // Every peer's block is resident by now, so the next kernel cannot take its place.
+      admit_next_kernel();
+      bool offers_differ = lane.notes.findings & Notes::OFFERS_DIFFER;
+      lane.mode = is_staged || offers_differ ? Mode::Staged : Mode::Direct;
+      if (offers_differ) {
+        // The ranks that offered have sent no data yet, so all start again.
+        if (blockIdx.x == 0 && threadIdx.x == 0) lane.comm.desk(lane.me()).fell_back = call.number;
+        lane.step = 0;
+        must_listen = false;
+        continue;
+      }
+    }
+    if (is_staged || lane.mode == Mode::Direct) do_work(lane);
+    if (lane.mode == Mode::Staged && lane.step == call.schedule.rounds) {
+      __syncthreads();
+      break;
+    }
+    if (lane.mode == Mode::Greeting) greet(lane, is_staged);
+    else signal(lane);
+    ++lane.step;
+    must_listen = true;
+    if (call.parks) return leave(lane, true);
+  }
+  leave(lane, false);
+}
+
+}  // namespace tutti

@@ -70,14 +70,19 @@ fn check_size(size: usize) -> Result<()> {
     }
 }
 
-/// Runs `body` on a thread for each item. Should a thread not start, its item is dropped.
+/// Runs `body` on a thread for each item. Should a thread not start, the communicator of its item fails, since
+/// the others would wait for it.
 pub(crate) fn on_threads<T: Send, R: Send>(
     items: Vec<T>,
+    comm_of: impl Fn(&T) -> &Communicator,
     body: impl Fn(T) -> Result<R> + Sync,
 ) -> Result<Vec<R>> {
     let outcomes: Vec<_> = std::thread::scope(|scope| {
-        let start =
-            |item| std::thread::Builder::new().spawn_scoped(scope, || body(item)).doing("start a thread");
+        let start = |item| {
+            let Health { control, rank } = comm_of(&item).health();
+            let thread = std::thread::Builder::new().spawn_scoped(scope, || body(item));
+            thread.doing("start a thread").map_err(|error| control.fail(error.on_rank(rank), 0))
+        };
         let threads: Vec<_> = items.into_iter().map(start).collect();
         threads
             .into_iter()
@@ -89,7 +94,9 @@ pub(crate) fn on_threads<T: Send, R: Send>(
     // When one rank gives up, the others only hear that it left. Its own error says why.
     let own_error =
         results.iter().position(|result| result.as_ref().is_err_and(|error| error.ranks().is_empty()));
-    results.swap(0, own_error.unwrap_or(0));
+    if let Some(own_error) = own_error {
+        results.swap(0, own_error);
+    }
     results.into_iter().collect()
 }
 
@@ -106,7 +113,7 @@ impl Config {
         size: usize,
         body: impl Fn(&Communicator) -> Result<R> + Sync,
     ) -> Result<Vec<R>> {
-        on_threads(self.local(size)?, |comm| body(&comm))
+        on_threads(self.local(size)?, |comm| comm, |comm| body(&comm))
     }
 
     /// [`Communicator::from_env`], with these settings.
@@ -140,7 +147,7 @@ impl Config {
     /// [`Communicator::on_devices`], with these settings.
     pub fn on_devices(&self, devices: &[usize]) -> Result<Vec<Communicator>> {
         let ranks = self.local(devices.len())?.into_iter().zip(devices).collect();
-        on_threads(ranks, |(comm, device)| comm.attach(*device).map(|()| comm))
+        on_threads(ranks, |(comm, _)| comm, |(comm, device)| comm.attach(*device).map(|()| comm))
     }
 }
 
@@ -205,7 +212,7 @@ impl Communicator {
     }
 
     /// Returns the communicator's error, if it has failed. A GPU call's error is set before the call completes,
-    /// so check after synchronising its stream.
+    /// so check after synchronising its stream. A peer that dies between calls fails the next call that needs it.
     pub fn check(&self) -> Result<()> {
         self.parts.job.control.check()
     }

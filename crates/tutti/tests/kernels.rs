@@ -1,8 +1,8 @@
 //! Every kernel compiles, which also checks that its arguments have the sizes of their Rust twins. No GPU is needed.
 
 fn compiles(arch: u32) {
-    let sizes = tutti::compile_all_kernels(arch, false).unwrap();
-    assert!(!sizes.is_empty() && sizes.iter().all(|bytes| *bytes > 1000), "{sizes:?}");
+    let sizes = tutti::compile_all_kernels(arch).unwrap();
+    assert!(sizes.len() == 12 && sizes.iter().all(|bytes| *bytes > 1000), "{sizes:?}");
 }
 
 #[test]

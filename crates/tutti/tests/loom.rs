@@ -104,9 +104,8 @@ impl Job {
     fn rouse(&self) {
         fence(SeqCst);
         for rank in 0..self.desks.len() {
-            if self.bell(rank).swap(0, Relaxed) != 0 {
-                self.wake(rank);
-            }
+            self.bell(rank).swap(0, Relaxed);
+            self.wake(rank);
         }
     }
 
@@ -223,7 +222,7 @@ fn a_buffer_is_its_owners_again_however_the_call_ends() {
         } else {
             match rank.round(job, CALL) {
                 Ok(()) => assert_eq!(buffer.get(), 1),
-                Err(_) => rank.reclaim(job),
+                Err(_) => rank.reclaim(job, |_| true),
             }
             buffer.set(2);
         }

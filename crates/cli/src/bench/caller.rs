@@ -5,21 +5,21 @@
 //! and calls resume only after another [`Caller::meet`].
 
 use std::mem::ManuallyDrop;
-use std::thread;
 
 use anyhow::{Context as _, Result};
-use tutti::raw::{Allocation, Memory};
+use tutti::raw::Allocation;
 use tutti::{Communicator, Group};
+use tutti_check::Team;
+use tutti_check::cuda::Graph;
+use tutti_check::memory::{Buffers, PAGE, Place, Span, allocate_symmetric};
+use tutti_check::tile::GUARD;
 
-use super::check::{self, GUARD};
+use super::check;
 use super::collective::Case;
-use super::cuda::Graph;
 use super::data::Tiles;
 use super::flags::{BufferKind, Layout};
-use super::memory::{Buffers, PAGE, Place, Span};
 use super::nccl::{Member, Nccl};
 use super::settings::Settings;
-use super::team::Team;
 
 /// What a timed call does.
 #[derive(Clone, Copy, PartialEq)]
@@ -228,17 +228,4 @@ fn repeat(ranks: &[Rank], batch: &Batch, mut call: impl FnMut() -> Result<()>) -
         call()?;
     }
     Ok(())
-}
-
-/// Allocation is collective and blocks, so each rank gets a thread for it.
-fn allocate_symmetric(comms: &[Communicator], len: usize, on_gpu: bool) -> Result<Vec<Allocation>> {
-    let abort = || comms.iter().for_each(Communicator::abort);
-    let allocate = |comm: &Communicator| comm.allocate(len, if on_gpu { Memory::Gpu } else { Memory::Host });
-    thread::scope(|scope| {
-        let threads =
-            comms.iter().map(|comm| thread::Builder::new().spawn_scoped(scope, move || allocate(comm)));
-        let threads = threads.collect::<Result<Vec<_>, _>>().inspect_err(|_| abort());
-        let results = threads.context("cannot start a thread")?.into_iter().map(|thread| thread.join());
-        results.map(|result| Ok(result.ok().context("an allocation panicked")??)).collect()
-    })
 }

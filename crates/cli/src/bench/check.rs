@@ -1,63 +1,32 @@
 //! Filling a rank's buffers before calls, and counting what is wrong in them afterwards.
 
 use anyhow::Result;
+use tutti::DType;
+use tutti_check::memory::{Buffers, Place, Span};
+use tutti_check::tile::{GUARD, count_different, poison, repeat};
 
 use super::collective::Case;
 use super::data::Tiles;
-use super::memory::{Buffers, Place, READ_LIMIT, Span};
-
-/// What follows the output, to catch a write past its end.
-pub(super) const GUARD: [u8; 256] = [0xa5; 256];
 
 /// Writes the rank's input, poisons its output and sets the guard. A GPU may finish this later.
 pub(super) fn load(place: &Place, buffers: Buffers, case: &Case, tiles: &Tiles, rank: usize) -> Result<()> {
     place.write(&GUARD, buffers.output.part(case.bytes(), GUARD.len()))?;
     if !buffers.in_place() {
-        // No element's complement can pass for it, not even a NaN's.
-        let poison: Vec<u8> = tiles.expected.iter().map(|byte| !byte).collect();
-        repeat(place, &poison, buffers.output.part(0, case.bytes()))?;
+        repeat(place, &poison(&tiles.expected), buffers.output.part(0, case.bytes()))?;
     }
     repeat(place, &tiles.inputs[rank], buffers.input.part(0, case.bytes()))
 }
 
-/// Doubles what is written until the span is full, so that only one tile has to reach a GPU.
-fn repeat(place: &Place, tile: &[u8], span: Span) -> Result<()> {
-    place.write(tile, span)?;
-    let mut filled = tile.len();
-    while filled < span.len() {
-        let more = filled.min(span.len() - filled);
-        place.copy(span.part(0, more), span.part(filled, more))?;
-        filled += more;
-    }
-    Ok(())
-}
-
 /// How many of the output's elements, and of the guard's bytes, are not what they should be.
 pub(super) fn count_wrong(place: &mut Place, output: Span, case: &Case, tiles: &Tiles) -> Result<u64> {
-    let guard = place.read(output.part(case.bytes(), GUARD.len()))?;
-    let mut wrong = guard.iter().zip(GUARD).filter(|&(&actual, expected)| actual != expected).count();
-
-    let mut right = tiles.expected.clone();
-    let period = right.len().max(1);
-    let stride = READ_LIMIT / period * period;
-    for offset in (0..case.bytes()).step_by(stride) {
-        for actual in place.read(output.part(offset, stride.min(case.bytes() - offset)))?.chunks(period) {
-            let right = &mut right[..actual.len()];
-            if actual != right {
-                match tutti_reference::differences(case.dtype, actual, right).count() {
-                    // Only NaNs' payloads differ. Adopt them, so that the next tile compares as plain bytes.
-                    0 => right.copy_from_slice(actual),
-                    differences => wrong += differences,
-                }
-            }
-        }
-    }
-    Ok(wrong as u64)
+    let damaged = count_different(place, output.part(case.bytes(), GUARD.len()), DType::U8, &GUARD)?;
+    Ok(damaged + count_different(place, output.part(0, case.bytes()), case.dtype, &tiles.expected)?)
 }
 
 #[cfg(test)]
 mod tests {
-    use tutti::{DType, Op};
+    use tutti::Op;
+    use tutti_check::memory::READ_LIMIT;
 
     use super::*;
     use crate::bench::collective::Collective;

@@ -5,8 +5,8 @@ use std::ffi::c_void;
 use anyhow::Result;
 use tutti::raw::Call;
 use tutti::{DType, Op};
+use tutti_check::memory::Buffers;
 
-use super::memory::Buffers;
 use super::nccl::{self, Nccl};
 
 #[derive(Clone, Copy, clap::ValueEnum)]

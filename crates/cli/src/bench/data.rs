@@ -1,11 +1,9 @@
 //! The ranks' inputs and their expected result, as short tiles that the buffers repeat.
 
 use tutti::{DType, Op};
+use tutti_check::tile::PERIOD;
 
 use super::collective::Case;
-
-/// Elements in a tile. It is prime, so data that is off by some number of chunks or slices does not line up.
-pub(super) const PERIOD: usize = 2039;
 
 pub(super) struct Tiles {
     /// One for each rank.

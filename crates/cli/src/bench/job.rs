@@ -7,11 +7,11 @@ use std::time::Instant;
 
 use anyhow::{Context as _, Result, anyhow};
 use tutti::Communicator;
+use tutti_check::Team;
+use tutti_check::cuda::Context;
 
-use super::cuda::Context;
 use super::flags::Layout;
 use super::settings::Settings;
-use super::team::Team;
 use crate::process::{exit_now, say};
 
 pub(super) struct Job {

@@ -4,10 +4,10 @@ use std::time::Instant;
 
 use anyhow::Result;
 use tutti::Route;
+use tutti_check::cuda::Event;
 
 use super::caller::{Batch, Caller, Work};
 use super::collective::Case;
-use super::cuda::Event;
 use super::data::Tiles;
 use super::nccl;
 

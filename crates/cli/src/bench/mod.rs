@@ -3,18 +3,15 @@
 mod caller;
 mod check;
 mod collective;
-mod cuda;
 mod data;
 mod fields;
 mod flags;
 mod job;
 mod machine;
 mod measure;
-mod memory;
 mod nccl;
 mod report;
 mod settings;
-mod team;
 
 use std::io::{self, ErrorKind};
 

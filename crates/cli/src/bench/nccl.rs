@@ -9,12 +9,12 @@ use std::ptr::null_mut;
 use anyhow::{Context as _, Result, bail, ensure};
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use tutti::{DType, Op};
+use tutti_check::Team;
+use tutti_check::cuda::Context;
+use tutti_check::memory::{Buffers, Span};
 
 use super::collective::Case;
-use super::cuda::Context;
 use super::machine::set_if_unset;
-use super::memory::{Buffers, Span};
-use super::team::Team;
 
 type Status = c_int;
 type Handle = *mut c_void;

@@ -115,7 +115,9 @@ fn usable_gpus(flags: &Flags, layout: Layout, notes: &mut Vec<String>) -> Result
     // Streams that share one of CUDA's 8 queues cannot wait for each other. More queues break MPS clients.
     let queues =
         (layout != Layout::Processes).then(|| machine::set_if_unset("CUDA_DEVICE_MAX_CONNECTIONS", "32"));
-    match (tutti::gpus().and_then(|gpus| tutti::check_kernels().map(|()| gpus)), gpu_flag) {
+    // A user who asks for the GPU may have the kernels in the cache, and hears of it otherwise.
+    let kernels = || if gpu_flag.is_some() { Ok(()) } else { tutti::check_kernels() };
+    match (tutti::gpus().and_then(|gpus| kernels().map(|()| gpus)), gpu_flag) {
         (Ok(gpus), _) => {
             notes.extend(queues.flatten().map(|setting| format!("set {setting}")));
             Ok(gpus.into_iter().map(|gpu| gpu.name).collect())

@@ -6,7 +6,7 @@ use tutti_plan::{Placement, Protocol};
 
 use super::{On, Queue, Request, raw};
 use crate::communicator::on_threads;
-use crate::{Communicator, Result, cpu, gpu};
+use crate::{Communicator, Error, Result, cpu, gpu};
 
 /// Calls that start together, so that one thread can make them for several ranks without waiting for itself.
 ///
@@ -94,39 +94,68 @@ impl<'a> Group<'a> {
         Ok(())
     }
 
-    /// Enqueues the GPU calls and completes the host calls.
+    /// Enqueues the GPU calls and completes the host calls. After an error, either no call was made, or each was
+    /// made or has failed its communicator.
     pub fn launch(mut self) -> Result<()> {
         self.gpu.sort_by_key(|entry| entry.wave);
-        self.host.sort_by_key(|entry| entry.wave);
-        self.gpu.chunk_by(|a, b| a.wave == b.wave).try_for_each(launch_on_gpus)?;
-        self.host.chunk_by(|a, b| a.wave == b.wave).try_for_each(run_on_host)
+        let mut made_any = false;
+        let on_gpus = self.gpu.chunk_by(|a, b| a.wave == b.wave).try_for_each(|wave| {
+            gpu::launch_together(wave.iter().map(|entry| &entry.call), |index, (protocol, placement)| {
+                made_any = true;
+                wave[index].comm.took(protocol, placement, true);
+            })
+        });
+        if let (Err(error), true) = (&on_gpus, made_any) {
+            self.gpu.iter().for_each(|entry| entry.fail(error));
+            self.host.iter().for_each(|entry| entry.fail(error));
+        }
+        on_gpus?;
+        if self.host.is_empty() { Ok(()) } else { run_on_host(self.host) }
     }
 }
 
-fn launch_on_gpus(wave: &[Entry<'_, gpu::Order<'_>>]) -> Result<()> {
-    let took = |index: usize, (protocol, placement)| wave[index].comm.took(protocol, placement, true);
-    gpu::launch_together(wave.iter().map(|entry| &entry.call), took)
+impl<T> Entry<'_, T> {
+    /// Peers would otherwise pair their call with this rank's next.
+    fn fail(&self, cause: &Error) {
+        self.comm.job().control.fail(cause.clone().on_rank(self.comm.rank()), 0);
+    }
 }
 
-fn run_on_host(wave: &[Entry<'_, Request>]) -> Result<()> {
-    let job = wave[0].comm.job();
-    if wave.len() < job.size() || !wave.iter().all(|entry| Arc::ptr_eq(entry.comm.job(), job)) {
-        // These ranks have peers elsewhere, so each needs a thread to wait with.
-        let run = |entry: &Entry<'_, Request>| {
+/// This thread fuses the calls of each communicator whose ranks are all here. Any other rank may have to wait,
+/// and so gets a thread.
+fn run_on_host(mut entries: Vec<Entry<'_, Request>>) -> Result<()> {
+    entries.sort_by_key(|entry| (Arc::as_ptr(entry.comm.job()), entry.comm.rank(), entry.wave));
+    let (mut outcome, mut waiters) = (Ok(()), Vec::new());
+    for job in entries.chunk_by(|a, b| Arc::ptr_eq(a.comm.job(), b.comm.job())) {
+        let ranks: Vec<_> = job.chunk_by(|a, b| a.comm.rank() == b.comm.rank()).collect();
+        let waves = ranks[0].len();
+        if ranks.len() == job[0].comm.size() && ranks.iter().all(|calls| calls.len() == waves) {
+            outcome =
+                outcome.and((0..waves).try_for_each(|wave| fuse(ranks.iter().map(|calls| &calls[wave]))));
+        } else {
+            waiters.extend(ranks);
+        }
+    }
+    let run = |calls: &[Entry<'_, Request>]| {
+        calls.iter().try_for_each(|entry| {
             // SAFETY: promised when the call was added.
             let protocol = unsafe { entry.comm.host()?.call(&entry.call) }?;
             entry.comm.took(protocol, Placement::Host, false);
             Ok(())
-        };
-        return if let [only] = wave { run(only) } else { on_threads(wave.iter().collect(), run).map(drop) };
-    }
-    let mut entries: Vec<_> = wave.iter().collect();
-    entries.sort_by_key(|entry| entry.comm.rank());
-    let mut ranks = entries.iter().map(|entry| entry.comm.host()).collect::<Result<Vec<_>>>()?;
+        })
+    };
+    outcome.and(match waiters[..] {
+        [only] => run(only),
+        _ => on_threads(waiters, |calls| calls[0].comm, run).map(drop),
+    })
+}
+
+fn fuse<'a>(entries: impl Iterator<Item = &'a Entry<'a, Request>> + Clone) -> Result<()> {
+    let mut ranks = entries.clone().map(|entry| entry.comm.host()).collect::<Result<Vec<_>>>()?;
     let mut calls: Vec<_> =
-        ranks.iter_mut().zip(&entries).map(|(rank, entry)| (&mut **rank, &entry.call)).collect();
+        ranks.iter_mut().zip(entries.clone()).map(|(rank, entry)| (&mut **rank, &entry.call)).collect();
     // SAFETY: promised when the calls were added.
     unsafe { cpu::run_fused(&mut calls) }?;
-    wave.iter().for_each(|entry| entry.comm.took(Protocol::Direct, Placement::Fused, false));
+    entries.for_each(|entry| entry.comm.took(Protocol::Direct, Placement::Fused, false));
     Ok(())
 }

@@ -22,6 +22,7 @@ const STREAM_FROM: usize = 8 << 20;
 const VISIT_BYTES: usize = 1 << 20;
 
 /// A job's shared memory, as one rank sees it during one call.
+#[derive(Clone, Copy)]
 struct Shared<'a> {
     job: &'a Job,
     me: usize,
@@ -196,11 +197,20 @@ impl<'a> Executor<'a> {
     #[inline(always)]
     pub(super) fn run(mut self) -> Result<Protocol> {
         let outcome = self.schedule.run(0, self.offer.key != 0, &mut self);
-        // Symmetric memory stays mapped in each peer, which might be stopped, so only pointers are waited for.
-        if outcome.is_err() && self.offer.key == Offer::POINTERS.key {
-            self.rounds.reclaim(&self.shared);
+        if outcome.is_err() && self.offer.key != 0 {
+            self.reclaim();
         }
         outcome
+    }
+
+    /// Another process might be stopped for good. It can reach only symmetric memory, through a mapping of its own.
+    #[cold]
+    fn reclaim(&self) {
+        let (Shared { job, me, .. }, start) = (self.shared, Instant::now());
+        let is_thread = |peer| job.roster.leader_of(peer) == job.roster.leader_of(me);
+        let may_leave_soon =
+            |peer| !job.control.is_gone(peer) && start.elapsed() < Duration::from_millis(500);
+        self.rounds.reclaim(&self.shared, |peer| is_thread(peer) || may_leave_soon(peer));
     }
 
     fn name(&self) -> CallName {

@@ -129,10 +129,10 @@ impl Rounds {
 
     /// Waits until no peer is in this rank's buffers. The call must have been stopped.
     #[cold]
-    pub(crate) fn reclaim(&self, board: &impl Board) {
+    pub(crate) fn reclaim(&self, board: &impl Board, is_worth_waiting_for: impl Fn(usize) -> bool) {
         fence(SeqCst);
         for peer in self.peers() {
-            while board.inside(peer).load(Acquire) != 0 {
+            while board.inside(peer).load(Acquire) != 0 && is_worth_waiting_for(peer) {
                 board.pause();
             }
         }

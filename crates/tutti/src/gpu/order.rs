@@ -110,8 +110,8 @@ impl<'a> Order<'a> {
         // SAFETY: the stream is live.
         let capture = unsafe { Capture::of(device, self.stream) }?;
         let stream_id = match capture {
-            // SAFETY: as above, and it is not capturing.
             None => {
+                // SAFETY: as above, and it is not capturing.
                 unsafe { cuda::stream_id(device, self.stream, state.trails[0].last.map(|(_, id, _)| id)) }?
             }
             Some(_) if self.may_capture => self.stream.addr() as u64,
@@ -178,7 +178,8 @@ impl Pending<'_> {
         let offer = if schedule.protocol == Protocol::Direct { self.offer()? } else { Offer::default() };
         let passes_through = request.output.len() >= PASS_THROUGH_FROM;
         // Only there is the GPU's own memory the limit, and scratch small enough to stay in L2.
-        let shares_l2 = rank.attachment.placement == Placement::SideBySide && !rank.attachment.comm.spans_gpus;
+        let shares_l2 =
+            rank.attachment.placement == Placement::SideBySide && !rank.attachment.comm.spans_gpus;
         Ok(Launch {
             schedule,
             signature: request.call.signature(number),

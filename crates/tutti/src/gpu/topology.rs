@@ -67,8 +67,9 @@ impl Topology {
     }
 
     pub(super) fn placement(&self, link: Link) -> Placement {
-        let takes_turns =
-            |rank: usize| self.facts[rank].under_mps == 0 && self.sharers(rank).count() > self.crew(rank).len();
+        let takes_turns = |rank: usize| {
+            self.facts[rank].under_mps == 0 && self.sharers(rank).count() > self.crew(rank).len()
+        };
         match (0..self.facts.len()).any(takes_turns) {
             true => Placement::Turns,
             false if self.shares_gpu() && link == Link::Auto => Placement::SideBySide,
@@ -132,7 +133,7 @@ mod tests {
 
     #[test]
     fn the_placement_and_the_budget_follow_from_who_shares_what() {
-        let cases: [(&[(u64, u8)], bool, Placement, u64); 6] = [
+        let cases: [(&[_], _, _, _); 6] = [
             (&[(1, 0), (2, 1)], false, Placement::OwnGpu, 264),
             (&[(1, 0), (1, 1)], false, Placement::OwnGpu, 264),
             (&[(1, 0), (1, 0), (1, 0), (1, 1)], false, Placement::SideBySide, 88),

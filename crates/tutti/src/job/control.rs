@@ -215,9 +215,9 @@ impl Control {
         fence(SeqCst);
         for desk in self.desks() {
             desk.gpu.doorbell.store(1, Relaxed);
-            if desk.bell.0.swap(0, Relaxed) != 0 {
-                futex::wake(&desk.bell.0);
-            }
+            // Whoever cleared the bell before may have died before it could wake the sleeper.
+            desk.bell.0.swap(0, Relaxed);
+            futex::wake(&desk.bell.0);
         }
     }
 

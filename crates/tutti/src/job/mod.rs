@@ -18,6 +18,7 @@ use tutti_plan::{MAX_RANKS, Placement, Tuning};
 use crate::config::Settings;
 use crate::cpu;
 use crate::error::{Doing, lock};
+use crate::os::process::PerProcess;
 use crate::os::socket::Socket;
 use crate::os::{memory, process};
 use crate::{Error, Result};
@@ -127,10 +128,10 @@ pub(crate) struct Job {
 impl Job {
     /// Maps a job, or finds that another rank of this process has.
     pub(crate) fn enter(founding: Founding, settings: &Settings) -> Result<Arc<Self>> {
-        static JOBS: Mutex<Vec<Weak<Job>>> = Mutex::new(Vec::new());
+        static JOBS: PerProcess<Mutex<Vec<Weak<Job>>>> = PerProcess::new();
         let Founding { roster, memory, tray } = founding;
         let identity = process::identity()?;
-        let mut jobs = lock(&JOBS);
+        let mut jobs = lock(JOBS.get(identity));
         jobs.retain(|job| job.strong_count() > 0);
         if let Some(job) = jobs.iter().filter_map(Weak::upgrade).find(|job| job.roster.name == roster.name) {
             lock(&job.twins).push(memory);

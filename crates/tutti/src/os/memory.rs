@@ -5,9 +5,10 @@ use std::ptr::{self, NonNull};
 
 use rustix::fs::{self, MemfdFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
 
 use crate::error::Doing;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// Rounds up to whole pages, unless that overflows.
 pub(crate) fn whole_pages(bytes: usize) -> Option<usize> {
@@ -23,6 +24,13 @@ pub(crate) fn create(bytes: usize) -> Result<OwnedFd> {
     unsafe {
         let probe = mm::mmap_anonymous(ptr::null_mut(), bytes, ProtFlags::WRITE, MapFlags::PRIVATE);
         mm::munmap(probe.doing(&refused)?, bytes).doing(&refused)?;
+    }
+    // Growing a file past this limit raises a fatal signal.
+    if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < bytes as u64) {
+        return Err(Error::new(
+            ErrorKind::System,
+            format!("cannot {refused}: `ulimit -f` forbids it; raise that limit"),
+        ));
     }
     let file = fs::memfd_create("tutti", MemfdFlags::CLOEXEC).doing(&refused)?;
     fs::ftruncate(&file, bytes as u64).doing(&refused)?;

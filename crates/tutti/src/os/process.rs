@@ -2,7 +2,8 @@
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Once;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicPtr, AtomicU64};
 
 use rustix::rand::{GetRandomFlags, getrandom};
 
@@ -36,6 +37,31 @@ pub(crate) fn identity() -> Result<u64> {
 #[inline]
 pub(crate) fn is(identity: u64) -> bool {
     IDENTITY.load(Relaxed) == identity
+}
+
+/// A static that starts afresh in a forked child, where the parent's may be locked for ever.
+pub(crate) struct PerProcess<T>(AtomicPtr<(u64, T)>);
+
+impl<T: Default + Sync> PerProcess<T> {
+    pub(crate) const fn new() -> Self {
+        Self(AtomicPtr::new(std::ptr::null_mut()))
+    }
+
+    pub(crate) fn get(&self, identity: u64) -> &T {
+        loop {
+            let seen = self.0.load(Acquire);
+            // SAFETY: only leaked boxes are ever stored.
+            if let Some((_, value)) = unsafe { seen.as_ref() }.filter(|(owner, _)| *owner == identity) {
+                return value;
+            }
+            let _ = self.0.compare_exchange(
+                seen,
+                Box::leak(Box::new((identity, T::default()))),
+                Release,
+                Relaxed,
+            );
+        }
+    }
 }
 
 /// The cores that this thread may run on, a bit for each.

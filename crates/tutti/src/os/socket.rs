@@ -2,7 +2,7 @@
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
@@ -65,7 +65,7 @@ impl Socket {
     }
 
     pub(crate) fn peer_is_this_user(&self) -> bool {
-        net::sockopt::socket_peercred(self).is_ok_and(|peer| peer.uid == rustix::process::geteuid())
+        peer_of(self.as_fd().as_raw_fd()).is_some_and(|peer| peer.uid == rustix::process::geteuid().as_raw())
     }
 
     /// Sends a message that is not empty.
@@ -117,4 +117,14 @@ impl From<OwnedFd> for Socket {
     fn from(descriptor: OwnedFd) -> Self {
         Self(descriptor)
     }
+}
+
+/// Who is at the other end of a socket. The process id is 0 across PID namespaces, which rustix cannot represent.
+pub(crate) fn peer_of(socket: RawFd) -> Option<libc::ucred> {
+    let (mut peer, mut len) = (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as u32);
+    // SAFETY: it writes at most `len` bytes, and only fails on a descriptor that is no socket.
+    let code = unsafe {
+        libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &raw mut len)
+    };
+    (code == 0).then_some(peer)
 }

@@ -1,10 +1,10 @@
 //! What `tutti run`, torchrun, mpirun and srun tell a process through its environment.
 
-use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::UniqueId;
 use crate::config::variable;
+use crate::os::socket;
 use crate::{Error, ErrorKind, Result};
 
 /// This process's place in the job that a launcher started.
@@ -129,8 +129,5 @@ pub(crate) fn from_launcher() -> Result<(UniqueId, Launched)> {
 
 /// MPICH's mpirun puts no job id in the environment, but all its ranks have a socket to the same proxy process.
 fn hydra_proxy() -> Option<String> {
-    let descriptor = variable::<i32>("PMI_FD").ok()?.filter(|descriptor| *descriptor >= 0)?;
-    // SAFETY: the launcher left this descriptor open, and a query on a wrong one only fails.
-    let proxy = rustix::net::sockopt::socket_peercred(unsafe { BorrowedFd::borrow_raw(descriptor) });
-    Some(format!("hydra {}", proxy.ok()?.pid.as_raw_nonzero()))
+    Some(format!("hydra {}", socket::peer_of(variable("PMI_FD").ok()??)?.pid))
 }

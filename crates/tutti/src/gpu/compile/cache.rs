@@ -27,15 +27,6 @@ fn is_private(folder: &Path) -> bool {
         .is_ok_and(|info| info.uid() == rustix::process::geteuid().as_raw() && info.mode() & 0o022 == 0)
 }
 
-pub(super) fn holds_any() -> bool {
-    let files = folder().filter(|folder| is_private(folder)).and_then(|folder| fs::read_dir(folder).ok());
-    files
-        .into_iter()
-        .flatten()
-        .flatten()
-        .any(|file| file.path().extension().is_some_and(|kind| kind == "kernel"))
-}
-
 pub(super) fn get_or_make(key: &str, make: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
     match folder() {
         Some(folder) => get_or_make_in(&folder, key, make),

@@ -4,6 +4,7 @@ mod cache;
 mod nvrtc;
 
 use std::ffi::CStr;
+use std::panic::resume_unwind;
 use std::sync::Mutex;
 
 use sha2::{Digest, Sha256};
@@ -128,38 +129,36 @@ pub(super) fn load(device: &Device, kernel: Kernel, ranks: usize) -> Result<Func
     {
         return Ok(*function);
     }
-    let image = match std::env::var(format!("K_{kernel:?}")) {
-        Ok(name) => std::fs::read(format!(".carry/k/{name}.cubin")).unwrap(),
-        Err(_) if std::env::var("K_Rank").is_ok() => std::fs::read(format!(".carry/k/f{}.cubin", build.capacity)).unwrap(),
-        _ => cache::get_or_make(&build.key(), || build.compile())?,
-    };
+    let image = cache::get_or_make(&build.key(), || build.compile())?;
     let name: &CStr = match kernel {
         Kernel::Rank => c"tutti_rank",
         Kernel::Crew => c"tutti_crew",
         Kernel::Fused => c"tutti_fused",
     };
     // SAFETY: the image is NVRTC's output, and the cache has checked that it is whole.
-    let function =
-        unsafe { device.load(&image, name, THREADS, build.arch >= 90) }?;
+    let function = unsafe { device.load(&image, name, THREADS, build.arch >= 90) }?;
     loaded.push((device.ordinal, build, function));
     Ok(function)
 }
 
-/// Checks that GPU kernels can be had: that NVRTC is found, or that the cache already holds some.
+/// Checks that NVRTC, which compiles the GPU kernels, is found. Kernels that are already in the cache need none.
 pub fn check_kernels() -> Result<()> {
-    if cache::holds_any() { Ok(()) } else { nvrtc::find(newest_cuda().unwrap_or(nvrtc::NEWEST)).map(drop) }
+    nvrtc::find(newest_cuda().unwrap_or(nvrtc::NEWEST)).map(drop)
 }
 
 /// Compiles every kernel for one architecture into the cache, and returns the size of each. It needs no GPU.
-pub fn compile_all_kernels(arch: u32, portable: bool) -> Result<Vec<usize>> {
-    let builds = CAPACITIES.into_iter().flat_map(|capacity| {
-        [Kernel::Rank, Kernel::Crew, Kernel::Fused].map(|kernel| Build {
-            kernel,
-            capacity,
-            arch,
-            portable,
-            cuda: nvrtc::NEWEST,
+pub fn compile_all_kernels(arch: u32) -> Result<Vec<usize>> {
+    let family = |capacity| {
+        [Kernel::Rank, Kernel::Crew, Kernel::Fused].map(|kernel| {
+            let build = Build { kernel, capacity, arch, portable: false, cuda: nvrtc::NEWEST };
+            Ok(cache::get_or_make(&build.key(), || build.compile())?.len())
         })
-    });
-    builds.map(|build| Ok(cache::get_or_make(&build.key(), || build.compile())?.len())).collect()
+    };
+    std::thread::scope(|scope| {
+        let threads = CAPACITIES.map(|capacity| scope.spawn(move || family(capacity)));
+        threads
+            .into_iter()
+            .flat_map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)))
+            .collect()
+    })
 }

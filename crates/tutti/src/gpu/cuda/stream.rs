@@ -255,8 +255,8 @@ impl PrivateStream {
     }
 
     pub(in crate::gpu) fn finish(self, time: Duration) -> Result<()> {
-        // SAFETY: the stream is ours.
         let done = || {
+            // SAFETY: the stream is ours.
             finished(self.device, "cuStreamQuery", unsafe { (self.device.driver.cuStreamQuery)(self.handle) })
         };
         let stuck =

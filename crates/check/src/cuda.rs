@@ -1,7 +1,8 @@
-//! The few CUDA driver calls that the benchmark makes.
+//! The few CUDA driver calls that tests and benchmarks make.
 //!
 //! Only a run that `tutti::gpus` has approved gets here, so cudarc finds the driver and does not panic.
 //! Nothing is freed on drop: freeing can wait for ever on a kernel that waits for a peer.
+#![expect(missing_docs, reason = "most items only wrap the call that they are named for")]
 
 use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
@@ -27,13 +28,13 @@ const EMPTY_KERNEL: &CStr = c".version 7.0
 
 /// A GPU's primary context.
 #[derive(Clone, Copy)]
-pub(super) struct Context {
+pub struct Context {
     raw: sys::CUcontext,
     device: sys::CUdevice,
 }
 
 impl Context {
-    pub(super) fn retain(number: usize) -> Result<Self> {
+    pub fn retain(number: usize) -> Result<Self> {
         let (mut raw, mut device) = (null_mut(), 0);
         // SAFETY: both calls only write to the places given.
         unsafe {
@@ -44,7 +45,7 @@ impl Context {
     }
 
     /// Makes it the calling thread's context.
-    pub(super) fn enter(self) -> Result<()> {
+    pub fn enter(self) -> Result<()> {
         let mut current = null_mut();
         // SAFETY: the context is never released.
         unsafe {
@@ -53,15 +54,48 @@ impl Context {
         }
     }
 
-    pub(super) fn major_capability(self) -> Result<i32> {
-        let attribute = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
-        let mut major = 0;
+    fn attribute(self, attribute: sys::CUdevice_attribute) -> Result<i32> {
+        let mut value = 0;
         // SAFETY: the call only writes to the place given.
-        unsafe { driver!(cuDeviceGetAttribute(&mut major, attribute, self.device))? };
-        Ok(major)
+        unsafe { driver!(cuDeviceGetAttribute(&mut value, attribute, self.device))? };
+        Ok(value)
     }
 
-    pub(super) fn allocate(self, bytes: usize) -> Result<*mut u8> {
+    pub fn major_capability(self) -> Result<i32> {
+        self.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
+    }
+
+    pub fn is_under_mps(self) -> Result<bool> {
+        Ok(self.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MPS_ENABLED)? != 0)
+    }
+
+    /// Maps the first half of a reserved range, and returns that half's start and length.
+    pub(crate) fn allocate_fenced(self) -> Result<(*mut u8, usize)> {
+        const BYTES: usize = 2 << 20;
+        self.enter()?;
+        let (mut start, mut handle) = (0, 0);
+        // SAFETY: zeros are valid for the rest of both structs, and the range is ours alone.
+        unsafe {
+            let (mut properties, mut access): (sys::CUmemAllocationProp, sys::CUmemAccessDesc);
+            let location = sys::CUmemLocation {
+                type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE,
+                id: self.device,
+            };
+            properties = std::mem::zeroed();
+            (properties.type_, properties.location) =
+                (sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED, location);
+            access = std::mem::zeroed();
+            (access.location, access.flags) =
+                (location, sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
+            driver!(cuMemAddressReserve(&mut start, 2 * BYTES, 0, 0, 0))?;
+            driver!(cuMemCreate(&mut handle, BYTES, &properties, 0))?;
+            driver!(cuMemMap(start, BYTES, 0, handle, 0))?;
+            driver!(cuMemSetAccess(start, BYTES, &access, 1))?;
+        }
+        Ok((start as *mut u8, BYTES))
+    }
+
+    pub fn allocate(self, bytes: usize) -> Result<*mut u8> {
         self.enter()?;
         let mut address = 0;
         // SAFETY: the call only writes to the place given.
@@ -69,7 +103,7 @@ impl Context {
         Ok(address as *mut u8)
     }
 
-    pub(super) fn allocate_pinned(self, bytes: usize) -> Result<&'static mut [u8]> {
+    pub fn allocate_pinned(self, bytes: usize) -> Result<&'static mut [u8]> {
         self.enter()?;
         let mut address = null_mut();
         // SAFETY: the memory is ours alone, is never freed, and is initialised before it becomes a slice.
@@ -82,20 +116,20 @@ impl Context {
 }
 
 /// A rank's stream. It does not synchronise with the default stream.
-pub(super) struct Stream {
-    pub(super) context: Context,
+pub struct Stream {
+    pub context: Context,
     raw: sys::CUstream,
     empty_kernel: sys::CUfunction,
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Event(sys::CUevent);
+pub struct Event(sys::CUevent);
 
-pub(super) struct Graph(sys::CUgraphExec);
+pub struct Graph(sys::CUgraphExec);
 
 impl Stream {
     /// This loads a module, so no collective may be in flight.
-    pub(super) fn new(context: Context) -> Result<Self> {
+    pub fn new(context: Context) -> Result<Self> {
         context.enter()?;
         let (mut raw, mut module, mut empty_kernel) = (null_mut(), null_mut(), null_mut());
         // SAFETY: the calls read C strings and write to the places given.
@@ -111,7 +145,7 @@ impl Stream {
         Ok(stream)
     }
 
-    pub(super) fn handle(&self) -> *mut c_void {
+    pub fn handle(&self) -> *mut c_void {
         self.raw.cast()
     }
 
@@ -120,12 +154,12 @@ impl Stream {
         self.context.enter().map(|()| self.raw)
     }
 
-    pub(super) fn wait(&self) -> Result<()> {
+    pub fn wait(&self) -> Result<()> {
         // SAFETY: the stream is never destroyed.
         unsafe { driver!(cuStreamSynchronize(self.entered()?)) }
     }
 
-    pub(super) fn launch_empty_kernel(&self) -> Result<()> {
+    pub fn launch_empty_kernel(&self) -> Result<()> {
         let (kernel, stream) = (self.empty_kernel, self.entered()?);
         // SAFETY: the kernel takes no arguments and touches nothing.
         unsafe { driver!(cuLaunchKernel(kernel, 1, 1, 1, 32, 1, 1, 0, stream, null_mut(), null_mut())) }
@@ -133,14 +167,14 @@ impl Stream {
 
     /// # Safety
     /// Both ranges must be GPU memory, and must not overlap.
-    pub(super) unsafe fn copy(&self, from: *mut u8, to: *mut u8, bytes: usize) -> Result<()> {
+    pub unsafe fn copy(&self, from: *mut u8, to: *mut u8, bytes: usize) -> Result<()> {
         // SAFETY: the caller vouches for the ranges.
         unsafe { driver!(cuMemcpyDtoDAsync_v2(to as u64, from as u64, bytes, self.entered()?)) }
     }
 
     /// # Safety
     /// `to` must be GPU memory with room for `from`.
-    pub(super) unsafe fn upload(&self, from: &[u8], to: *mut u8) -> Result<()> {
+    pub unsafe fn upload(&self, from: &[u8], to: *mut u8) -> Result<()> {
         let stream = self.entered()?;
         // SAFETY: the caller vouches for `to`, and `from` is borrowed until the copy is done.
         unsafe { driver!(cuMemcpyHtoDAsync_v2(to as u64, from.as_ptr().cast(), from.len(), stream))? };
@@ -149,14 +183,14 @@ impl Stream {
 
     /// # Safety
     /// `from` must be GPU memory that can fill `to`.
-    pub(super) unsafe fn download(&self, from: *mut u8, to: &mut [u8]) -> Result<()> {
+    pub unsafe fn download(&self, from: *mut u8, to: &mut [u8]) -> Result<()> {
         let stream = self.entered()?;
         // SAFETY: the caller vouches for `from`, and `to` is borrowed until the copy is done.
         unsafe { driver!(cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from as u64, to.len(), stream))? };
         self.wait()
     }
 
-    pub(super) fn new_event(&self) -> Result<Event> {
+    pub fn new_event(&self) -> Result<Event> {
         self.context.enter()?;
         let mut event = null_mut();
         // SAFETY: the call only writes to the place given.
@@ -164,12 +198,12 @@ impl Stream {
         Ok(Event(event))
     }
 
-    pub(super) fn record(&self, event: Event) -> Result<()> {
+    pub fn record(&self, event: Event) -> Result<()> {
         // SAFETY: neither events nor streams are ever destroyed.
         unsafe { driver!(cuEventRecord(event.0, self.entered()?)) }
     }
 
-    pub(super) fn seconds_between(&self, start: Event, end: Event) -> Result<f64> {
+    pub fn seconds_between(&self, start: Event, end: Event) -> Result<f64> {
         self.context.enter()?;
         let mut milliseconds = 0.0;
         // SAFETY: events are never destroyed.
@@ -178,14 +212,14 @@ impl Stream {
     }
 
     /// The capture is relaxed, as other threads use the driver meanwhile.
-    pub(super) fn begin_capture(&self) -> Result<()> {
+    pub fn begin_capture(&self) -> Result<()> {
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the stream is never destroyed.
         unsafe { driver!(cuStreamBeginCapture_v2(self.entered()?, mode)) }
     }
 
     /// This allocates and uploads, so no collective may be in flight.
-    pub(super) fn end_capture(&self) -> Result<Graph> {
+    pub fn end_capture(&self) -> Result<Graph> {
         let (stream, mut captured, mut graph) = (self.entered()?, null_mut(), null_mut());
         // SAFETY: each call gets the handle that the one before made; an instance outlives its template.
         unsafe {
@@ -197,13 +231,13 @@ impl Stream {
         Ok(Graph(graph))
     }
 
-    pub(super) fn replay(&self, graph: &Graph) -> Result<()> {
+    pub fn replay(&self, graph: &Graph) -> Result<()> {
         // SAFETY: the graph lives until `destroy` takes it, and the buffers that it names outlive all calls.
         unsafe { driver!(cuGraphLaunch(graph.0, self.entered()?)) }
     }
 
     /// This frees memory, so no collective may be in flight.
-    pub(super) fn destroy(&self, graph: Graph) -> Result<()> {
+    pub fn destroy(&self, graph: Graph) -> Result<()> {
         self.context.enter()?;
         // SAFETY: the only handle to the graph is given up.
         unsafe { driver!(cuGraphExecDestroy(graph.0)) }

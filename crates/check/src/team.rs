@@ -6,17 +6,18 @@ use anyhow::Result;
 use rustix::time::{ClockId, clock_gettime};
 use tutti::{Communicator, Op};
 
-/// Its communicator is not the one being measured. A thread that calls for every rank needs none.
+/// Its communicator is not the one under test. A thread that calls for every rank needs none.
 #[derive(Clone, Copy)]
-pub(super) struct Team<'a>(pub(super) Option<&'a Communicator>);
+pub struct Team<'a>(pub Option<&'a Communicator>);
 
 impl Team<'_> {
-    pub(super) fn barrier(self) -> Result<()> {
+    /// Waits for everybody.
+    pub fn barrier(self) -> Result<()> {
         Ok(self.0.map_or(Ok(()), Communicator::barrier)?)
     }
 
     /// A barrier that everybody leaves at the same instant, even those who slept in it. It burns a core.
-    pub(super) fn sharp_barrier(self) -> Result<()> {
+    pub fn sharp_barrier(self) -> Result<()> {
         const TIME_TO_WAKE: Duration = Duration::from_micros(200);
         let host_seconds = || {
             let time = clock_gettime(ClockId::Monotonic);
@@ -32,27 +33,30 @@ impl Team<'_> {
     }
 
     /// Replaces each value by the greatest that anybody has in its place.
-    pub(super) fn max_each(self, values: &mut [f64]) -> Result<()> {
+    pub fn max_each(self, values: &mut [f64]) -> Result<()> {
         Ok(self.0.map_or(Ok(()), |comm| comm.all_reduce_in_place(values, Op::Max))?)
     }
 
-    pub(super) fn max(self, value: f64) -> Result<f64> {
+    /// The greatest of everybody's values.
+    pub fn max(self, value: f64) -> Result<f64> {
         let mut values = [value];
         self.max_each(&mut values).map(|()| values[0])
     }
 
-    pub(super) fn any(self, mine: bool) -> Result<bool> {
+    /// Whether anybody says yes.
+    pub fn any(self, mine: bool) -> Result<bool> {
         Ok(self.sum(mine.into())? > 0)
     }
 
-    pub(super) fn sum(self, value: u64) -> Result<u64> {
+    /// The sum of everybody's values.
+    pub fn sum(self, value: u64) -> Result<u64> {
         let mut values = [value];
         self.0.map_or(Ok(()), |comm| comm.all_reduce_in_place(&mut values, Op::Sum))?;
         Ok(values[0])
     }
 
     /// Gives everybody the bytes that one has. The others pass zeros.
-    pub(super) fn share(self, bytes: &mut [u8]) -> Result<()> {
+    pub fn share(self, bytes: &mut [u8]) -> Result<()> {
         Ok(self.0.map_or(Ok(()), |comm| comm.all_reduce_in_place(bytes, Op::Sum))?)
     }
 }

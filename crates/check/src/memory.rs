@@ -1,21 +1,26 @@
 //! Reading and writing a rank's buffers, in host or GPU memory alike.
+#![expect(missing_docs, reason = "most items only wrap the call that they are named for")]
 
 use std::alloc::{Layout, alloc_zeroed};
 use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::thread;
 
 use anyhow::{Context as _, Result, ensure};
-use tutti::raw::Queue;
+use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
+use tutti::Communicator;
+use tutti::raw::{Allocation, Memory, Queue};
 
-use super::cuda::{Context, Stream};
+use crate::cuda::{Context, Stream};
 
-pub(super) const PAGE: usize = 4096;
+pub const PAGE: usize = 4096;
 const CACHE_LINE: usize = 64;
 /// The most that one [`Place::read`] returns.
-pub(super) const READ_LIMIT: usize = 4 << 20;
+pub const READ_LIMIT: usize = 4 << 20;
 
 /// A range of memory that outlives every call.
 #[derive(Clone, Copy)]
-pub(super) struct Span {
+pub struct Span {
     start: *mut u8,
     len: usize,
 }
@@ -24,74 +29,75 @@ impl Span {
     /// # Safety
     /// The memory must stay allocated while the span is in use, and be used only through a [`Place`] of its
     /// kind, while no call is in flight on it.
-    pub(super) unsafe fn new(start: *mut c_void, len: usize) -> Self {
+    pub unsafe fn new(start: *mut c_void, len: usize) -> Self {
         Self { start: start.cast(), len }
     }
 
-    pub(super) fn address(self) -> *mut c_void {
+    pub fn address(self) -> *mut c_void {
         self.start.cast()
     }
 
-    pub(super) fn len(self) -> usize {
+    pub fn len(self) -> usize {
         self.len
     }
 
-    pub(super) fn part(self, offset: usize, len: usize) -> Self {
+    pub fn is_empty(self) -> bool {
+        self.len == 0
+    }
+
+    pub fn part(self, offset: usize, len: usize) -> Self {
         assert!(offset + len <= self.len, "buffers are allocated for the largest case");
         Self { start: self.start.wrapping_add(offset), len }
     }
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Buffers {
-    pub(super) input: Span,
-    pub(super) output: Span,
+pub struct Buffers {
+    pub input: Span,
+    pub output: Span,
 }
 
 impl Buffers {
     /// Allocates a pair for each of several ranks; `allocate` makes one buffer for each.
-    pub(super) fn pairs(
-        in_place: bool,
-        mut allocate: impl FnMut() -> Result<Vec<Span>>,
-    ) -> Result<Vec<Self>> {
+    pub fn pairs(in_place: bool, mut allocate: impl FnMut() -> Result<Vec<Span>>) -> Result<Vec<Self>> {
         let inputs = allocate()?;
         let outputs = if in_place { inputs.clone() } else { allocate()? };
         Ok(inputs.into_iter().zip(outputs).map(|(input, output)| Self { input, output }).collect())
     }
 
-    pub(super) fn in_place(self) -> bool {
+    pub fn in_place(self) -> bool {
         self.input.start == self.output.start
     }
 }
 
 /// Where a rank's buffers are and its work is done.
-pub(super) enum Place {
+pub enum Place {
     Host,
     Gpu { stream: Stream, staging: &'static mut [u8] },
 }
 
 impl Place {
-    pub(super) fn new(device: Option<usize>) -> Result<Self> {
+    pub fn new(device: Option<usize>) -> Result<Self> {
         let Some(device) = device else { return Ok(Self::Host) };
         let context = Context::retain(device)?;
         Ok(Self::Gpu { stream: Stream::new(context)?, staging: context.allocate_pinned(READ_LIMIT)? })
     }
 
-    pub(super) fn stream(&self) -> Result<&Stream> {
+    pub fn stream(&self) -> Result<&Stream> {
         match self {
             Self::Host => anyhow::bail!("this needs a GPU"),
             Self::Gpu { stream, .. } => Ok(stream),
         }
     }
 
-    pub(super) fn queue(&self) -> Queue {
+    pub fn queue(&self) -> Queue {
         match self {
             Self::Host => Queue::Host,
             Self::Gpu { stream, .. } => Queue::Stream(stream.handle()),
         }
     }
 
-    pub(super) fn wait(&self) -> Result<()> {
+    pub fn wait(&self) -> Result<()> {
         match self {
             Self::Host => Ok(()),
             Self::Gpu { stream, .. } => stream.wait(),
@@ -99,7 +105,7 @@ impl Place {
     }
 
     /// Page-aligned memory that lasts as long as the process.
-    pub(super) fn allocate(&self, len: usize) -> Result<Span> {
+    pub fn allocate(&self, len: usize) -> Result<Span> {
         let room = len + PAGE;
         let start = match self {
             // SAFETY: the size is not zero.
@@ -112,7 +118,21 @@ impl Place {
         Ok(Span { start, len: room }.part(start.addr().wrapping_neg() % PAGE, len))
     }
 
-    pub(super) fn write(&self, from: &[u8], to: Span) -> Result<()> {
+    /// Memory that ends where nothing is mapped, so that one byte too far faults. It is at most 1 MiB.
+    pub fn allocate_fenced(&self, len: usize) -> Result<Span> {
+        let (start, room) = match self {
+            Self::Gpu { stream, .. } => stream.context.allocate_fenced()?,
+            // SAFETY: the mapping is new, and the part that is opened lies within it.
+            Self::Host => unsafe {
+                let start = mm::mmap_anonymous(null_mut(), 2 << 20, ProtFlags::empty(), MapFlags::PRIVATE)?;
+                mm::mprotect(start, 1 << 20, MprotectFlags::READ | MprotectFlags::WRITE)?;
+                (start.cast(), 1 << 20)
+            },
+        };
+        Ok(Span { start, len: room }.part(room - len, len))
+    }
+
+    pub fn write(&self, from: &[u8], to: Span) -> Result<()> {
         let to = to.part(0, from.len()).start;
         match self {
             _ if from.is_empty() => {}
@@ -125,7 +145,7 @@ impl Place {
     }
 
     /// On a GPU this only enqueues the copy.
-    pub(super) fn copy(&self, from: Span, to: Span) -> Result<()> {
+    pub fn copy(&self, from: Span, to: Span) -> Result<()> {
         let to = to.part(0, from.len).start;
         assert!(from.start.addr().abs_diff(to.addr()) >= from.len, "a copy's ranges must not overlap");
         match self {
@@ -139,7 +159,7 @@ impl Place {
     }
 
     /// Reads from 1 to [`READ_LIMIT`] bytes.
-    pub(super) fn read(&mut self, from: Span) -> Result<&[u8]> {
+    pub fn read(&mut self, from: Span) -> Result<&[u8]> {
         match self {
             // SAFETY: the span is allocated, and nothing writes to it while `self` is borrowed.
             Self::Host => Ok(unsafe { std::slice::from_raw_parts(from.start, from.len) }),
@@ -153,7 +173,7 @@ impl Place {
     }
 
     /// Stands for a program's work between calls. On the host it takes `input` out of the peers' caches.
-    pub(super) fn own_work(&self, input: Span) -> Result<()> {
+    pub fn own_work(&self, input: Span) -> Result<()> {
         if let Self::Gpu { stream, .. } = self {
             return stream.launch_empty_kernel();
         }
@@ -164,4 +184,17 @@ impl Place {
         }
         Ok(())
     }
+}
+
+/// Allocation is collective and blocks, so each rank gets a thread for it.
+pub fn allocate_symmetric(comms: &[Communicator], len: usize, on_gpu: bool) -> Result<Vec<Allocation>> {
+    let abort = || comms.iter().for_each(Communicator::abort);
+    let allocate = |comm: &Communicator| comm.allocate(len, if on_gpu { Memory::Gpu } else { Memory::Host });
+    thread::scope(|scope| {
+        let threads =
+            comms.iter().map(|comm| thread::Builder::new().spawn_scoped(scope, move || allocate(comm)));
+        let threads = threads.collect::<Result<Vec<_>, _>>().inspect_err(|_| abort());
+        let results = threads.context("cannot start a thread")?.into_iter().map(|thread| thread.join());
+        results.map(|result| Ok(result.ok().context("an allocation panicked")??)).collect()
+    })
 }

@@ -1,0 +1,84 @@
+//! What callers pass: bad buffers, and cudarc's types.
+
+use std::ffi::c_void;
+
+use anyhow::{Context as _, Result, ensure};
+use cudarc::driver::CudaContext;
+use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
+use tutti::raw::Call;
+use tutti::{DType, ErrorKind, GpuSymmetric, Op, Protocol};
+use tutti_check::{Case, Rig};
+
+use crate::setups::Setup;
+
+pub(crate) fn bad_buffers_are_refused(rig: &mut Rig, _: &Setup) -> Result<()> {
+    let trial = rig.load(Case::sum(DType::F32, 1000))?;
+    let mut on_host = [0f32; 1000];
+    let on_host: *mut c_void = on_host.as_mut_ptr().cast();
+    let (input, output) = (trial.buffers(0).input.address(), trial.buffers(0).output.address());
+    let mut bad = vec![
+        (input, input.wrapping_byte_add(4), 999, "partly overlap"),
+        (output.wrapping_byte_add(4), output, 999, "partly overlap"),
+        (input, output, usize::MAX / 2, "overflows"),
+        (input, output.wrapping_byte_add(1), 10, "not aligned"),
+        (std::ptr::null_mut(), output, 10, "input is a null pointer"),
+    ];
+    if rig.on_gpu() {
+        bad.extend([
+            (on_host, output, 1000, "is not GPU memory"),
+            (input, on_host, 1000, "is not GPU memory"),
+        ]);
+        bad.push((output, output, 1 << 40, "past the end of its allocation"));
+    }
+    for (input, output, count, words) in bad {
+        // SAFETY: the call is refused.
+        let refused = unsafe { rig.submit(|_| Call::all_reduce(input, output, count, DType::F32, Op::Sum)) };
+        let error = refused.err().with_context(|| format!("nothing said `{words}`"))?;
+        ensure!(error.kind() == ErrorKind::InvalidArgument && error.to_string().contains(words), "{error}");
+    }
+    rig.meet()?;
+    rig.verify_untouched(&trial)?;
+    rig.meet()?;
+    rig.run(&trial).map(drop)
+}
+
+pub(crate) fn cudarc_slices(rig: &mut Rig, _: &Setup) -> Result<()> {
+    const LEN: usize = 1 << 20;
+    let (comm, stream) = (&rig.comms[0], CudaContext::new(0)?.new_stream()?);
+    let values = |factor: usize| (0..LEN).map(|at| (at * factor) as u32).collect::<Vec<_>>();
+    let (input, mut output) = (stream.clone_htod(&values(comm.rank() + 1))?, stream.alloc_zeros::<u32>(LEN)?);
+    let mut symmetric = GpuSymmetric::<u32>::new(comm, &stream, LEN)?;
+    stream.memcpy_dtod(&input, &mut symmetric.view_mut())?;
+    stream.synchronize()?;
+    rig.meet()?;
+
+    let error = comm.on(&stream).all_reduce(&input, &mut output.slice_mut(1..), Op::Sum).unwrap_err();
+    ensure!(error.to_string().contains("make them equal"), "{error}");
+    comm.on(&stream).all_reduce(&input, &mut output, Op::Sum)?;
+    comm.on(&stream).all_reduce_in_place(&mut symmetric.view_mut(), Op::Max)?;
+    comm.synchronize()?;
+    assert_eq!(comm.last_route().map(|route| route.protocol), Some(Protocol::Direct));
+    assert!(stream.clone_dtoh(&output)? == values(3) && stream.clone_dtoh(&symmetric.view())? == values(2));
+    rig.meet()?;
+
+    // cudarc's events do not go with a capture, so these buffers have none.
+    // SAFETY: only this stream uses the buffer that is made without them.
+    unsafe { stream.context().disable_event_tracking() };
+    let mut data = stream.clone_htod(&values(comm.rank() + 1))?;
+    stream.synchronize()?;
+    rig.meet()?;
+    stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
+    let error = comm.on(&stream).all_reduce_in_place(&mut data, Op::Sum).unwrap_err();
+    ensure!(error.to_string().contains("capturable"), "{error}");
+    // SAFETY: the buffer outlives the one replay.
+    unsafe { comm.on(&stream).capturable() }.all_reduce_in_place(&mut data, Op::Sum)?;
+    let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+    let graph = stream.end_capture(flags)?.context("nothing was captured")?;
+    graph.upload()?;
+    rig.meet()?;
+    graph.launch()?;
+    stream.synchronize()?;
+    comm.check()?;
+    assert!(stream.clone_dtoh(&data)? == values(3));
+    rig.meet()
+}

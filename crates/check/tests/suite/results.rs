@@ -1,0 +1,176 @@
+//! Single calls give the reference's bits.
+
+use anyhow::{Result, ensure};
+use tutti::{Config, DType, Op, Placement, Protocol};
+use tutti_check::memory::Buffers;
+use tutti_check::tile::PERIOD;
+use tutti_check::{Case, Kind, Rig};
+use tutti_reference::{awkward, decode, encode, random};
+
+use crate::sequences::dawdle;
+use crate::setups::{Layout, Setup};
+
+/// Runs `body` once for each protocol, or just once where calls are fused and have none.
+pub(crate) fn in_each_protocol(
+    rig: &mut Rig,
+    setup: &Setup,
+    body: impl Fn(&mut Rig, Protocol) -> Result<()>,
+) -> Result<()> {
+    let protocols =
+        if setup.placement(rig)? == Placement::Fused { &[Protocol::Direct] } else { Protocol::ALL };
+    protocols.iter().try_for_each(|&protocol| {
+        rig.connect(&Config::new().protocol(protocol))?;
+        body(rig, protocol)
+    })
+}
+
+/// A sum on buffers that can go direct.
+fn reachable(dtype: DType, count: usize) -> Case {
+    Case { kind: Kind::Symmetric, ..Case::sum(dtype, count) }
+}
+
+pub(crate) fn every_type_and_operator(rig: &mut Rig, setup: &Setup) -> Result<()> {
+    in_each_protocol(rig, setup, |rig, protocol| {
+        for (&dtype, &op) in DType::ALL.iter().flat_map(|dtype| Op::ALL.iter().map(move |op| (dtype, op))) {
+            let (case, seed) = (Case { op, ..reachable(dtype, PERIOD) }, rig.next_seed());
+            let half = PERIOD / 2;
+            let tile = |rank| {
+                [random(dtype, op, seed, rank, half), awkward(dtype, seed, rank, PERIOD - half)].concat()
+            };
+            let trial = rig.load_with(case, tile)?;
+            assert_eq!(rig.run(&trial)?.protocol, protocol, "{case:?}");
+        }
+        Ok(())
+    })
+}
+
+/// Sizes on both sides of the table's limits, with each kind of buffer, in place or not, in a graph or not.
+pub(crate) fn every_route(rig: &mut Rig, setup: &Setup) -> Result<()> {
+    let placement = setup.placement(rig)?;
+    let sweep = |rig: &mut Rig, forced: Option<Protocol>| {
+        let counts = [0, 1, 9, 257, 1025, 8191, 40_000, 262_144, 700_001, 2_400_011];
+        let kinds = [Kind::Plain, Kind::Symmetric, Kind::Mixed];
+        for (turn, (count, kind)) in
+            counts.into_iter().flat_map(|count| kinds.map(|kind| (count, kind))).enumerate()
+        {
+            let graph =
+                rig.on_gpu() && turn % 4 < 2 && (setup.layout != Layout::Threads || setup.has_queues());
+            let case = Case { kind, graph, in_place: turn % 2 == 1, ..Case::sum(DType::F32, count) };
+            let route = rig.check(case)?;
+            ensure!(graph || route.placement == placement, "{route:?} for {case:?}");
+            let can_go_direct = setup.has_peer_access()
+                && (setup.layout != Layout::Processes || kind == Kind::Symmetric || rig.size == 1);
+            let expected = match forced {
+                _ if route.placement == Placement::Fused => Protocol::Direct,
+                Some(Protocol::Inline) if case.bytes() <= 160_000 => Protocol::Inline,
+                Some(Protocol::Direct) if count > 0 && can_go_direct => Protocol::Direct,
+                Some(Protocol::Direct | Protocol::Staged) if count > 0 => Protocol::Staged,
+                _ => continue,
+            };
+            ensure!(route.protocol == expected, "{route:?} for {case:?}");
+        }
+        Ok(())
+    };
+    sweep(rig, None)?;
+    let limit = if placement == Placement::Turns { 128 << 20 } else { 32 << 20 };
+    ensure!(rig.comms[0].scratch_bytes() <= limit, "{} bytes of scratch", rig.comms[0].scratch_bytes());
+    in_each_protocol(rig, setup, |rig, protocol| sweep(rig, Some(protocol)))
+}
+
+pub(crate) fn many_ranks(rig: &mut Rig, _: &Setup) -> Result<()> {
+    for (count, kind) in
+        [(3, Kind::Plain), (1000, Kind::Plain), (100_003, Kind::Plain), (100_003, Kind::Symmetric)]
+    {
+        rig.check(Case { kind, ..Case::sum(DType::F32, count) })?;
+        rig.check(Case { kind, op: Op::Average, in_place: true, ..Case::sum(DType::BF16, count) })?;
+    }
+    Ok(())
+}
+
+pub(crate) fn any_alignment(rig: &mut Rig, setup: &Setup) -> Result<()> {
+    const COUNTS: [usize; 3] = [1, 7, 4097];
+    let fenced =
+        rig.places.iter().map(|place| Ok([place.allocate_fenced(1 << 14)?, place.allocate_fenced(1 << 14)?]));
+    let fenced = fenced.collect::<Result<Vec<_>>>()?;
+    in_each_protocol(rig, setup, |rig, protocol| {
+        for count in COUNTS {
+            for skew in 0..8 {
+                let dtype = if skew < 6 { DType::BF16 } else { [DType::U8, DType::F64][skew % 2] };
+                let case = Case { skew: Some(skew), in_place: skew == 3, ..reachable(dtype, count) };
+                assert_eq!(rig.check(case)?.protocol, protocol, "{case:?}");
+            }
+            let (case, seed) = (Case::sum(DType::BF16, count), rig.next_seed());
+            let at_the_fence = fenced.iter().map(|spans| {
+                let [input, output] = spans.map(|span| span.part(span.len() - case.bytes(), case.bytes()));
+                (Buffers { input, output }, Vec::new())
+            });
+            let tile = |rank| random(case.dtype, case.op, seed, rank, count);
+            let trial = rig.load_into(case, tile, at_the_fence.collect())?;
+            rig.run(&trial)?;
+        }
+        rig.check(Case { skew: Some(1), ..reachable(DType::BF16, 1_000_001) }).map(drop)
+    })
+}
+
+/// Runs a call in which element `i` of rank `r` is `columns[i][r]`, and returns the values that it gave.
+fn reduce_columns(rig: &mut Rig, dtype: DType, op: Op, columns: &[Vec<f64>]) -> Result<Vec<f64>> {
+    let tile = |rank: usize| columns.iter().flat_map(|column| encode(dtype, column[rank])).collect();
+    let trial = rig.load_with(Case { op, ..reachable(dtype, columns.len()) }, tile)?;
+    rig.run(&trial)?;
+    Ok(trial.expected.chunks(dtype.size()).map(|element| decode(dtype, element)).collect())
+}
+
+fn orders(values: &[f64]) -> Vec<Vec<f64>> {
+    let starting_with = |first: usize| {
+        let rest = [&values[..first], &values[first + 1..]].concat();
+        orders(&rest).into_iter().map(move |order| [&[values[first]], &order[..]].concat())
+    };
+    if values.is_empty() { vec![Vec::new()] } else { (0..values.len()).flat_map(starting_with).collect() }
+}
+
+pub(crate) fn nan_wins_and_zeros_are_ordered(rig: &mut Rig, setup: &Setup) -> Result<()> {
+    in_each_protocol(rig, setup, |rig, _| {
+        for dtype in [DType::F16, DType::BF16, DType::F32, DType::F64] {
+            for (op, zero) in [(Op::Min, -0f64), (Op::Max, 0.0)] {
+                let with_nan = reduce_columns(rig, dtype, op, &orders(&[1.0, f64::NAN, 3.0, 4.0]))?;
+                assert_eq!(with_nan.iter().filter(|value| value.is_nan()).count(), 24);
+                let zeros = reduce_columns(rig, dtype, op, &orders(&[zero, -zero, -zero, -zero]))?;
+                assert!(zeros.iter().all(|value| value.to_bits() == zero.to_bits()));
+            }
+        }
+        Ok(())
+    })
+}
+
+pub(crate) fn narrow_floats_round_once(rig: &mut Rig, setup: &Setup) -> Result<()> {
+    let column = |holder| (0..8).map(|rank| if rank == holder { 256.0 } else { 1.0 }).collect();
+    let columns: Vec<_> = (0..8).map(column).collect();
+    in_each_protocol(rig, setup, |rig, _| {
+        assert_eq!(reduce_columns(rig, DType::BF16, Op::Sum, &columns)?, [264.0; 8]);
+        Ok(())
+    })
+}
+
+/// Every row of every call holds the same inputs, in every set-up, and must give the same reference's bits.
+pub(crate) fn a_row_has_the_same_bits_anywhere(rig: &mut Rig, _: &Setup) -> Result<()> {
+    const WIDTH: usize = 5120;
+    for run in 0..100 {
+        let rows = if run % 25 == 0 { [1664, 2048][run % 2] } else { [1, 7][run % 2] };
+        let kind = if run < 50 { Kind::Plain } else { Kind::Symmetric };
+        let case = Case { kind, ..Case::sum(DType::BF16, rows * WIDTH) };
+        let trial = rig.load_with(case, |rank| random(DType::BF16, Op::Sum, 12, rank, WIDTH))?;
+        dawdle(rig, run);
+        rig.run(&trial)?;
+    }
+    Ok(())
+}
+
+pub(crate) fn counts_have_64_bits(rig: &mut Rig, setup: &Setup) -> Result<()> {
+    let case = Case { in_place: true, ..Case::sum(DType::U8, (1 << 32) + 100_003) };
+    rig.check(case)?;
+    if setup.layout == Layout::Threads {
+        rig.connect(&Config::new().protocol(Protocol::Staged))?;
+        rig.check(case)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,159 @@
+//! Many calls in flight, with no wait between them. Each works on its own piece of one trial.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use tutti::{Config, DType, ErrorKind};
+use tutti_check::memory::Place;
+use tutti_check::{Case, Kind, Rig};
+
+use crate::setups::Setup;
+
+/// A number below `sides` that all ranks get alike.
+fn roll(seed: impl Hash, sides: usize) -> usize {
+    let mut hasher = DefaultHasher::new();
+    seed.hash(&mut hasher);
+    hasher.finish() as usize % sides
+}
+
+/// Now and then, delays one rank.
+pub(crate) fn dawdle(rig: &Rig, turn: usize) {
+    if rig.ranks.start == roll((turn, "who"), 4 * rig.size) {
+        std::thread::sleep(Duration::from_micros(roll((turn, "how long"), 300) as u64));
+    }
+}
+
+/// Makes a call of each count, and lets `before` act before each.
+fn calls_in_a_row(rig: &mut Rig, case: Case, counts: &[usize], before: impl Fn(&Rig, usize)) -> Result<()> {
+    let (trial, mut start) = (rig.load(Case { count: counts.iter().sum(), ..case })?, 0);
+    for (turn, count) in counts.iter().enumerate() {
+        before(rig, turn);
+        rig.call(&trial, start..start + count)?;
+        start += count;
+    }
+    rig.verify(&trial)
+}
+
+pub(crate) fn many_small_calls(rig: &mut Rig, _: &Setup) -> Result<()> {
+    calls_in_a_row(rig, Case::sum(DType::BF16, 0), &[512; 1000], |_, _| {})
+}
+
+/// Protocols and numbers of lanes change from call to call, while some rank lags.
+pub(crate) fn mixed_calls_in_flight(rig: &mut Rig, _: &Setup) -> Result<()> {
+    for kind in [Kind::Plain, Kind::Symmetric, Kind::Mixed] {
+        let count = |turn: usize| {
+            if turn % 100 == 50 { 2_200_000 } else { 4 * roll((turn, "count"), 1 << roll(turn, 16)) }
+        };
+        let case = Case { kind, in_place: true, ..Case::sum(DType::F32, 0) };
+        calls_in_a_row(rig, case, &(0..200).map(count).collect::<Vec<_>>(), dawdle)?;
+    }
+    Ok(())
+}
+
+pub(crate) fn counters_wrap(rig: &mut Rig, _: &Setup) -> Result<()> {
+    for wrap in [1 << 31, 1 << 32] {
+        let (config, case) = (Config::new().first_epoch(wrap - 100), Case::sum(DType::F32, 0));
+        rig.connect(&config)?;
+        let counts: Vec<_> = (0..1000).map(|turn| 1 + roll((turn, "count"), 1 << roll(turn, 16))).collect();
+        calls_in_a_row(rig, case, &counts, dawdle)?;
+
+        // The hundredth call has the flag 0, and polls packets that no call has written yet.
+        rig.connect(&config)?;
+        let late = |rig: &Rig, turn| {
+            if turn == 99 && rig.ranks.start == 1 {
+                std::thread::sleep(Duration::from_millis(20));
+            }
+        };
+        calls_in_a_row(rig, case, &[&[1; 99][..], &[160; 3]].concat(), late)?;
+    }
+    Ok(())
+}
+
+const ROW: usize = 8192;
+
+fn second_stream(rig: &Rig) -> Result<Place> {
+    let place = Place::new(Some(0))?;
+    rig.meet().map(|()| place)
+}
+
+pub(crate) fn two_streams(rig: &mut Rig, setup: &Setup) -> Result<()> {
+    let other = second_stream(rig)?;
+    for _ in 0..setup.calls(rig, 20_000)? / 1000 {
+        let trial = rig.load(Case::sum(DType::BF16, 1000 * ROW))?;
+        for turn in 0..1000 {
+            let place = [&rig.places[0], &other][turn % 2];
+            // SAFETY: both streams are waited for before the trial is read.
+            unsafe { rig.comms[0].submit(&trial.call(0, turn * ROW..(turn + 1) * ROW), place.queue()) }?;
+        }
+        other.wait()?;
+        rig.verify(&trial)?;
+    }
+    Ok(())
+}
+
+/// Nothing orders replays on two streams. They may happen to agree, and otherwise must be refused.
+pub(crate) fn two_graphs_at_once(rig: &mut Rig, _: &Setup) -> Result<()> {
+    let other = second_stream(rig)?;
+    let trial = rig.load(Case::sum(DType::BF16, 2 * ROW))?;
+    let first = rig.capture(|| Ok(rig.call(&trial, 0..ROW)?))?;
+    let second = rig.capture(|| Ok(rig.call(&trial, ROW..2 * ROW)?))?;
+    for _ in 0..10_000 {
+        rig.replay(&first)?;
+        other.stream()?.replay(&second[0])?;
+    }
+    other.wait()?;
+    rig.meet()?;
+    let Err(error) = rig.comms[0].check() else { return rig.verify(&trial) };
+    let is_clear = matches!(error.kind(), ErrorKind::InvalidUsage | ErrorKind::Mismatch)
+        && error.to_string().contains("replay");
+    ensure!(is_clear, "{error}");
+    Ok(())
+}
+
+/// Each replay's input is copied in from a new piece of a trial, and its output is copied back.
+pub(crate) fn graphs_replay_among_eager_calls(rig: &mut Rig, setup: &Setup) -> Result<()> {
+    const COUNTS: [usize; 3] = [4096, 8 * 4096, 64 * 4096];
+    let fixed = |place: &Place| Ok([place.allocate(2 * COUNTS[2])?, place.allocate(2 * COUNTS[2])?]);
+    let fixed = rig.places.iter().map(fixed).collect::<Result<Vec<_>>>()?;
+    let capture = |count| {
+        let call = |at: usize| {
+            tutti::raw::Call::all_reduce(
+                fixed[at][0].address(),
+                fixed[at][1].address(),
+                count,
+                DType::BF16,
+                tutti::Op::Sum,
+            )
+        };
+        // SAFETY: the buffers are never freed, and only their stream uses them.
+        rig.capture(|| Ok(unsafe { rig.submit(call) }?))
+    };
+    let graphs = COUNTS.into_iter().map(capture).collect::<Result<Vec<_>>>()?;
+
+    for batch in 0..setup.calls(rig, 10_000)? / 100 {
+        let turns: Vec<_> =
+            (0..110).map(|turn| roll((batch, turn), 8)).map(|side| [0, 0, 0, 0, 1, 1, 1, 2][side]).collect();
+        let trial = rig.load(Case::sum(DType::BF16, turns.iter().map(|which| COUNTS[*which]).sum()))?;
+        let mut start = 0;
+        for (turn, which) in turns.into_iter().enumerate() {
+            let (count, piece) =
+                (COUNTS[which], |span: tutti_check::memory::Span| span.part(2 * start, 2 * COUNTS[which]));
+            if turn % 11 == 10 {
+                rig.call(&trial, start..start + count)?;
+            } else {
+                let mut ranks = rig.places.iter().zip(&fixed).enumerate();
+                ranks.clone().try_for_each(|(at, (place, fixed))| {
+                    place.copy(piece(trial.buffers(at).input), fixed[0])
+                })?;
+                rig.replay(&graphs[which])?;
+                ranks.try_for_each(|(at, (place, fixed))| {
+                    place.copy(fixed[1].part(0, 2 * count), piece(trial.buffers(at).output))
+                })?;
+            }
+            start += count;
+        }
+        rig.verify(&trial)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,158 @@
+//! The ways to place ranks, and which scenarios run in which.
+
+use anyhow::Result;
+use tutti::Placement;
+use tutti_check::Rig;
+
+use crate::{arguments, failures, guest, results, sequences};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Layout {
+    Threads,
+    Processes,
+    Group,
+}
+
+#[derive(Clone)]
+pub(crate) struct Setup {
+    name: &'static str,
+    pub(crate) gpu: bool,
+    pub(crate) layout: Layout,
+    pub(crate) ranks: usize,
+    pub(crate) variables: Vec<(&'static str, &'static str)>,
+    /// That of an eager call, without MPS.
+    placement: Placement,
+    pub(crate) arena: usize,
+    /// The rank that kills its own process.
+    pub(crate) victim: Option<usize>,
+}
+
+type Scenario = fn(&mut Rig, &Setup) -> Result<()>;
+
+pub(crate) struct Test {
+    pub(crate) name: String,
+    pub(crate) setup: Setup,
+    pub(crate) scenario: Scenario,
+}
+
+impl Setup {
+    pub(crate) fn placement(&self, rig: &Rig) -> Result<Placement> {
+        if self.placement != Placement::Turns || !rig.places[0].stream()?.context.is_under_mps()? {
+            return Ok(self.placement);
+        }
+        Ok(if self.has_peer_access() { Placement::SideBySide } else { Placement::OwnGpu })
+    }
+
+    pub(crate) fn has_queues(&self) -> bool {
+        self.variables.contains(&QUEUES)
+    }
+
+    pub(crate) fn has_peer_access(&self) -> bool {
+        !self.variables.contains(&HOST_LINK)
+    }
+
+    /// Scales a number of calls down where each costs a switch between processes.
+    pub(crate) fn calls(&self, rig: &Rig, calls: usize) -> Result<usize> {
+        Ok(if self.placement(rig)? == Placement::Turns { calls.min(1000) } else { calls })
+    }
+}
+
+const QUEUES: (&str, &str) = ("CUDA_DEVICE_MAX_CONNECTIONS", "32");
+const PEER_LINK: (&str, &str) = ("TUTTI_GPU_LINK", "peer");
+const HOST_LINK: (&str, &str) = ("TUTTI_GPU_LINK", "host");
+
+fn setup(
+    name: &'static str,
+    layout: Layout,
+    placement: Placement,
+    variables: &[(&'static str, &'static str)],
+) -> Setup {
+    let (gpu, variables) = (name.starts_with("gpu"), variables.to_vec());
+    Setup { name, gpu, layout, ranks: 2, variables, placement, arena: 48 << 20, victim: None }
+}
+
+pub(crate) fn all() -> Vec<Test> {
+    use {Layout::*, Placement::*};
+    let cpu_threads = &setup("cpu::threads", Threads, Host, &[]);
+    let cpu_processes = &setup("cpu::processes", Processes, Host, &[]);
+    let cpu_group = &setup("cpu::group", Group, Fused, &[]);
+    let portable = &setup("cpu::portable", Threads, Host, &[("TUTTI_SIMD", "portable")]);
+    let threads = &setup("gpu::threads", Threads, SideBySide, &[QUEUES]);
+    let processes = &setup("gpu::processes", Processes, Turns, &[]);
+    let group = &setup("gpu::group", Group, Fused, &[QUEUES]);
+    // With no queues to spare, threads meet on the host.
+    let meeting = &setup("gpu::meeting", Threads, Fused, &[]);
+    // One GPU runs the code for several: with peer access, without it, and with several ranks on each.
+    let peer_link = &setup("gpu::peer_link", Threads, OwnGpu, &[QUEUES, PEER_LINK]);
+    let host_link = &setup("gpu::host_link", Threads, OwnGpu, &[QUEUES, HOST_LINK]);
+    let host_link_processes = &setup("gpu::host_link_processes", Processes, Turns, &[HOST_LINK]);
+    let crew = &setup("gpu::crew", Threads, OwnGpu, &[PEER_LINK]);
+    let ampere = &setup("gpu::ampere", Threads, SideBySide, &[QUEUES, ("TUTTI_GPU_ARCH", "80")]);
+
+    let mut tests = Vec::new();
+    let mut add = |name: &str, scenario: Scenario, setups: &[&Setup], ranks: &[usize]| {
+        for (setup, &ranks) in setups.iter().flat_map(|setup| ranks.iter().map(move |ranks| (*setup, ranks)))
+        {
+            let name = format!("{}::{name}_{ranks}", setup.name);
+            tests.push(Test { name, setup: Setup { ranks, ..setup.clone() }, scenario });
+        }
+    };
+    macro_rules! add {
+        ($module:ident::$scenario:ident, $setups:expr, $ranks:expr) => {
+            add(stringify!($scenario), $module::$scenario, &$setups, &$ranks)
+        };
+    }
+
+    let usual = [cpu_threads, cpu_processes, cpu_group, threads, processes, group];
+    let one_rank_each = [cpu_threads, cpu_processes, threads, processes];
+    let small = |setup: &Setup| Setup { arena: 2 << 20, ..setup.clone() };
+    add!(results::every_type_and_operator, [cpu_processes, cpu_group, portable, processes, ampere], [3]);
+    add!(results::every_type_and_operator, [cpu_threads, threads, group], [2, 3, 7, 11]);
+    add!(results::every_route, usual, [1, 2, 3, 8]);
+    add!(results::every_route, [meeting, peer_link, host_link, host_link_processes, crew], [2, 3]);
+    add!(
+        results::many_ranks,
+        [cpu_threads, cpu_processes, cpu_group, group, meeting, crew].map(small).each_ref(),
+        [37, 128]
+    );
+    add!(results::any_alignment, usual, [3]);
+    add!(results::nan_wins_and_zeros_are_ordered, [cpu_threads, threads, group], [4]);
+    add!(results::narrow_floats_round_once, [cpu_threads, threads, group], [8]);
+    add!(results::a_row_has_the_same_bits_anywhere, usual, [4]);
+    add!(
+        results::counts_have_64_bits,
+        [threads, group].map(|setup| Setup { arena: 4100 << 20, ..setup.clone() }).each_ref(),
+        [2]
+    );
+
+    add!(sequences::many_small_calls, [cpu_processes, threads, processes, meeting], [2, 4, 8]);
+    add!(
+        sequences::mixed_calls_in_flight,
+        [cpu_threads, cpu_processes, threads, processes, peer_link, crew],
+        [2, 3]
+    );
+    add!(sequences::counters_wrap, one_rank_each, [3]);
+    add!(sequences::two_streams, [threads, processes, meeting], [2]);
+    add!(sequences::two_graphs_at_once, [threads], [2]);
+    add!(sequences::graphs_replay_among_eager_calls, [threads, processes, group, meeting], [2]);
+
+    add!(
+        failures::unequal_counts,
+        [cpu_threads, cpu_processes, cpu_group, threads, processes, group, meeting]
+            .map(|setup| Setup { arena: 128 << 20, ..setup.clone() })
+            .each_ref(),
+        [4]
+    );
+    add!(failures::an_absent_rank_is_named, [cpu_threads, cpu_processes, threads, processes, meeting], [3]);
+    add!(failures::a_graph_outlives_its_communicator, [threads, processes], [2]);
+    add!(
+        failures::a_dead_rank_is_named,
+        [cpu_processes, processes].map(|setup| Setup { victim: Some(0), ..setup.clone() }).each_ref(),
+        [3]
+    );
+
+    add!(arguments::bad_buffers_are_refused, [cpu_threads, cpu_group, threads, group], [2]);
+    add!(arguments::cudarc_slices, [threads, processes], [2]);
+    add!(guest::calls_allocate_nothing, [cpu_threads, cpu_processes, threads, processes], [2]);
+    tests
+}

@@ -1,0 +1,124 @@
+//! The safe API on the host, and the ways to make a communicator. `crates/check` has the tests of results.
+
+use std::time::Duration;
+
+use tutti::{Communicator, Config, ErrorKind, Group, Host, Op, Protocol, Result, Symmetric, UniqueId};
+
+#[track_caller]
+fn assert_refused<T: std::fmt::Debug>(outcome: Result<T>, kind: ErrorKind, words: &str) {
+    let error = outcome.unwrap_err();
+    assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
+}
+
+fn impatient() -> Config {
+    Config::new().timeout(Duration::from_secs(20))
+}
+
+#[test]
+fn bad_ranks_and_ids_are_refused() {
+    let (id, bad) = (UniqueId::new().unwrap(), ErrorKind::InvalidArgument);
+    assert_refused(Communicator::local(0), bad, "1 to 128 ranks, not 0");
+    assert_refused(Communicator::local(129), bad, "1 to 128 ranks, not 129");
+    assert_refused(Communicator::on_devices(&[]), bad, "1 to 128 ranks");
+    assert_refused(Communicator::join(&id, 2, 2), bad, "ranks count from 0");
+    assert_refused(UniqueId::from_bytes([0; 128]), bad, "not a Tutti unique id");
+    assert_refused("abc".parse::<UniqueId>(), bad, "256 hex digits");
+    assert_eq!(id.to_string().parse(), Ok(id));
+}
+
+#[test]
+fn unequal_lengths_write_nothing_and_leave_the_communicator_working() {
+    let sums = tutti::spawn(2, |comm| {
+        let (input, mut output) = ([comm.rank() + 1; 4].map(|value| value as i32), [7; 3]);
+        let refused = comm.all_reduce(&input, &mut output, Op::Sum);
+        assert_refused(refused, ErrorKind::InvalidArgument, "4 elements and the output 3; make them equal");
+        assert_eq!(output, [7; 3]);
+        comm.all_reduce(&input[..3], &mut output, Op::Sum).map(|()| output)
+    });
+    assert_eq!(sums.unwrap(), [[3; 3]; 2]);
+}
+
+#[test]
+fn a_gpu_that_cannot_be_had_leaves_host_calls_working() {
+    let cure =
+        if tutti::gpus().is_ok() { "CUDA_VISIBLE_DEVICES" } else { "need an NVIDIA GPU and its driver" };
+    let sums = tutti::spawn(2, |comm| {
+        let error = comm.attach(1000).unwrap_err();
+        assert!(error.to_string().contains(cure), "{error}");
+        let mut data = [comm.rank() as u8 + 1];
+        comm.all_reduce_in_place(&mut data, Op::Sum).map(|()| data)
+    });
+    assert_eq!(sums.unwrap(), [[3]; 2]);
+}
+
+#[test]
+fn symmetric_buffers_are_used_in_parts() {
+    tutti::spawn(3, |comm| {
+        let (rank, mut data) = (comm.rank(), Symmetric::<u32>::new(comm, 10_000)?);
+        data.write(rank, &(0..5000).map(|at| at + rank as u32).collect::<Vec<_>>())?;
+        comm.all_reduce_in_place(&mut data.part(rank..rank + 5000)?, Op::Sum)?;
+        assert_eq!(comm.last_route().map(|route| route.protocol), Some(Protocol::Direct));
+        let mut sums = vec![1; 5001];
+        data.read(rank, &mut sums)?;
+        assert_eq!(sums, (0..5000).map(|at| 3 * at + 3).chain([0]).collect::<Vec<_>>());
+        assert_refused(data.write(9999, &[1, 2]), ErrorKind::InvalidArgument, "outside a buffer");
+        assert_refused(Symmetric::<u32>::new(comm, usize::MAX), ErrorKind::InvalidArgument, "overflow");
+        Ok(())
+    })
+    .unwrap();
+}
+
+#[test]
+fn a_group_waits_for_no_call_before_making_another_communicators() {
+    let ([x0, x1], [y0, y1]) = [(); 2].map(|()| impatient().local(2).unwrap().try_into().unwrap()).into();
+    let (x0, y0): (Communicator, Communicator) = (x0, y0);
+    let (mut ours, mut theirs) = ([[1], [2], [3]], [[10], [20], [30]]);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let mut calls = [&x1, &x1, &y1].into_iter().zip(&mut theirs);
+            calls.try_for_each(|(comm, data)| comm.all_reduce_in_place(data, Op::Sum)).unwrap();
+        });
+        let mut group = Group::new();
+        for (comm, data) in [&x0, &x0, &y0].into_iter().zip(&mut ours) {
+            group.on(comm, &Host).all_reduce_in_place(data, Op::Sum).unwrap();
+        }
+        group.launch().unwrap();
+    });
+    assert_eq!([ours, theirs], [[[11], [22], [33]]; 2]);
+}
+
+#[test]
+fn a_failed_communicator_does_not_cost_a_group_its_other_calls() {
+    for failed in 0..2 {
+        let jobs = [(); 2].map(|()| impatient().local(2).unwrap());
+        jobs[failed][1].abort();
+        let (mut data, mut group) = ([[[1], [2]]; 2], Group::new());
+        for (comm, data) in jobs.iter().flatten().zip(data.iter_mut().flatten()) {
+            group.on(comm, &Host).all_reduce_in_place(data, Op::Sum).unwrap();
+        }
+        assert_refused(group.launch(), ErrorKind::Aborted, "rank 1 aborted");
+        assert_eq!([data[failed], data[1 - failed]], [[[1], [2]], [[3], [3]]]);
+    }
+}
+
+#[test]
+fn set_up_names_the_rank_at_fault() {
+    let join = |ranks: &[(usize, Config)], size| {
+        let id = UniqueId::new().unwrap();
+        std::thread::scope(|scope| {
+            let threads: Vec<_> =
+                ranks.iter().map(|(rank, config)| scope.spawn(|| config.join(&id, *rank, size))).collect();
+            threads.into_iter().map(|thread| thread.join().unwrap()).collect::<Vec<_>>()
+        })
+    };
+    let brief = Config::new().timeout(Duration::from_secs(1));
+    for outcome in join(&[(0, brief.clone()), (2, brief)], 3) {
+        assert_refused(outcome, ErrorKind::Timeout, "rank 1 did not come");
+    }
+    for outcome in join(&[(1, impatient()), (1, impatient())], 2) {
+        assert_refused(outcome, ErrorKind::Mismatch, "two callers claim rank 1");
+    }
+    for outcome in join(&[(0, impatient()), (1, impatient().protocol(Protocol::Staged))], 2) {
+        assert_refused(outcome, ErrorKind::Mismatch, "TUTTI_PROTOCOL staged");
+    }
+}

@@ -1,0 +1,92 @@
+//! What a process takes from its environment. Each test runs this binary again, as ranks with variables of their own.
+
+use std::process::{Child, Command, Stdio};
+
+use tutti::{Communicator, Op};
+
+const CHILD: &str = "ENVIRONMENT_TEST";
+
+/// In a child, does what the variable names, prints the outcome, and returns false.
+fn is_parent() -> bool {
+    let sum = || {
+        let comm = Communicator::from_env()?;
+        let mut data = [comm.rank() as u32 + 1];
+        comm.all_reduce_in_place(&mut data, Op::Sum).map(|()| format!("rank {} has {}", comm.rank(), data[0]))
+    };
+    let outcome = match std::env::var(CHILD).as_deref() {
+        Ok("sum") => sum(),
+        Ok(_) => tutti::check_kernels().map(|()| "found".to_owned()),
+        Err(_) => return true,
+    };
+    println!("{}", outcome.unwrap_or_else(|error| error.to_string()));
+    false
+}
+
+/// Starts the calling test again, after a shell has run `prelude`, with only the blank-separated `variables` set.
+fn start(task: &str, prelude: &str, variables: &str) -> Child {
+    let test = std::thread::current().name().unwrap().to_owned();
+    let mut command = Command::new("/bin/sh");
+    command.args(["-c", &format!("{prelude}\nexec \"$@\""), "sh"]).arg(std::env::current_exe().unwrap());
+    command.args([&test, "--exact", "--nocapture"]).env_clear().env(CHILD, task).env("TUTTI_TIMEOUT", "20");
+    command.envs(variables.split_whitespace().map(|pair| pair.split_once('=').unwrap()));
+    command.stdout(Stdio::piped()).spawn().unwrap()
+}
+
+#[track_caller]
+fn assert_says(child: Child, words: &str) {
+    let output = child.wait_with_output().unwrap();
+    assert!(output.status.success() && String::from_utf8_lossy(&output.stdout).contains(words), "{output:?}");
+}
+
+#[test]
+fn each_launchers_variables_make_a_job() {
+    if !is_parent() {
+        return;
+    }
+    // As under torchrun, whose store listens there.
+    let store = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let job = store.local_addr().unwrap().port();
+    let launchers = [
+        format!("RANK=# WORLD_SIZE=3 LOCAL_WORLD_SIZE=3 MASTER_ADDR=127.0.0.1 MASTER_PORT={job}"),
+        format!("RANK=# WORLD_SIZE=3 MASTER_ADDR=127.0.0.1 MASTER_PORT={job} TUTTI_TOKEN=another"),
+        format!("OMPI_COMM_WORLD_RANK=# OMPI_COMM_WORLD_SIZE=3 PMIX_NAMESPACE=open-mpi-{job}"),
+        format!("PMI_RANK=# PMI_SIZE=3 PMI_JOBID=mpich-{job}"),
+        format!(
+            "SLURM_PROCID=# SLURM_STEP_NUM_TASKS=3 SLURM_STEP_NUM_NODES=1 SLURM_JOB_ID={job} SLURM_STEP_ID=0"
+        ),
+    ];
+    // All the jobs start at once, and must not mix.
+    let ranks = (0..3).flat_map(|rank| launchers.iter().map(move |variables| (rank, variables)));
+    let ranks =
+        ranks.map(|(rank, variables)| (rank, start("sum", "", &variables.replace('#', &rank.to_string()))));
+    for (rank, child) in ranks.collect::<Vec<_>>() {
+        assert_says(child, &format!("rank {rank} has 6"));
+    }
+}
+
+#[test]
+fn a_bad_environment_is_explained() {
+    if !is_parent() {
+        return;
+    }
+    let cases = [
+        ("", "start this program with `tutti run"),
+        ("RANK=2 WORLD_SIZE=2", "RANK=2 must be below WORLD_SIZE=2"),
+        ("RANK=x WORLD_SIZE=2", "RANK=x is not valid"),
+        ("RANK=0 WORLD_SIZE=2", "the same MASTER_PORT or TUTTI_TOKEN"),
+        ("RANK=0 WORLD_SIZE=4 LOCAL_WORLD_SIZE=2", "spans several hosts"),
+        ("RANK=0 WORLD_SIZE=1 TUTTI_PROTOCOL=ring", "inline, staged"),
+        ("RANK=0 WORLD_SIZE=1 TUTTI_TIMEOUT=soon", "write a time like"),
+        ("RANK=0 WORLD_SIZE=1 TUTTI_SIMD=mmx", "this CPU has"),
+    ];
+    let token = format!("TUTTI_TOKEN={}", std::process::id());
+    for (variables, words) in cases {
+        let token = if variables.contains("SIZE=1") { &token } else { "" };
+        assert_says(start("sum", "", &format!("{variables} {token}")), words);
+    }
+    assert_says(
+        start("sum", "ulimit -f 1", &format!("RANK=0 WORLD_SIZE=1 {token}")),
+        "`ulimit -f` forbids it",
+    );
+    assert_says(start("kernels", "", "TUTTI_NVRTC=/nowhere/libnvrtc.so"), "pip install nvidia-cuda-nvrtc");
+}

@@ -26,6 +26,18 @@ const EMPTY_KERNEL: &CStr = c".version 7.0
 }
 ";
 
+fn attribute(device: sys::CUdevice, attribute: sys::CUdevice_attribute) -> Result<i32> {
+    let mut value = 0;
+    // SAFETY: the call only writes to the place given.
+    unsafe { driver!(cuDeviceGetAttribute(&mut value, attribute, device))? };
+    Ok(value)
+}
+
+/// Whether GPU 0 is shared through MPS.
+pub fn is_under_mps() -> Result<bool> {
+    Ok(attribute(0, sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MPS_ENABLED)? != 0)
+}
+
 /// A GPU's primary context.
 #[derive(Clone, Copy)]
 pub struct Context {
@@ -36,8 +48,9 @@ pub struct Context {
 impl Context {
     pub fn retain(number: usize) -> Result<Self> {
         let (mut raw, mut device) = (null_mut(), 0);
-        // SAFETY: both calls only write to the places given.
+        // SAFETY: the calls only write to the places given.
         unsafe {
+            driver!(cuInit(0))?;
             driver!(cuDeviceGet(&mut device, number.try_into()?))?;
             driver!(cuDevicePrimaryCtxRetain(&mut raw, device))?;
         }
@@ -54,19 +67,8 @@ impl Context {
         }
     }
 
-    fn attribute(self, attribute: sys::CUdevice_attribute) -> Result<i32> {
-        let mut value = 0;
-        // SAFETY: the call only writes to the place given.
-        unsafe { driver!(cuDeviceGetAttribute(&mut value, attribute, self.device))? };
-        Ok(value)
-    }
-
     pub fn major_capability(self) -> Result<i32> {
-        self.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
-    }
-
-    pub fn is_under_mps(self) -> Result<bool> {
-        Ok(self.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MPS_ENABLED)? != 0)
+        attribute(self.device, sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
     }
 
     /// Maps the first half of a reserved range, and returns that half's start and length.

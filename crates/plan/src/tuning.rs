@@ -68,9 +68,9 @@ impl Tuning {
             (Placement::Host, _) => (2 * KIB / n, 128 * KIB / n, 1, (128 * KIB * n).min(2 * MIB)),
             (Placement::OwnGpu, ..=2) => (128 * KIB, u64::MAX, 32, 8 * MIB),
             (Placement::OwnGpu, _) => (256 * KIB / n, 0, 32, 16 * MIB),
-            (Placement::SideBySide | Placement::Fused, ..=2) => (512 * KIB, 3 * MIB, 128, 8 * MIB),
+            (Placement::SideBySide | Placement::Fused, ..=2) => (MIB, 3 * MIB, 128, 8 * MIB),
             (Placement::SideBySide | Placement::Fused, _) => {
-                (384 * KIB / n, MIB / n, 256 / n.next_power_of_two(), (16 * MIB / n).max(2 * MIB))
+                (384 * KIB / n, 768 * KIB / n, 256 / n.next_power_of_two(), (16 * MIB / n).max(2 * MIB))
             }
             (Placement::Turns, ..=2) => (32 * KIB, u64::MAX, 256, 120 * MIB),
             (Placement::Turns, _) => (64 * KIB / n, 480 * MIB / n, 256, 120 * MIB),
@@ -78,9 +78,12 @@ impl Tuning {
         let on_host = placement == Placement::Host;
         let grain = if on_host { 64 } else { 128 };
         let lanes = overrides.lanes.unwrap_or(most_lanes).min(lanes).min(4096 / n).max(1);
+        // Common sizes then divide evenly.
+        let lanes = if lanes > 8 { lanes / 8 * 8 } else { lanes };
         let slot = (overrides.scratch.unwrap_or(scratch) / (2 * lanes * n)).max(grain);
         // A block moves 4 KiB at a time.
         let half = n * (slot & !(if on_host || slot < 4 * KIB { grain } else { 4 * KIB } - 1));
+        let least_chunk = if ranks <= 2 { 16 * KIB } else { 4 * KIB };
         let inline_up_to = match overrides.protocol {
             None => overrides.inline_up_to.unwrap_or(inline_up_to),
             Some(Protocol::Inline) => overrides.inline_up_to.unwrap_or(u64::MAX),
@@ -94,7 +97,7 @@ impl Tuning {
             half,
             // On a GPU, 8 bytes for each thread that carries data.
             least_inline_chunk: if on_host { u64::MAX } else { 1792 },
-            least_chunk: if on_host { u64::MAX } else { overrides.chunk.unwrap_or(4 * KIB) },
+            least_chunk: if on_host { u64::MAX } else { overrides.chunk.unwrap_or(least_chunk) },
             grain,
         }
     }

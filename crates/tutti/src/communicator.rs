@@ -12,7 +12,7 @@ use crate::error::{Doing, lock};
 use crate::gpu::GpuRank;
 use crate::job::{Control, Founding, Job, Roster};
 use crate::os::process;
-use crate::{Config, Error, Result, UniqueId, raw, rendezvous};
+use crate::{Config, Error, Queue, Result, UniqueId, raw, rendezvous};
 
 /// One rank of a job.
 ///
@@ -217,10 +217,11 @@ impl Communicator {
         self.parts.job.control.check()
     }
 
-    /// Waits for the GPU calls that this rank has made outside graphs, then [checks](Self::check).
+    /// Waits for the GPU calls that this rank has made outside graphs, failed ones too, then [checks](Self::check).
     pub fn synchronize(&self) -> Result<()> {
-        self.check()?;
-        self.parts.gpu.get().map_or(Ok(()), |gpu| gpu.synchronize()).and_then(|()| self.check())
+        let gpu = self.parts.gpu.get().filter(|_| !self.parts.job.control.is_inherited());
+        let waited = gpu.map_or(Ok(()), |gpu| gpu.synchronize());
+        self.check().and(waited)
     }
 
     /// Fails the communicator on all ranks, which ends their waiting calls and kernels. It needs no peer, returns
@@ -310,13 +311,25 @@ impl Communicator {
     /// # Safety
     /// The stream must be live.
     #[inline]
-    pub(crate) unsafe fn gpu_for(&self, stream: crate::gpu::Stream) -> Result<&Arc<GpuRank>> {
+    unsafe fn gpu_for(&self, stream: crate::gpu::Stream) -> Result<&Arc<GpuRank>> {
         if self.parts.gpu.get().is_none() {
             self.check()?;
             // SAFETY: passed on.
             self.attach(unsafe { crate::gpu::device_of(stream) }?)?;
         }
         self.gpu()
+    }
+
+    /// Checks that a queue which knows its GPU is of this rank's. With `may_attach`, a rank that has none takes it.
+    #[inline]
+    pub(crate) fn accept(&self, queue: &impl Queue, may_attach: bool) -> Result<()> {
+        match (queue.device(), self.parts.gpu.get().map(|gpu| gpu.device())) {
+            (Some(device), None) if may_attach => self.attach(device),
+            (Some(device), Some(own)) if device != own => Err(Error::argument(format!(
+                "the stream is of GPU {device}; pass one of this rank's GPU {own}"
+            ))),
+            _ => Ok(()),
+        }
     }
 
     pub(crate) fn job(&self) -> &Arc<Job> {

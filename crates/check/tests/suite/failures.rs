@@ -98,6 +98,20 @@ pub(crate) fn a_graph_outlives_its_communicator(rig: &mut Rig, _: &Setup) -> Res
     Ok(())
 }
 
+/// Rank 0 drops its communicator while its replay waits for rank 1.
+pub(crate) fn a_replay_outlives_its_communicator(rig: &mut Rig, _: &Setup) -> Result<()> {
+    let trial = rig.load(Case::sum(DType::F32, 1000))?;
+    let (graphs, health) = (rig.capture(|| Ok(rig.call(&trial, 0..1000)?))?, rig.comms[0].health());
+    if rig.ranks.start == 0 {
+        rig.replay(&graphs)?;
+        std::thread::sleep(Duration::from_millis(50));
+        rig.comms.clear();
+    }
+    rig.meet()?;
+    let error = health.check().err().context("the replay ended with no error")?;
+    expect(&error, ErrorKind::InvalidUsage, 0, &["after dropping"])
+}
+
 /// Rank 0 is killed while all loop a call, which on a GPU is a graph's.
 pub(crate) fn a_dead_rank_is_named(rig: &mut Rig, _: &Setup) -> Result<()> {
     let trial = rig.load(Case { kind: Kind::Symmetric, ..Case::sum(DType::F32, 1 << 20) })?;

@@ -18,7 +18,7 @@ use anyhow::{Result, bail, ensure};
 use libtest_mimic::{Arguments, Trial};
 use setups::{Layout, Setup, Test};
 use tutti::{Communicator, UniqueId};
-use tutti_check::cuda::Context;
+use tutti_check::cuda::is_under_mps;
 use tutti_check::{Rig, Team};
 
 /// Names the test that a child runs.
@@ -34,7 +34,7 @@ fn main() -> ExitCode {
     }
 
     let mut arguments = Arguments::from_args();
-    let gpu = tutti::gpus().map_err(anyhow::Error::from).and_then(|_| Context::retain(0)?.is_under_mps());
+    let gpu = tutti::gpus().map_err(anyhow::Error::from).and_then(|_| is_under_mps());
     match &gpu {
         Err(why) if std::env::var_os("TUTTI_REQUIRE_GPU").is_some() => {
             eprintln!("the GPU tests cannot run: {why}");

@@ -16,8 +16,7 @@ pub(crate) fn in_each_protocol(
     setup: &Setup,
     body: impl Fn(&mut Rig, Protocol) -> Result<()>,
 ) -> Result<()> {
-    let protocols =
-        if setup.placement(rig)? == Placement::Fused { &[Protocol::Direct] } else { Protocol::ALL };
+    let protocols = if setup.placement()? == Placement::Fused { &[Protocol::Direct] } else { Protocol::ALL };
     protocols.iter().try_for_each(|&protocol| {
         rig.connect(&Config::new().protocol(protocol))?;
         body(rig, protocol)
@@ -46,7 +45,7 @@ pub(crate) fn every_type_and_operator(rig: &mut Rig, setup: &Setup) -> Result<()
 
 /// Sizes on both sides of the table's limits, with each kind of buffer, in place or not, in a graph or not.
 pub(crate) fn every_route(rig: &mut Rig, setup: &Setup) -> Result<()> {
-    let placement = setup.placement(rig)?;
+    let placement = setup.placement()?;
     let sweep = |rig: &mut Rig, forced: Option<Protocol>| {
         let counts = [0, 1, 9, 257, 1025, 8191, 40_000, 262_144, 700_001, 2_400_011];
         let kinds = [Kind::Plain, Kind::Symmetric, Kind::Mixed];

@@ -79,7 +79,7 @@ fn second_stream(rig: &Rig) -> Result<Place> {
 
 pub(crate) fn two_streams(rig: &mut Rig, setup: &Setup) -> Result<()> {
     let other = second_stream(rig)?;
-    for _ in 0..setup.calls(rig, 20_000)? / 1000 {
+    for _ in 0..setup.calls(20_000)? / 1000 {
         let trial = rig.load(Case::sum(DType::BF16, 1000 * ROW))?;
         for turn in 0..1000 {
             let place = [&rig.places[0], &other][turn % 2];
@@ -131,7 +131,7 @@ pub(crate) fn graphs_replay_among_eager_calls(rig: &mut Rig, setup: &Setup) -> R
     };
     let graphs = COUNTS.into_iter().map(capture).collect::<Result<Vec<_>>>()?;
 
-    for batch in 0..setup.calls(rig, 10_000)? / 100 {
+    for batch in 0..setup.calls(10_000)? / 100 {
         let turns: Vec<_> =
             (0..110).map(|turn| roll((batch, turn), 8)).map(|side| [0, 0, 0, 0, 1, 1, 1, 2][side]).collect();
         let trial = rig.load(Case::sum(DType::BF16, turns.iter().map(|which| COUNTS[*which]).sum()))?;

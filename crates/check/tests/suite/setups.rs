@@ -3,6 +3,7 @@
 use anyhow::Result;
 use tutti::Placement;
 use tutti_check::Rig;
+use tutti_check::cuda::is_under_mps;
 
 use crate::{arguments, failures, guest, results, sequences};
 
@@ -36,8 +37,11 @@ pub(crate) struct Test {
 }
 
 impl Setup {
-    pub(crate) fn placement(&self, rig: &Rig) -> Result<Placement> {
-        if self.placement != Placement::Turns || !rig.places[0].stream()?.context.is_under_mps()? {
+    pub(crate) fn placement(&self) -> Result<Placement> {
+        if self.gpu && self.ranks == 1 {
+            return Ok(Placement::Fused);
+        }
+        if self.placement != Placement::Turns || !is_under_mps()? {
             return Ok(self.placement);
         }
         Ok(if self.has_peer_access() { Placement::SideBySide } else { Placement::OwnGpu })
@@ -52,8 +56,8 @@ impl Setup {
     }
 
     /// Scales a number of calls down where each costs a switch between processes.
-    pub(crate) fn calls(&self, rig: &Rig, calls: usize) -> Result<usize> {
-        Ok(if self.placement(rig)? == Placement::Turns { calls.min(1000) } else { calls })
+    pub(crate) fn calls(&self, calls: usize) -> Result<usize> {
+        Ok(if self.placement()? == Placement::Turns { calls.min(1000) } else { calls })
     }
 }
 
@@ -145,6 +149,7 @@ pub(crate) fn all() -> Vec<Test> {
     );
     add!(failures::an_absent_rank_is_named, [cpu_threads, cpu_processes, threads, processes, meeting], [3]);
     add!(failures::a_graph_outlives_its_communicator, [threads, processes], [2]);
+    add!(failures::a_replay_outlives_its_communicator, [threads, processes], [2]);
     add!(
         failures::a_dead_rank_is_named,
         [cpu_processes, processes].map(|setup| Setup { victim: Some(0), ..setup.clone() }).each_ref(),

@@ -34,6 +34,12 @@ elements!(float8::F8E4M3 => F8E4M3, float8::F8E5M2 => F8E5M2);
 pub unsafe trait Queue {
     /// The queue, untyped.
     fn raw(&self) -> raw::Queue;
+
+    /// The GPU of a stream. A default stream must say, since its handle is the same on every GPU.
+    #[inline]
+    fn device(&self) -> Option<usize> {
+        None
+    }
 }
 
 /// The calling thread, with buffers in host memory.

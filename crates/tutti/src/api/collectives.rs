@@ -66,6 +66,7 @@ impl<'group, 'a, Q: Queue> On<'group, 'a, Q> {
 
     #[inline]
     fn submit(self, call: raw::Call, guards: impl Sized + 'a) -> Result<()> {
+        self.comm.accept(self.queue, self.group.is_none())?;
         // SAFETY: the buffer traits keep the memory for as long as the guards live, and for work enqueued by then.
         // A group holds the borrows and the guards until it has launched.
         unsafe {

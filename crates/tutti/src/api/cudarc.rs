@@ -18,6 +18,10 @@ unsafe impl Queue for Stream {
     fn raw(&self) -> raw::Queue {
         raw::Queue::Stream(self.cu_stream().cast())
     }
+
+    fn device(&self) -> Option<usize> {
+        Some(self.context().ordinal())
+    }
 }
 
 fn elements<T>(address: u64, len: usize) -> *mut [T] {
@@ -64,8 +68,7 @@ pub struct GpuSymmetric<T> {
 impl<T: Element> GpuSymmetric<T> {
     /// Allocates `len` zeros on every rank, for use with `stream`. See [`Communicator::allocate`].
     pub fn new(comm: &Communicator, stream: &Arc<CudaStream>, len: usize) -> Result<Self> {
-        // SAFETY: the stream is borrowed.
-        unsafe { comm.gpu_for(stream.cu_stream().cast()) }?;
+        comm.accept(stream, true)?;
         let allocation = comm.allocate(bytes_of::<T>(len)?, Memory::Gpu)?;
         // SAFETY: the allocation holds `len` elements, and outlives the slice.
         let slice = unsafe { stream.upgrade_device_ptr(allocation.as_ptr().expose_provenance() as u64, len) };

@@ -81,9 +81,15 @@ impl Topology {
     /// communicator takes at most half of a GPU, which leaves room for a second one to overlap it.
     pub(super) fn lanes(&self) -> u64 {
         let lanes = |(rank, facts): (usize, &Facts)| {
-            let at_once =
-                if facts.under_mps == 0 { self.crew(rank).len() } else { self.sharers(rank).count() };
-            (facts.resident_blocks / 2 / at_once as u64).min(facts.max_blocks)
+            let (crew, sharers) = (self.crew(rank).len() as u64, self.sharers(rank).count() as u64);
+            let half = facts.resident_blocks / 2;
+            let lanes = match facts.under_mps {
+                0 => half / crew,
+                // The blocks of many clients slow each other down where they share a multiprocessor.
+                _ if sharers > crew.max(2) => (half / 2 / sharers).max(1),
+                _ => half / sharers,
+            };
+            lanes.min(facts.max_blocks)
         };
         self.facts.iter().enumerate().map(lanes).min().unwrap_or(1)
     }
@@ -133,11 +139,12 @@ mod tests {
 
     #[test]
     fn the_placement_and_the_budget_follow_from_who_shares_what() {
-        let cases: [(&[_], _, _, _); 6] = [
+        let cases: [(&[_], _, _, _); 7] = [
             (&[(1, 0), (2, 1)], false, Placement::OwnGpu, 264),
             (&[(1, 0), (1, 1)], false, Placement::OwnGpu, 264),
             (&[(1, 0), (1, 0), (1, 0), (1, 1)], false, Placement::SideBySide, 88),
             (&[(1, 0), (2, 0)], true, Placement::SideBySide, 132),
+            (&[(1, 0), (2, 0), (3, 0), (4, 0)], true, Placement::SideBySide, 33),
             (&[(1, 0), (2, 0)], false, Placement::Turns, 264),
             (&[(1, 0), (2, 1), (3, 1), (3, 1)], false, Placement::Turns, 132),
         ];

@@ -54,8 +54,10 @@ impl WaitPost {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Side {
     Host,
-    /// In a kernel or a stream.
-    Gpu,
+    /// In a kernel. All its blocks share the post, and each that still waits renews it.
+    Kernel,
+    /// In a stream, for its doorbell.
+    Stream,
     /// On the host, for the other ranks of a joint launch.
     Crew,
 }
@@ -81,7 +83,8 @@ pub(crate) struct GpuDesk {
     pub(crate) doorbell: AtomicU32,
     /// The last GPU call that would have gone direct, had every rank's buffers allowed.
     pub(crate) fell_back: AtomicU64,
-    wait: WaitPost,
+    polling: WaitPost,
+    parked: WaitPost,
     fault: Fault,
 }
 
@@ -107,7 +110,8 @@ impl Desk {
     pub(crate) fn wait(&self, side: Side) -> &WaitPost {
         match side {
             Side::Host => &self.host_wait,
-            Side::Gpu => &self.gpu.wait,
+            Side::Kernel => &self.gpu.polling,
+            Side::Stream => &self.gpu.parked,
             Side::Crew => &self.crew_wait,
         }
     }

@@ -14,7 +14,7 @@ use crate::{Error, ErrorKind, Result};
 
 const TICK: Duration = Duration::from_millis(50);
 const FIRST_WARNING: Duration = Duration::from_secs(30);
-const SIDES: [Side; 3] = [Side::Host, Side::Gpu, Side::Crew];
+const SIDES: [Side; 4] = [Side::Host, Side::Kernel, Side::Stream, Side::Crew];
 
 /// Ends its thread on drop.
 pub(super) struct Monitor(Option<(mpsc::Sender<()>, JoinHandle<()>)>, Arc<Control>);
@@ -145,7 +145,7 @@ fn time(control: &Control, clock: &mut Clock, elapsed: Duration) -> Option<Strin
     }
 
     // Every rank that is in the call waits too. If all do, the awaited one has been stopped in mid-wait.
-    let sides: &[Side] = if clock.side == Side::Host { &[Side::Host] } else { &[Side::Gpu, Side::Crew] };
+    let sides = if clock.side == Side::Host { &SIDES[..1] } else { &SIDES[1..] };
     let is_late =
         |rank: &usize| sides.iter().all(|side| control.desks()[*rank].wait(*side).awaited().is_none());
     let mut late: Vec<usize> = (0..control.desks().len()).filter(is_late).collect();

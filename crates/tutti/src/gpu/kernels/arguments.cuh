@@ -32,7 +32,7 @@ struct Fault {
 struct GpuDesk {
   u32 gone, doorbell;
   u64 fell_back;
-  WaitPost wait;
+  WaitPost polling, parked;
   Fault fault;
 };
 

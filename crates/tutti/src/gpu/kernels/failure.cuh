@@ -48,8 +48,10 @@ TUTTI_OUTLINE void fail(Lane lane, bool mismatch) {
           fault.signatures[rank].word[field] =
               rank == me ? call.signature.word[field] : peek(lane.header(rank, me, lane.round, field)).data();
     });
+  if (comm.head(me).condition == Condition::Closed) report(comm, call, FaultKind::Closed, [](volatile Fault&) {});
   // Another block may be writing the report, which must reach the host before any rank's call completes.
-  u64 deadline = nanoseconds() + 2000000000;
+  constexpr u64 SECOND = 1000000000;
+  u64 deadline = nanoseconds() + 2 * SECOND;
   auto in_time = [&] { return nanoseconds() < deadline; };
   while (!comm.host_alarm().gpu_fault && comm.host_alarm().stop_from == ~0ull && in_time()) {}
   stop_all_ranks(comm);
@@ -57,7 +59,9 @@ TUTTI_OUTLINE void fail(Lane lane, bool mismatch) {
 #pragma unroll 1
   for (int peer = 0; peer < comm.ranks; ++peer) send(lane.header(me, peer, 0, QUIT), Packet::of(1, 0));
   if (call.offer != POINTER_OFFER || lane.mode == Mode::Staged) return;
-  // A peer whose header has come may be inside our buffers, until it signals again or quits.
+  // A peer whose header has come may be inside our buffers, until it signals again or quits. It is a thread of
+  // this process, so only a crash of its GPU lets the time run out.
+  deadline = nanoseconds() + 60 * SECOND;
   u32 greeting = lane.mode == Mode::Greeting ? lane.round : lane.round - 1;
 #pragma unroll 1
   for (int peer = 0; peer < comm.ranks; ++peer) {

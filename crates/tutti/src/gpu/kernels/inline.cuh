@@ -29,14 +29,21 @@ TUTTI_INLINE void run_inline(Lane& lane) {
   auto load_own = [&](u32 at) { return load_payload(call.input + own.start + at, bytes - at); };
 
   wait_for_stream();
-  // This load is in flight while the lane is entered.
-  u64 early = mine < bytes ? load_own(mine) : 0;
+  // The first rows are loaded while the lane is entered.
+  constexpr int AHEAD = 5;
+  u64 ahead[AHEAD];
+  bool is_whole = (call.input + own.start | bytes) % 8 == 0;
+#pragma unroll
+  for (int row = 0; row < AHEAD; ++row)
+    ahead[row] = is_whole && mine + row * ROW < bytes ? global<u64>(call.input + own.start + mine + row * ROW) : 0;
   if (!enter(lane)) return;
   if (!call.resumes) {
     greet(lane, false);
 #pragma unroll 1
     for (u32 at = mine; at < bytes; at += ROW) {
-      Packet packet = Packet::of(at == mine ? early : load_own(at), lane.round);
+      Packet packet = Packet::of(is_whole && at < AHEAD * ROW ? ahead[0] : load_own(at), lane.round);
+#pragma unroll
+      for (int row = 1; row < AHEAD; ++row) ahead[row - 1] = ahead[row];
 #pragma unroll BATCH
       for (int owner = 0; owner < MAX_RANKS; ++owner)
         if (owner >= plan.gives_to.end) break;
@@ -52,7 +59,7 @@ TUTTI_INLINE void run_inline(Lane& lane) {
   Vector waiting[MANY_BATCHES ? 4 : 1][4];
 #pragma unroll 1
   for (u32 at = mine; at < bytes && heard; at += ROW) {
-    u64 own_data = at == mine ? early : load_own(at);
+    u64 own_data = load_own(at);
     Climb climb = {0, plan.sources.count(), waiting};
 #pragma unroll 1
     for (;; climb.first += BATCH) {

@@ -18,7 +18,7 @@ TUTTI_INLINE bool enter(Lane& lane) {
     notes.entered = entered;
     notes.findings = 0;
     if (!entered) refuse(lane.comm, call, condition);
-    if (call.resumes && blockIdx.x == 0) end_wait(lane.comm, call);
+    if (call.resumes && blockIdx.x == 0) end_wait(lane.comm.desk(lane.me()).parked);
   }
   __syncthreads();
   lane.round = notes.word.round;

@@ -7,14 +7,12 @@ namespace tutti {
 constexpr int NOBODY = -1;
 
 // Tells the monitor whom this rank waits for. The monitor keeps the clock.
-TUTTI_INLINE void post_wait(const Comm& comm, const Launch& call, int peer) {
-  volatile WaitPost& post = comm.desk(call.schedule.me).wait;
+TUTTI_INLINE void post_wait(volatile WaitPost& post, const Launch& call, int peer) {
   post.call = call.number;
   post.peer = peer + 1;
 }
 
-TUTTI_OUTLINE void end_wait(const Comm& comm, const Launch& call) {
-  volatile WaitPost& post = comm.desk(call.schedule.me).wait;
+TUTTI_OUTLINE void end_wait(volatile WaitPost& post) {
   post.peer = 0;
   post.ended = u32(nanoseconds() >> 8);
 }
@@ -35,7 +33,7 @@ TUTTI_OUTLINE Vigil keep_vigil(const Comm& comm, const Launch& call, int peer, V
   }
   __nanosleep(500);
   if (vigil.polls % Vigil::PATIENCE) return vigil;
-  post_wait(comm, call, peer);
+  post_wait(comm.desk(call.schedule.me).polling, call, peer);
   if (comm.head(call.schedule.me).condition != Condition::Working || comm.host_alarm().stop_from != ~0ull) return {Vigil::OVER};
   if (comm.desk(peer).gone) vigil.gone = peer;
   fence(Reach::System);
@@ -50,7 +48,7 @@ TUTTI_INLINE bool wait_until(const Comm& comm, const Launch& call, Missing missi
 #pragma unroll 1
   for (int peer; vigil.polls != Vigil::OVER && (peer = missing()) != NOBODY;)
     if (++vigil.polls >= Vigil::PATIENCE) vigil = keep_vigil(comm, call, peer, vigil);
-  if (vigil.polls >= Vigil::PATIENCE) end_wait(comm, call);
+  if (vigil.polls >= Vigil::PATIENCE) end_wait(comm.desk(call.schedule.me).polling);
   return vigil.polls != Vigil::OVER;
 }
 
@@ -70,7 +68,7 @@ TUTTI_OUTLINE void ring_if_last(Lane lane) {
   lane.for_each_peer([&](int peer) { late = lane.has_signalled(peer, lane.round) ? late : peer; });
   late = __reduce_max_sync(~0u, late);
   if (late != NOBODY) {
-    if (lane.call.parks && threadIdx.x == HERALD) post_wait(lane.comm, lane.call, late);
+    if (lane.call.parks && threadIdx.x == HERALD) post_wait(lane.comm.desk(lane.me()).parked, lane.call, late);
     return;
   }
   fence(Reach::System);

@@ -64,7 +64,7 @@ impl Tuning {
         let n = ranks as u64;
         // Each row is (inline up to, one shot up to, lanes, scratch in all).
         let (inline_up_to, one_shot_up_to, most_lanes, scratch) = match (placement, ranks) {
-            (Placement::Host, ..=2) => (4 * KIB, u64::MAX, 1, 128 * KIB),
+            (Placement::Host, ..=2) => (16 * KIB, 256 * KIB, 1, 512 * KIB),
             (Placement::Host, _) => (2 * KIB / n, 128 * KIB / n, 1, (128 * KIB * n).min(2 * MIB)),
             (Placement::OwnGpu, ..=2) => (128 * KIB, u64::MAX, 32, 8 * MIB),
             (Placement::OwnGpu, _) => (256 * KIB / n, 0, 32, 16 * MIB),

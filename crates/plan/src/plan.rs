@@ -119,7 +119,7 @@ pub struct Plan {
 impl Plan {
     /// The plan of rank `me` for a call whose byte counts fit. Slices start at multiples of `grain`, a power of
     /// two and a whole number of elements.
-    #[inline]
+    #[inline(always)]
     pub fn new(call: &Call, me: usize, ranks: usize, shots: Shots, grain: u64) -> Self {
         let bytes = call.count.wrapping_mul(call.dtype.size() as u64);
         let (all, own) = (Ranks::all(ranks), Ranks::only(me));

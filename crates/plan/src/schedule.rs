@@ -83,10 +83,10 @@ pub struct Schedule {
 
 impl Schedule {
     /// Schedules a call whose byte counts fit. All ranks get the same protocol, chunk, rounds and lanes.
-    #[inline]
+    #[inline(always)]
     pub fn new(call: &Call, me: usize, ranks: usize, tuning: &Tuning) -> Self {
         let plan_for = |shots| Plan::new(call, me, ranks, shots, tuning.grain);
-        let one_shot = plan_for(Shots::One);
+        let one_shot = Plan::new(call, me, ranks, Shots::One, tuning.grain);
         let bytes = one_shot.longest();
         let (protocol, plan, least, most) =
             if bytes == 0 || bytes <= tuning.inline_up_to && !one_shot.writes_peers {

@@ -111,25 +111,22 @@ impl Board for Shared<'_> {
 }
 
 /// The ends of one move.
-pub(super) struct Ends {
-    addresses: [MaybeUninit<*mut u8>; MAX_RANKS],
-    len: usize,
-}
+pub(super) struct Ends([MaybeUninit<*mut u8>; MAX_RANKS]);
 
 impl Ends {
     #[inline(always)]
     pub(super) fn new() -> Self {
-        Self { addresses: [MaybeUninit::uninit(); MAX_RANKS], len: 0 }
+        Self([const { MaybeUninit::uninit() }; MAX_RANKS])
     }
 
     #[inline(always)]
     pub(super) fn fill(&mut self, addresses: impl Iterator<Item = *mut u8>) -> &mut [*mut u8] {
-        for (slot, address) in self.addresses.iter_mut().zip(addresses) {
+        let len = self.0.iter_mut().zip(addresses).fold(0, |len, (slot, address)| {
             slot.write(address);
-            self.len += 1;
-        }
+            len + 1
+        });
         // SAFETY: the first `len` were written.
-        unsafe { std::slice::from_raw_parts_mut(self.addresses.as_mut_ptr().cast(), self.len) }
+        unsafe { std::slice::from_raw_parts_mut(self.0.as_mut_ptr().cast(), len) }
     }
 }
 

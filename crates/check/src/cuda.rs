@@ -71,9 +71,24 @@ impl Context {
         attribute(self.device, sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
     }
 
-    /// Maps the first half of a reserved range, and returns that half's start and length.
-    pub(crate) fn allocate_fenced(self) -> Result<(*mut u8, usize)> {
-        const BYTES: usize = 2 << 20;
+    pub(crate) fn allocate_managed(self, bytes: usize) -> Result<*mut u8> {
+        self.enter()?;
+        let mut address = 0;
+        // SAFETY: the call only writes to the place given.
+        unsafe {
+            driver!(cuMemAllocManaged(
+                &mut address,
+                bytes,
+                sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32
+            ))?
+        };
+        Ok(address as *mut u8)
+    }
+
+    /// Maps at least `bytes` at the start of a longer reserved range, and returns what it mapped.
+    pub(crate) fn allocate_virtual(self, bytes: usize) -> Result<(*mut u8, usize)> {
+        const GRANULE: usize = 2 << 20;
+        let bytes = bytes.next_multiple_of(GRANULE);
         self.enter()?;
         let (mut start, mut handle) = (0, 0);
         // SAFETY: zeros are valid for the rest of both structs, and the range is ours alone.
@@ -89,12 +104,12 @@ impl Context {
             access = std::mem::zeroed();
             (access.location, access.flags) =
                 (location, sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
-            driver!(cuMemAddressReserve(&mut start, 2 * BYTES, 0, 0, 0))?;
-            driver!(cuMemCreate(&mut handle, BYTES, &properties, 0))?;
-            driver!(cuMemMap(start, BYTES, 0, handle, 0))?;
-            driver!(cuMemSetAccess(start, BYTES, &access, 1))?;
+            driver!(cuMemAddressReserve(&mut start, bytes + GRANULE, 0, 0, 0))?;
+            driver!(cuMemCreate(&mut handle, bytes, &properties, 0))?;
+            driver!(cuMemMap(start, bytes, 0, handle, 0))?;
+            driver!(cuMemSetAccess(start, bytes, &access, 1))?;
         }
-        Ok((start as *mut u8, BYTES))
+        Ok((start as *mut u8, bytes))
     }
 
     pub fn allocate(self, bytes: usize) -> Result<*mut u8> {
@@ -161,6 +176,13 @@ impl Stream {
         unsafe { driver!(cuStreamSynchronize(self.entered()?)) }
     }
 
+    pub(crate) fn allocate_from_pool(&self, bytes: usize) -> Result<*mut u8> {
+        let mut address = 0;
+        // SAFETY: the call only writes to the place given.
+        unsafe { driver!(cuMemAllocAsync(&mut address, bytes, self.entered()?))? };
+        self.wait().map(|()| address as *mut u8)
+    }
+
     pub fn launch_empty_kernel(&self) -> Result<()> {
         let (kernel, stream) = (self.empty_kernel, self.entered()?);
         // SAFETY: the kernel takes no arguments and touches nothing.
@@ -171,7 +193,7 @@ impl Stream {
     /// Both ranges must be GPU memory, and must not overlap.
     pub unsafe fn copy(&self, from: *mut u8, to: *mut u8, bytes: usize) -> Result<()> {
         // SAFETY: the caller vouches for the ranges.
-        unsafe { driver!(cuMemcpyDtoDAsync_v2(to as u64, from as u64, bytes, self.entered()?)) }
+        unsafe { driver!(cuMemcpyAsync(to as u64, from as u64, bytes, self.entered()?)) }
     }
 
     /// # Safety
@@ -179,7 +201,7 @@ impl Stream {
     pub unsafe fn upload(&self, from: &[u8], to: *mut u8) -> Result<()> {
         let stream = self.entered()?;
         // SAFETY: the caller vouches for `to`, and `from` is borrowed until the copy is done.
-        unsafe { driver!(cuMemcpyHtoDAsync_v2(to as u64, from.as_ptr().cast(), from.len(), stream))? };
+        unsafe { driver!(cuMemcpyAsync(to as u64, from.as_ptr() as u64, from.len(), stream))? };
         self.wait()
     }
 
@@ -188,7 +210,7 @@ impl Stream {
     pub unsafe fn download(&self, from: *mut u8, to: &mut [u8]) -> Result<()> {
         let stream = self.entered()?;
         // SAFETY: the caller vouches for `from`, and `to` is borrowed until the copy is done.
-        unsafe { driver!(cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from as u64, to.len(), stream))? };
+        unsafe { driver!(cuMemcpyAsync(to.as_mut_ptr() as u64, from as u64, to.len(), stream))? };
         self.wait()
     }
 

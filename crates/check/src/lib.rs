@@ -1,13 +1,16 @@
-//! Makes Tutti's calls on host or GPU buffers alike, and checks them against the serial reference. The test suite
-//! and `tutti bench` share it. It is no public API.
+//! Makes Tutti's calls on host or GPU buffers alike, and checks them against the serial reference. The test suite,
+//! `tutti check` and `tutti bench` share it. It is no public API.
 
+mod case;
 pub mod cuda;
+pub mod matrix;
 pub mod memory;
+mod part;
 mod rig;
 mod team;
 pub mod tile;
-mod trial;
 
-pub use rig::Rig;
+pub use case::{Case, Collective, Kind, spelling};
+pub use part::Part;
+pub use rig::{Rig, Trial};
 pub use team::Team;
-pub use trial::{Case, Kind, Trial};

@@ -11,6 +11,7 @@ use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 use tutti::Communicator;
 use tutti::raw::{Allocation, Memory, Queue};
 
+use crate::Kind;
 use crate::cuda::{Context, Stream};
 
 pub const PAGE: usize = 4096;
@@ -64,10 +65,6 @@ impl Buffers {
         let outputs = if in_place { inputs.clone() } else { allocate()? };
         Ok(inputs.into_iter().zip(outputs).map(|(input, output)| Self { input, output }).collect())
     }
-
-    pub fn in_place(self) -> bool {
-        self.input.start == self.output.start
-    }
 }
 
 /// Where a rank's buffers are and its work is done.
@@ -118,10 +115,22 @@ impl Place {
         Ok(Span { start, len: room }.part(start.addr().wrapping_neg() % PAGE, len))
     }
 
+    /// Like [`Self::allocate`], from one of CUDA's other allocators if `kind` names one.
+    pub fn allocate_as(&self, kind: Kind, len: usize) -> Result<Span> {
+        let start = match kind {
+            Kind::Plain | Kind::Symmetric | Kind::Mixed => return self.allocate(len),
+            Kind::Virtual => self.stream()?.context.allocate_virtual(len)?.0,
+            Kind::Pool => self.stream()?.allocate_from_pool(len)?,
+            Kind::Managed => self.stream()?.context.allocate_managed(len)?,
+            Kind::Pinned => self.stream()?.context.allocate_pinned(len)?.as_mut_ptr(),
+        };
+        Ok(Span { start, len })
+    }
+
     /// Memory that ends where nothing is mapped, so that one byte too far faults. It is at most 1 MiB.
     pub fn allocate_fenced(&self, len: usize) -> Result<Span> {
         let (start, room) = match self {
-            Self::Gpu { stream, .. } => stream.context.allocate_fenced()?,
+            Self::Gpu { stream, .. } => stream.context.allocate_virtual(len)?,
             // SAFETY: the mapping is new, and the part that is opened lies within it.
             Self::Host => unsafe {
                 let start = mm::mmap_anonymous(null_mut(), 2 << 20, ProtFlags::empty(), MapFlags::PRIVATE)?;

@@ -3,6 +3,7 @@
 //! Allocating, freeing and loading can wait for a kernel that waits for a peer. So they happen only between two
 //! [`Rig::meet`]s.
 
+use std::collections::HashMap;
 use std::ops::Range;
 
 use anyhow::{Context as _, Result, ensure};
@@ -11,9 +12,27 @@ use tutti::{Communicator, Config, Group, Route, UniqueId};
 
 use crate::cuda::Graph;
 use crate::memory::{Buffers, PAGE, Place, Span, allocate_symmetric};
-use crate::tile::{self, GUARD, PERIOD};
-use crate::trial::Part;
-use crate::{Case, Kind, Team, Trial};
+use crate::tile::PERIOD;
+use crate::{Case, Kind, Part, Team};
+
+/// A case whose inputs are written, and whose outputs are poisoned.
+pub struct Trial {
+    /// What it is.
+    pub case: Case,
+    /// One for each of the thread's ranks.
+    pub parts: Vec<Part>,
+}
+
+impl Trial {
+    /// The call of the thread's rank number `index`, on some elements of a single piece. Calls that cover them all
+    /// give the same result as one.
+    pub fn call(&self, index: usize, elements: Range<usize>) -> Call {
+        let (size, Buffers { input, output }) = (self.case.dtype.size(), self.parts[index].buffers);
+        let [input, output] =
+            [input, output].map(|span| span.part(elements.start * size, elements.len() * size));
+        Case { count: elements.len(), ..self.case }.call(Buffers { input, output })
+    }
+}
 
 /// One thread's ranks: a single one, or all of them, for which it calls in groups.
 pub struct Rig<'a> {
@@ -27,8 +46,11 @@ pub struct Rig<'a> {
     pub comms: Vec<Communicator>,
     /// Where each of them works.
     pub places: Vec<Place>,
-    gpu: Option<usize>,
-    plain: Vec<Span>,
+    /// The GPU of every rank of the job, or none.
+    gpus: Vec<usize>,
+    /// The size of each rank's memory of each kind, which is allocated when it is first needed.
+    arena: usize,
+    private: HashMap<Kind, Vec<Span>>,
     symmetric: Vec<Allocation>,
     /// How much of each arena holds trials.
     used: usize,
@@ -38,12 +60,15 @@ pub struct Rig<'a> {
 
 impl<'a> Rig<'a> {
     /// Connects the thread's rank in `team`, or without one all `size` ranks. Each has `arena` bytes for trials.
-    pub fn new(team: Team<'a>, size: usize, gpu: Option<usize>, arena: usize) -> Result<Self> {
+    /// Ranks take the `gpus` in turn, and run on the CPU if there are none.
+    pub fn new(team: Team<'a>, size: usize, gpus: &[usize], arena: usize) -> Result<Self> {
         let ranks = team.0.map_or(0..size, |comm| comm.rank()..comm.rank() + 1);
-        let places = ranks.clone().map(|_| Place::new(gpu)).collect::<Result<Vec<_>>>()?;
-        let plain = places.iter().map(|place| place.allocate(arena)).collect::<Result<_>>()?;
-        let (comms, symmetric) = Default::default();
-        let mut rig = Self { team, size, ranks, comms, places, gpu, plain, symmetric, used: 0, seed: 0 };
+        let gpus: Vec<_> = gpus.iter().copied().cycle().take(size).collect();
+        let places =
+            ranks.clone().map(|rank| Place::new(gpus.get(rank).copied())).collect::<Result<Vec<_>>>()?;
+        let (comms, private, symmetric) = Default::default();
+        let mut rig =
+            Self { team, size, ranks, comms, places, gpus, arena, private, symmetric, used: 0, seed: 0 };
         rig.connect(&Config::new()).map(|()| rig)
     }
 
@@ -52,14 +77,14 @@ impl<'a> Rig<'a> {
         self.meet()?;
         self.symmetric.clear();
         self.comms.clear();
-        self.comms = match (self.team.0, self.gpu) {
+        self.comms = match (self.team.0, self.gpus.get(self.ranks.start)) {
             (None, None) => config.local(self.size)?,
-            (None, Some(gpu)) => config.on_devices(&vec![gpu; self.size])?,
+            (None, Some(_)) => config.on_devices(&self.gpus)?,
             (Some(_), gpu) => {
                 let mut id = if self.ranks.start == 0 { UniqueId::new()?.to_bytes() } else { [0; 128] };
                 self.team.share(&mut id)?;
                 let comm = config.join(&UniqueId::from_bytes(id)?, self.ranks.start, self.size)?;
-                gpu.map(|gpu| comm.attach(gpu)).transpose()?;
+                gpu.map(|gpu| comm.attach(*gpu)).transpose()?;
                 vec![comm]
             }
         };
@@ -68,7 +93,7 @@ impl<'a> Rig<'a> {
 
     /// Whether the buffers are on a GPU.
     pub fn on_gpu(&self) -> bool {
-        self.gpu.is_some()
+        !self.gpus.is_empty()
     }
 
     /// Waits until no rank has work in flight.
@@ -86,9 +111,16 @@ impl<'a> Rig<'a> {
     /// Loads a case with random data.
     pub fn load(&mut self, case: Case) -> Result<Trial> {
         let seed = self.next_seed();
-        self.load_with(case, |rank| {
-            tutti_reference::random(case.dtype, case.op, seed, rank, case.count.min(PERIOD))
-        })
+        let tile = |rank, piece: usize| {
+            tutti_reference::random(
+                case.dtype,
+                case.op,
+                seed << 8 | piece as u64,
+                rank,
+                case.count.min(PERIOD),
+            )
+        };
+        self.load_with(case, tile)
     }
 
     /// A number that all threads get alike, and never twice.
@@ -97,54 +129,61 @@ impl<'a> Rig<'a> {
         self.seed
     }
 
-    /// Loads a case, whose input on each rank repeats `tile(rank)`. It overwrites earlier trials only when the
-    /// arena is full.
-    pub fn load_with(&mut self, case: Case, tile: impl Fn(usize) -> Vec<u8>) -> Result<Trial> {
-        if case.kind != Kind::Plain && self.symmetric.is_empty() {
-            self.meet()?;
-            self.symmetric = allocate_symmetric(&self.comms, self.plain[0].len(), self.on_gpu())?;
-        }
-        let room = (case.bytes() + 2 * GUARD.len() + 64).next_multiple_of(PAGE);
-        let (needed, arena) = (if case.in_place { room } else { 2 * room }, self.plain[0].len());
-        ensure!(needed <= arena, "{case:?} does not fit in the arena");
-        let start = if self.used + needed > arena { 0 } else { self.used };
-        self.used = start + needed;
-        let carve = |index: usize, is_output: bool| {
-            let rank = self.ranks.start + index;
-            let arena = match (case.kind, rank) {
-                (Kind::Plain, _) | (Kind::Mixed, 1) => self.plain[index],
-                // SAFETY: the allocation is kept until `connect`, after which old trials are of no use.
-                _ => unsafe { Span::new(self.symmetric[index].as_ptr(), arena) },
-            };
-            let shift = case.skew.map_or(0, |skew| (skew + 3 * rank + 5 * usize::from(is_output)) % 8);
-            let at = start + usize::from(is_output) * room + shift * case.dtype.size();
-            let guards = [at, at + GUARD.len() + case.bytes()].map(|at| arena.part(at, GUARD.len()));
-            (arena.part(at + GUARD.len(), case.bytes()), guards)
-        };
-        let buffers = (0..self.places.len()).map(|index| {
-            let ((input, before), (output, after)) = (carve(index, false), carve(index, !case.in_place));
-            (Buffers { input, output }, [before, after].concat())
-        });
-        self.load_into(case, tile, buffers.collect())
+    /// How much of an arena a case takes.
+    pub fn room_for(case: &Case, ranks: usize) -> usize {
+        (Part::room(case, ranks) + 64).next_multiple_of(PAGE) * if case.in_place { 1 } else { 2 }
     }
 
-    /// Loads a case into the caller's buffers and guards, which come in the order of this thread's ranks.
+    /// The arenas of this thread's ranks.
+    fn arenas(&mut self, kind: Kind) -> Result<Vec<Span>> {
+        let private = if kind.needs_gpu() { kind } else { Kind::Plain };
+        if kind != Kind::Symmetric && !self.private.contains_key(&private) {
+            self.meet()?;
+            let arenas = self.places.iter().map(|place| place.allocate_as(kind, self.arena));
+            self.private.insert(private, arenas.collect::<Result<_>>()?);
+        }
+        if matches!(kind, Kind::Symmetric | Kind::Mixed) && self.symmetric.is_empty() {
+            self.meet()?;
+            self.symmetric = allocate_symmetric(&self.comms, self.arena, self.on_gpu())?;
+        }
+        let arena = |(index, rank): (usize, usize)| {
+            if kind != Kind::Symmetric && (kind != Kind::Mixed || rank == 1) {
+                return self.private[&private][index];
+            }
+            // SAFETY: the allocation is kept until `connect`, after which old trials are of no use.
+            unsafe { Span::new(self.symmetric[index].as_ptr(), self.arena) }
+        };
+        Ok(self.ranks.clone().enumerate().map(arena).collect())
+    }
+
+    /// Loads a case in which each piece of each input repeats `tile(rank, piece)`. It overwrites earlier trials
+    /// only when the arena is full.
+    pub fn load_with(&mut self, case: Case, tile: impl Fn(usize, usize) -> Vec<u8>) -> Result<Trial> {
+        let (needed, room) = (Self::room_for(&case, self.size), Part::room(&case, self.size));
+        ensure!(needed <= self.arena, "{case:?} does not fit in the arena");
+        let start = if self.used + needed > self.arena { 0 } else { self.used };
+        self.used = start + needed;
+        let rooms = self.arenas(case.kind)?.into_iter().zip(self.ranks.clone()).map(|(arena, rank)| {
+            let [input, output] = [0, usize::from(!case.in_place)].map(|second| {
+                let shift = case.skew.map_or(0, |skew| (skew + 3 * rank + 5 * second) % 8);
+                arena.part(start + second * needed / 2 + shift * case.dtype.size(), room)
+            });
+            Buffers { input, output }
+        });
+        self.load_into(case, tile, rooms.collect())
+    }
+
+    /// Loads a case into room that the caller has for each of this thread's ranks.
     pub fn load_into(
         &self,
         case: Case,
-        tile: impl Fn(usize) -> Vec<u8>,
-        buffers: Vec<(Buffers, Vec<Span>)>,
+        tile: impl Fn(usize, usize) -> Vec<u8>,
+        rooms: Vec<Buffers>,
     ) -> Result<Trial> {
-        let tiles: Vec<_> = (0..self.size).map(tile).collect();
-        let expected = tutti_reference::reduce(
-            case.dtype,
-            case.op,
-            &tiles.iter().map(Vec::as_slice).collect::<Vec<_>>(),
-        );
-        let part = |(rank, (buffers, guards))| Part { rank, tile: Vec::clone(&tiles[rank]), buffers, guards };
-        let parts: Vec<_> = self.ranks.clone().zip(buffers).map(part).collect();
-        parts.iter().zip(&self.places).try_for_each(|(part, place)| part.write(place, &expected))?;
-        self.meet().map(|()| Trial { case, expected, parts })
+        let part = |(rank, room)| Part::new(&case, rank, self.size, room, &tile);
+        let parts: Vec<_> = self.ranks.clone().zip(rooms).map(part).collect();
+        parts.iter().zip(&self.places).try_for_each(|(part, place)| part.write(place))?;
+        self.meet().map(|()| Trial { case, parts })
     }
 
     /// Makes the call that `call(index)` gives for each of this thread's ranks.
@@ -184,27 +223,33 @@ impl<'a> Rig<'a> {
         self.places.iter().zip(graphs).try_for_each(|(place, graph)| place.stream()?.replay(graph))
     }
 
-    /// Waits for the calls, and checks the outputs, inputs and guards.
-    pub fn verify(&mut self, trial: &Trial) -> Result<()> {
-        self.finish()?;
-        self.verify_outputs(trial, &trial.expected)
-    }
-
-    /// Checks that nothing of a trial has been written.
-    pub fn verify_untouched(&mut self, trial: &Trial) -> Result<()> {
-        self.verify_outputs(trial, &tile::poison(&trial.expected))
-    }
-
-    fn verify_outputs(&mut self, trial: &Trial, tile: &[u8]) -> Result<()> {
+    /// Counts what is wrong in and around this thread's buffers. Unless `was_called`, nothing may have changed.
+    pub fn count_wrong(&mut self, trial: &Trial, was_called: bool) -> Result<u64> {
         trial
             .parts
             .iter()
             .zip(&mut self.places)
-            .try_for_each(|(part, place)| part.verify(place, &trial.case, tile))
+            .map(|(part, place)| part.count_wrong(place, was_called))
+            .sum()
     }
 
-    /// Makes a trial's call, checks it, and returns the route that it took.
-    pub fn run(&mut self, trial: &Trial) -> Result<Route> {
+    /// Waits for the calls, and checks the outputs, inputs and guards.
+    pub fn verify(&mut self, trial: &Trial) -> Result<()> {
+        self.finish()?;
+        let wrong = self.count_wrong(trial, true)?;
+        ensure!(wrong == 0, "ranks {:?} have {wrong} wrong values after {:?}", self.ranks, trial.case);
+        Ok(())
+    }
+
+    /// Checks that nothing of a trial has been written.
+    pub fn verify_untouched(&mut self, trial: &Trial) -> Result<()> {
+        let changed = self.count_wrong(trial, false)?;
+        ensure!(changed == 0, "ranks {:?} have {changed} changed bytes in {:?}", self.ranks, trial.case);
+        Ok(())
+    }
+
+    /// Makes a trial's call, and waits for it.
+    pub fn make(&self, trial: &Trial) -> Result<()> {
         let call = || Ok(self.call(trial, 0..trial.case.count)?);
         if trial.case.graph {
             let graphs = self.capture(call)?;
@@ -214,6 +259,12 @@ impl<'a> Rig<'a> {
         } else {
             call()?;
         }
+        self.finish()
+    }
+
+    /// Makes a trial's call, checks it, and returns the route that it took.
+    pub fn run(&mut self, trial: &Trial) -> Result<Route> {
+        self.make(trial)?;
         self.verify(trial)?;
         self.comms[0].last_route().context("the call has no route")
     }

@@ -1,14 +1,16 @@
-//! The `tutti` command: launch ranks and benchmark collectives.
+//! The `tutti` command: launch ranks, and time and check collectives.
 
 mod bench;
+mod check;
 mod launch;
+mod placing;
 mod process;
 
 use std::process::ExitCode;
 
 use clap::Parser;
 
-/// Launch ranks and benchmark collectives.
+/// Launch ranks, and time and check collectives.
 #[derive(Parser)]
 #[command(name = "tutti", version)]
 enum Command {
@@ -16,6 +18,8 @@ enum Command {
     Run(launch::Flags),
     /// Time a collective and check its results
     Bench(Box<bench::Flags>),
+    /// Check every collective against a serial reference
+    Check(Box<check::Flags>),
     #[command(name = launch::keeper::COMMAND, hide = true)]
     Keeper,
 }
@@ -24,6 +28,7 @@ fn main() -> ExitCode {
     let status = match Command::parse() {
         Command::Run(flags) => launch::run(&flags),
         Command::Bench(flags) => bench::run(&flags),
+        Command::Check(flags) => check::run(&flags),
         Command::Keeper => launch::keeper::serve().map(|()| 0).map_err(Into::into),
     };
     ExitCode::from(status.unwrap_or_else(|error| {

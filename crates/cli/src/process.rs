@@ -14,3 +14,13 @@ pub(crate) fn exit_now(status: u8) -> ! {
     // SAFETY: `_exit` has no preconditions.
     unsafe { libc::_exit(status.into()) }
 }
+
+/// Gives a variable a default, and returns `NAME=value` if that took effect. For use during set-up only.
+pub(crate) fn set_if_unset(name: &str, value: &str) -> Option<String> {
+    std::env::var_os(name).is_none().then(|| {
+        // SAFETY: set-up precedes the ranks' threads and NCCL's. Any others, CUDA's and Tutti's own, are idle
+        // and do not read the environment.
+        unsafe { std::env::set_var(name, value) };
+        format!("{name}={value}")
+    })
+}

@@ -193,3 +193,24 @@ fn a_killed_rank_ends_the_job() {
         "{outcome:?}"
     );
 }
+
+#[test]
+fn every_collective_is_rated_as_in_nccl_tests() {
+    let factors = [("reduce", 1.0), ("broadcast", 1.0), ("reduce-scatter", 0.75), ("all-gather", 0.75)];
+    for (name, factor) in
+        factors.into_iter().chain(["gather", "scatter", "all-to-all"].map(|name| (name, 0.75)))
+    {
+        let in_place = if name.len() % 2 == 1 { "--in-place" } else { "" };
+        let run = json_of(&mut tutti(&format!(
+            "bench {name} --ranks 4 -r 2 --device cpu --sizes 1M -n 2 {in_place}"
+        )));
+        let row = &run["results"][0];
+        let count = if factor == 1.0 { 1 << 18 } else { 1 << 16 };
+        assert_eq!(
+            json!([run["op"], row["bytes"], row["count"], row["wrong"]]),
+            json!([name.replace('-', "_"), 1 << 20, count, 0])
+        );
+        let [bus, algorithm] = ["busbw_gbs", "algbw_gbs"].map(|column| row[column].as_f64().unwrap());
+        assert!((bus - factor * algorithm).abs() < 0.002, "{row}");
+    }
+}

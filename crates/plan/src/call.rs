@@ -12,6 +12,18 @@ named_enum! {
         AllReduce = "all_reduce",
         /// Every rank gets all inputs, in rank order.
         AllGather = "all_gather",
+        /// Every rank gets the root's input.
+        Broadcast = "broadcast",
+        /// The root gets the reduction of all inputs.
+        Reduce = "reduce",
+        /// Every rank gets the reduction of its own piece of all inputs.
+        ReduceScatter = "reduce_scatter",
+        /// The root gets all inputs, in rank order.
+        Gather = "gather",
+        /// Every rank gets its own piece of the root's input.
+        Scatter = "scatter",
+        /// Every rank gets its own piece of all inputs, in rank order.
+        AllToAll = "all_to_all",
         /// No rank returns before all have called.
         Barrier = "barrier",
         /// A barrier that opens the attachment of GPUs.
@@ -23,68 +35,126 @@ named_enum! {
     }
 }
 
+/// What a rank's input or output holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shape {
+    /// Whether it has a piece of `count` elements for each rank, or only one.
+    pub piece_for_each: bool,
+    /// Whether only the root has it.
+    pub root_only: bool,
+}
+
+impl Collective {
+    /// The shapes of the input and the output, if it has any.
+    #[inline]
+    pub const fn shapes(self) -> Option<[Shape; 2]> {
+        const ONE: Shape = Shape { piece_for_each: false, root_only: false };
+        const EACH: Shape = Shape { piece_for_each: true, ..ONE };
+        Some(match self {
+            Self::AllReduce => [ONE, ONE],
+            Self::AllGather => [ONE, EACH],
+            Self::Broadcast => [Shape { root_only: true, ..ONE }, ONE],
+            Self::Reduce => [ONE, Shape { root_only: true, ..ONE }],
+            Self::ReduceScatter => [EACH, ONE],
+            Self::Gather => [ONE, Shape { root_only: true, ..EACH }],
+            Self::Scatter => [Shape { root_only: true, ..EACH }, ONE],
+            Self::AllToAll => [EACH, EACH],
+            Self::Barrier | Self::Attach | Self::AllocateHost | Self::AllocateGpu => return None,
+        })
+    }
+
+    /// Whether one rank has a part of its own in it.
+    pub fn has_root(self) -> bool {
+        self.shapes().is_some_and(|[input, output]| input.root_only || output.root_only)
+    }
+}
+
 /// One rank's call, without its buffers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Call {
     /// What to do.
     pub collective: Collective,
-    /// The elements in each rank's input.
+    /// The elements in each piece of its buffers.
     pub count: u64,
     /// Their type.
     pub dtype: DType,
     /// How to combine them, in a collective that reduces.
     pub op: Option<Op>,
+    /// The root, or 0 in a collective that has none.
+    pub root: usize,
 }
 
 impl Call {
     /// An all-reduce of `count` elements.
     pub const fn all_reduce(count: u64, dtype: DType, op: Op) -> Self {
-        Self { collective: Collective::AllReduce, count, dtype, op: Some(op) }
+        Self { collective: Collective::AllReduce, count, dtype, op: Some(op), root: 0 }
     }
 
     /// A call that combines nothing, and counts in bytes.
     pub const fn untyped(collective: Collective, count: u64) -> Self {
-        Self { collective, count, dtype: DType::U8, op: None }
+        Self { collective, count, dtype: DType::U8, op: None, root: 0 }
     }
 
-    /// The bytes in a rank's input and output, or `None` if no buffer could be so large.
+    /// The bytes of a rank's input and output that the call uses, or `None` if no buffer could be so large.
     #[inline]
-    pub fn buffer_bytes(&self, ranks: usize) -> Option<(u64, u64)> {
-        let bytes = self.count.checked_mul(self.dtype.size() as u64)?;
-        let (input, output) = match self.collective {
-            Collective::AllReduce => (bytes, bytes),
-            Collective::AllGather => (bytes, bytes.checked_mul(ranks as u64)?),
-            _ => (0, 0),
+    pub fn buffer_bytes(&self, rank: usize, ranks: usize) -> Option<[u64; 2]> {
+        let Some([input, output]) = self.collective.shapes() else { return Some([0; 2]) };
+        let piece = self.count.checked_mul(self.dtype.size() as u64)?;
+        let whole = piece.checked_mul(if input.piece_for_each || output.piece_for_each {
+            ranks as u64
+        } else {
+            1
+        })?;
+        let bytes = |shape: Shape| match shape {
+            Shape { root_only: true, .. } if rank != self.root => 0,
+            Shape { piece_for_each, .. } => {
+                if piece_for_each {
+                    whole
+                } else {
+                    piece
+                }
+            }
         };
-        (input.max(output) <= i64::MAX as u64).then_some((input, output))
+        (whole <= i64::MAX as u64).then(|| [bytes(input), bytes(output)])
+    }
+
+    /// Where a rank's input and output start within one buffer, if the call can be made in place.
+    #[inline]
+    pub fn in_place_offsets(&self, rank: usize) -> Option<[u64; 2]> {
+        let own_piece = self.count.wrapping_mul((rank * self.dtype.size()) as u64);
+        match self.collective.shapes()?.map(|shape| shape.piece_for_each) {
+            [false, false] => Some([0, 0]),
+            [false, true] => Some([own_piece, 0]),
+            [true, false] => Some([0, own_piece]),
+            [true, true] => None,
+        }
     }
 
     /// The signature of this call, made as a rank's call number `number`.
     #[inline]
     pub fn signature(&self, number: u64) -> Signature {
         let op = self.op.map_or(0xff, |op| op as u64);
-        Signature([
-            self.count,
-            self.collective as u64 | (self.dtype as u64) << 8 | op << 16 | number << NUMBER_SHIFT,
-        ])
+        let kind = self.collective as u64 | (self.dtype as u64) << 8 | op << 16 | (self.root as u64) << 24;
+        Signature([self.count, kind | number << NUMBER_SHIFT])
     }
 }
 
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { collective, count, dtype, op } = self;
+        let Self { collective, count, dtype, op, root } = self;
+        let root = if collective.has_root() { format!(", root {root}") } else { String::new() };
         match (collective, op) {
             (Collective::Barrier | Collective::Attach, _) => write!(f, "{collective}()"),
             (Collective::AllocateHost | Collective::AllocateGpu, _) => {
                 write!(f, "{collective}({count} bytes)")
             }
-            (_, Some(op)) => write!(f, "{collective}({op}, {dtype} x {count})"),
-            (_, None) => write!(f, "{collective}({dtype} x {count})"),
+            (_, Some(op)) => write!(f, "{collective}({op}, {dtype} x {count}{root})"),
+            (_, None) => write!(f, "{collective}({dtype} x {count}{root})"),
         }
     }
 }
 
-/// Bits 24 to 39 of a signature's second word are kept for a root.
+/// Bits 24 to 39 of a signature's second word hold the root.
 const NUMBER_SHIFT: u32 = 40;
 
 /// A call in two words, which ranks compare exactly.
@@ -97,9 +167,15 @@ pub struct Signature(pub [u64; 2]);
 
 impl Signature {
     fn call(self) -> Option<Call> {
-        let [collective, dtype, op, ..] = self.0[1].to_le_bytes().map(usize::from);
+        let [collective, dtype, op, low, high, ..] = self.0[1].to_le_bytes().map(usize::from);
         let (collective, dtype) = (*Collective::ALL.get(collective)?, *DType::ALL.get(dtype)?);
-        Some(Call { collective, count: self.0[0], dtype, op: Op::ALL.get(op).copied() })
+        Some(Call {
+            collective,
+            count: self.0[0],
+            dtype,
+            op: Op::ALL.get(op).copied(),
+            root: high << 8 | low,
+        })
     }
 
     /// The call number nearest to `near` that ends in this signature's bits.
@@ -165,9 +241,9 @@ mod tests {
 
     #[test]
     fn a_byte_count_that_overflows_has_no_buffer() {
-        assert_eq!(SUM.buffer_bytes(4), Some((4096, 4096)));
-        assert_eq!(Call { count: 1 << 62, ..SUM }.buffer_bytes(4), None);
-        assert_eq!(Call { count: 1 << 61, ..SUM }.buffer_bytes(4), None);
-        assert_eq!(Call::untyped(Collective::AllGather, 1 << 60).buffer_bytes(128), None);
+        assert_eq!(SUM.buffer_bytes(0, 4), Some([4096, 4096]));
+        assert_eq!(Call { count: 1 << 62, ..SUM }.buffer_bytes(0, 4), None);
+        assert_eq!(Call { count: 1 << 61, ..SUM }.buffer_bytes(0, 4), None);
+        assert_eq!(Call::untyped(Collective::AllGather, 1 << 60).buffer_bytes(0, 128), None);
     }
 }

@@ -17,7 +17,7 @@ pub mod simulator;
 mod text;
 mod tuning;
 
-pub use call::{Call, Collective, Signature, describe_mismatch};
+pub use call::{Call, Collective, Shape, Signature, describe_mismatch};
 pub use element::{DType, Op};
 pub use plan::{Plan, Ranks, Shots, Span, Spans};
 pub use schedule::{Machine, Offers, Place, Schedule};

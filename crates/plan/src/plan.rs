@@ -2,7 +2,8 @@
 //!
 //! A *move* reads a range from each of its sources, combines them by the fixed tree, and writes the result to
 //! each of its destinations. Every rank *owns* one move. A rank *gives* a span of its input to each move that
-//! reads it, and *takes* a span of its output from each move that writes it.
+//! reads it, and *takes* a span of its output from each move that writes it. A move that *concatenates* combines
+//! nothing: it lays its sources side by side in its owner's output.
 //!
 //! The types are `repr(C)` because a plan is also a kernel's argument: `plan.cuh` mirrors them.
 
@@ -31,6 +32,12 @@ impl Ranks {
     #[inline]
     pub fn iter(self) -> Range<usize> {
         self.first.into()..self.end.into()
+    }
+
+    /// Whether `rank` is one of them.
+    #[inline]
+    pub fn has(self, rank: usize) -> bool {
+        self.iter().contains(&rank)
     }
 
     /// The ranks other than `me`.
@@ -88,7 +95,7 @@ impl Spans {
 pub enum Shots {
     /// Every rank reads all that it needs: the fewest rounds.
     One,
-    /// Each rank combines one slice for all: the fewest bytes.
+    /// Each rank makes one share of all outputs: the fewest bytes.
     Two,
 }
 
@@ -98,13 +105,14 @@ pub enum Shots {
 pub struct Plan {
     /// The spans of this rank's input that the moves of `gives_to` read.
     pub gives: Spans,
-    /// The spans of this rank's output that the moves of `takes_from` write.
+    /// The spans of this rank's output that the moves of `takes_from` write. If this rank's move concatenates,
+    /// there is one for each source.
     pub takes: Spans,
     /// The owners whose moves read this rank's input.
     pub gives_to: Ranks,
     /// The owners whose moves write this rank's output.
     pub takes_from: Ranks,
-    /// The ranks whose inputs this rank's move reads, in tree order.
+    /// The ranks whose inputs this rank's move reads, in tree order. There are none if it has no move.
     pub sources: Ranks,
     /// The ranks whose outputs this rank's move writes.
     pub destinations: Ranks,
@@ -114,6 +122,8 @@ pub struct Plan {
     pub writes_peers: bool,
     /// Whether all moves read the same span, so that one staged copy of it serves them all.
     pub gives_alike: bool,
+    /// Whether the moves concatenate.
+    pub concatenates: bool,
 }
 
 impl Plan {
@@ -121,29 +131,71 @@ impl Plan {
     /// two and a whole number of elements.
     #[inline(always)]
     pub fn new(call: &Call, me: usize, ranks: usize, shots: Shots, grain: u64) -> Self {
+        use Collective::*;
         let bytes = call.count.wrapping_mul(call.dtype.size() as u64);
-        let (all, own) = (Ranks::all(ranks), Ranks::only(me));
-        let local = Self {
-            gives: Spans::whole(bytes),
-            takes: Spans::whole(bytes),
-            gives_to: own,
+        let (all, own, root) = (Ranks::all(ranks), Ranks::only(me), Ranks::only(call.root));
+        let at_root = |ranks| if me == call.root { ranks } else { Ranks::default() };
+        let (whole, pieces) = (Spans::whole(bytes), Spans::slices(bytes, bytes.wrapping_mul(ranks as u64)));
+        let slices = || Spans::slices(bytes.div_ceil(ranks as u64).next_multiple_of(grain), bytes);
+
+        // Every rank reads all inputs for itself.
+        let pull = Self {
+            gives: whole,
+            takes: whole,
+            gives_to: all,
             takes_from: own,
-            sources: own,
+            sources: all,
             destinations: own,
-            ..Self::default()
+            reads_peers: true,
+            writes_peers: false,
+            gives_alike: true,
+            concatenates: false,
         };
-        let reduce_all = Self { gives_to: all, sources: all, reads_peers: true, ..local };
-        let spread =
-            |plan, takes| Self { takes, takes_from: all, destinations: all, writes_peers: true, ..plan };
+        let pull_pieces = Self { gives: pieces, gives_alike: false, ..pull };
+        let from_root = |plan| Self { gives_to: at_root(all), sources: root, ..plan };
+        let only_root_pulls = |plan| Self { gives_to: root, sources: at_root(all), ..plan };
+        let side_by_side = |plan, takes| Self { takes, concatenates: true, ..plan };
+
+        // Every rank writes its share to all outputs.
+        let push = |gives, takes| Self {
+            gives,
+            takes,
+            takes_from: all,
+            destinations: all,
+            writes_peers: true,
+            ..pull_pieces
+        };
+        let push_own = || Self { gives_to: own, sources: own, reads_peers: false, ..push(whole, pieces) };
+        let to_root = |plan| Self { takes_from: at_root(all), destinations: root, ..plan };
+
         match (call.collective, shots) {
-            (Collective::AllReduce, Shots::One) => Self { gives_alike: true, ..reduce_all },
-            (Collective::AllReduce, Shots::Two) => {
-                let slices = Spans::slices(bytes.div_ceil(ranks as u64).next_multiple_of(grain), bytes);
-                spread(Self { gives: slices, ..reduce_all }, slices)
-            }
-            (Collective::AllGather, _) => spread(local, Spans::slices(bytes, bytes * ranks as u64)),
-            _ => Self::default(),
+            (AllReduce, Shots::One) => pull,
+            (AllReduce, Shots::Two) => push(slices(), slices()),
+            (Reduce, Shots::One) => only_root_pulls(pull),
+            (Reduce, Shots::Two) => to_root(push(slices(), slices())),
+            (Broadcast, Shots::One) => from_root(side_by_side(pull, whole)),
+            (Broadcast, Shots::Two) => from_root(push(slices(), slices())),
+            (AllGather, Shots::One) => side_by_side(pull, pieces),
+            (AllGather, Shots::Two) => push_own(),
+            (Gather, Shots::One) => only_root_pulls(side_by_side(pull, pieces)),
+            (Gather, Shots::Two) => to_root(push_own()),
+            (ReduceScatter, _) => pull_pieces,
+            (Scatter, _) => from_root(side_by_side(pull_pieces, whole)),
+            (AllToAll, _) => side_by_side(pull_pieces, pieces),
+            (Barrier | Attach | AllocateHost | AllocateGpu, _) => Self::default(),
         }
+    }
+
+    /// The span of each source that the move of `me`, whose plan this is, reads.
+    #[inline]
+    pub fn own_span(&self, me: usize) -> Span {
+        self.gives.of(me).part(0, if self.sources.iter().is_empty() { 0 } else { u64::MAX })
+    }
+
+    /// Whether staging gives each peer a slot of its own. Otherwise a rank only shows one thing to all.
+    #[inline]
+    pub fn has_slots(&self) -> bool {
+        self.reads_peers && !self.gives_alike
     }
 
     /// The length of the longest move of any rank.

@@ -8,6 +8,8 @@
 //! A *lane* is an independent copy of all this, with its own rounds and scratch: a thread block on a GPU. Lanes
 //! take turns at the *chunks* of each move. `inline.cuh` and `steps.cuh` follow the same steps.
 
+use std::iter::once;
+
 use crate::{Call, Plan, Protocol, Shots, Span, Tuning};
 
 /// Where a move reads or writes.
@@ -47,6 +49,7 @@ pub trait Machine {
     fn copy(&mut self, from: Place, to: Place, len: u64);
 
     /// Combines `len` bytes of the sources by the call's operator, or copies the only source if it has none.
+    /// Unlike a copy, it may use peers' buffers, and a destination may be a source.
     fn fold(
         &mut self,
         sources: impl Iterator<Item = Place>,
@@ -88,15 +91,14 @@ impl Schedule {
         let plan_for = |shots| Plan::new(call, me, ranks, shots, tuning.grain);
         let one_shot = Plan::new(call, me, ranks, Shots::One, tuning.grain);
         let bytes = one_shot.longest();
-        let (protocol, plan, least, most) =
-            if bytes == 0 || bytes <= tuning.inline_up_to && !one_shot.writes_peers {
-                (Protocol::Inline, one_shot, tuning.least_inline_chunk, tuning.inline_room())
-            } else {
-                let plan = if bytes <= tuning.one_shot_up_to { one_shot } else { plan_for(Shots::Two) };
-                let room = if plan.gives_alike { tuning.half } else { tuning.half / ranks as u64 };
-                let protocol = if tuning.direct { Protocol::Direct } else { Protocol::Staged };
-                (protocol, plan, tuning.least_chunk, room & !(tuning.grain - 1))
-            };
+        let (protocol, plan, least, most) = if bytes <= tuning.inline_up_to {
+            (Protocol::Inline, one_shot, tuning.least_inline_chunk, tuning.inline_room())
+        } else {
+            let plan = if bytes <= tuning.one_shot_up_to { one_shot } else { plan_for(Shots::Two) };
+            let room = if plan.has_slots() { tuning.half / ranks as u64 } else { tuning.half };
+            let protocol = if tuning.direct { Protocol::Direct } else { Protocol::Staged };
+            (protocol, plan, tuning.least_chunk, room & !(tuning.grain - 1))
+        };
         let longest = plan.longest().max(1);
         // Most calls are small, and divisions would be a good part of their time.
         let (lanes, chunk, chunks) = if longest <= least.min(most) {
@@ -162,37 +164,42 @@ impl Schedule {
             machine.copy(Place::Input(given.start), Place::Inline(me, owner), given.len);
         }
         machine.greet()?;
-        let (own, taken) =
-            (self.chunk_of(plan.gives.of(me), lane, 0), self.chunk_of(plan.takes.of(me), lane, 0));
-        let source = |rank| if rank == me { Place::Input(own.start) } else { Place::Inline(rank, me) };
-        machine.fold(plan.sources.iter().map(source), std::iter::once(Place::Output(taken.start)), taken.len);
+        self.make_move(
+            plan,
+            machine,
+            |span| self.chunk_of(span, lane, 0),
+            |rank| Place::Inline(rank, me),
+            |_| None,
+        );
         Ok(())
     }
 
-    /// One step of the pipeline: collect the results of an earlier chunk, fold the next, and push the one after.
+    /// One step of the pipeline: collect the results of an earlier chunk, move the next, and push the one after.
     #[inline(never)]
     fn staged_step<M: Machine>(&self, lane: u64, step: u64, machine: &mut M) {
         let (plan, me) = (&self.plan, usize::from(self.me));
         // A rank's half has a slot for each peer's gift. Its own slot holds what it shows to all.
-        let slot = |host: usize, from: usize| Place::Scratch(host, from as u64 * self.chunk);
-        let gift = |from, to| if plan.gives_alike { Place::Scratch(from, 0) } else { slot(to, from) };
-        let fold_step = u64::from(plan.reads_peers);
+        let slot = |host: usize, from: usize| {
+            Place::Scratch(host, if plan.has_slots() { from as u64 * self.chunk } else { 0 })
+        };
+        let gift = |from, to| slot(if plan.gives_alike { from } else { to }, from);
+        let move_step = u64::from(plan.reads_peers);
 
-        if let Some(turn) = step.checked_sub(fold_step + 1) {
+        if let Some(turn) = step.checked_sub(move_step + 1) {
             for owner in plan.takes_from.others(me) {
                 let taken = self.chunk_of(plan.takes.of(owner), lane, turn);
                 machine.copy(slot(owner, owner), Place::Output(taken.start), taken.len);
             }
         }
-        if let Some(turn) = step.checked_sub(fold_step) {
-            let own = self.chunk_of(plan.gives.of(me), lane, turn);
-            let taken = self.chunk_of(plan.takes.of(me), lane, turn);
-            let source = |rank| if rank == me { Place::Input(own.start) } else { gift(rank, me) };
-            let destinations = [Place::Output(taken.start), slot(me, me)].into_iter();
-            machine.fold(
-                plan.sources.iter().map(source),
-                destinations.take(1 + plan.writes_peers as usize),
-                own.len,
+        if let Some(turn) = step.checked_sub(move_step) {
+            let first_taker = plan.destinations.others(me).next();
+            let shown = |rank| (Some(rank) == first_taker).then(|| slot(me, me));
+            self.make_move(
+                plan,
+                machine,
+                |span| self.chunk_of(span, lane, turn),
+                |rank| gift(rank, me),
+                shown,
             );
         }
         for owner in plan.gives_to.others(me).take(if plan.gives_alike { 1 } else { usize::MAX }) {
@@ -203,15 +210,38 @@ impl Schedule {
 
     #[inline(never)]
     fn direct_move<M: Machine>(&self, lane: u64, machine: &mut M) {
-        let (plan, me) = (&self.direct, usize::from(self.me));
-        let (own, taken) = (plan.gives.of(me), plan.takes.of(me));
-        let share = own.len.div_ceil(self.lanes.into()).next_multiple_of(self.chunk);
-        let Span { start, len } = Span { start: 0, len: own.len }.part(lane * share, share);
-        let source =
-            |rank| if rank == me { Place::Input(own.start + start) } else { Place::PeerInput(rank, start) };
-        let destination = |rank| {
-            if rank == me { Place::Output(taken.start + start) } else { Place::PeerOutput(rank, start) }
-        };
-        machine.fold(plan.sources.iter().map(source), plan.destinations.iter().map(destination), len);
+        let share = self.direct.longest().div_ceil(self.lanes.into()).next_multiple_of(self.chunk);
+        let start = lane * share;
+        let (from, to) = (|rank| Place::PeerInput(rank, start), |rank| Some(Place::PeerOutput(rank, start)));
+        self.make_move(&self.direct, machine, |span| span.part(start, share), from, to);
+    }
+
+    /// Makes the `part` of this rank's move, given where each peer's input is found and its output is left.
+    #[inline(always)]
+    fn make_move<M: Machine>(
+        &self,
+        plan: &Plan,
+        machine: &mut M,
+        part: impl Fn(Span) -> Span,
+        from: impl Fn(usize) -> Place,
+        to: impl Fn(usize) -> Option<Place>,
+    ) {
+        let me = usize::from(self.me);
+        let own = part(plan.own_span(me));
+        let source = |rank| if rank == me { Place::Input(own.start) } else { from(rank) };
+        let output = |rank| Place::Output(part(plan.takes.of(rank)).start);
+        if plan.concatenates {
+            plan.sources
+                .iter()
+                .for_each(|rank| machine.fold(once(source(rank)), once(output(rank)), own.len));
+        } else {
+            // This rank's own output comes first, for the machine that treats it apart.
+            let destinations = plan.destinations.has(me).then(|| output(me)).into_iter();
+            machine.fold(
+                plan.sources.iter().map(source),
+                destinations.chain(plan.destinations.others(me).filter_map(to)),
+                own.len,
+            );
+        }
     }
 }

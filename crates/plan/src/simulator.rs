@@ -15,7 +15,7 @@ use crate::{Call, Collective, Machine, Offers, Place, Protocol, Schedule, Tuning
 pub struct Scene {
     /// The call.
     pub call: Call,
-    /// Whether each rank's input lies within its output.
+    /// Whether each rank's input and output lie in one buffer, where the call allows that.
     pub in_place: bool,
     /// Whether each rank's buffers could be reached directly.
     pub reachable: Vec<bool>,
@@ -127,14 +127,30 @@ impl Move {
     }
 }
 
-/// Where a byte of a rank's input lives.
-fn input_address(scene: &Scene, call: usize, rank: usize, offset: u64) -> Address {
-    match (scene.in_place, scene.call.collective) {
-        (false, _) => (Buffer::Input { call, rank }, offset),
-        (true, Collective::AllGather) => {
-            (Buffer::Output { call, rank }, rank as u64 * scene.call.count + offset)
+impl Scene {
+    /// Where a byte of a rank's input lives, and where that byte of its output does.
+    fn addresses(&self, call: usize, rank: usize, offset: u64) -> [Address; 2] {
+        match self.call.in_place_offsets(rank).filter(|_| self.in_place) {
+            Some(starts) => starts.map(|start| (Buffer::Output { call, rank }, start + offset)),
+            None => [(Buffer::Input { call, rank }, offset), (Buffer::Output { call, rank }, offset)],
         }
-        (true, _) => (Buffer::Output { call, rank }, offset),
+    }
+
+    /// What a byte of a rank's output must come to hold. This is the definition of each collective.
+    fn expected(&self, call: usize, rank: usize, ranks: usize, offset: u64) -> Symbol {
+        let piece = self.call.count * self.call.dtype.size() as u64;
+        let (nth, within) = ((offset / piece) as usize, offset % piece);
+        let in_own_piece = rank as u64 * piece + within;
+        let copied = |from: usize, offset| Symbol { call, ranks: from..from + 1, offset, folded: false };
+        let reduced = |offset| Symbol { call, ranks: 0..ranks, offset, folded: true };
+        match self.call.collective {
+            Collective::AllGather | Collective::Gather => copied(nth, within),
+            Collective::Broadcast => copied(self.call.root, offset),
+            Collective::Scatter => copied(self.call.root, in_own_piece),
+            Collective::AllToAll => copied(nth, in_own_piece),
+            Collective::ReduceScatter => reduced(in_own_piece),
+            _ => reduced(offset),
+        }
     }
 }
 
@@ -152,15 +168,13 @@ impl Recorder<'_> {
     fn address(&self, place: Place, writing: bool) -> Address {
         let (call, Actor { rank: me, lane, phase }) = (self.index, self.actor);
         let half = (phase + u64::from(writing)) % 2;
+        let addresses = |rank, offset| self.scene.addresses(call, rank, offset);
+        let lent = |rank: usize| &self.schedules[rank].direct;
         match place {
-            Place::Input(offset) => input_address(self.scene, call, me, offset),
-            Place::Output(offset) => (Buffer::Output { call, rank: me }, offset),
-            Place::PeerInput(rank, offset) => {
-                input_address(self.scene, call, rank, self.schedules[rank].direct.gives.of(me).start + offset)
-            }
-            Place::PeerOutput(rank, offset) => {
-                (Buffer::Output { call, rank }, self.schedules[rank].direct.takes.of(me).start + offset)
-            }
+            Place::Input(offset) => addresses(me, offset)[0],
+            Place::Output(offset) => addresses(me, offset)[1],
+            Place::PeerInput(rank, offset) => addresses(rank, lent(rank).gives.of(me).start + offset)[0],
+            Place::PeerOutput(rank, offset) => addresses(rank, lent(rank).takes.of(me).start + offset)[1],
             Place::Inline(from, to) => (Buffer::Inline { from, to, lane, half }, 0),
             Place::Scratch(rank, offset) => (Buffer::Scratch { rank, lane, half }, offset),
         }
@@ -217,27 +231,32 @@ struct Memory<'a> {
 }
 
 impl Memory<'_> {
-    fn buffer_bytes(&self, call: usize) -> (u64, u64) {
-        self.scenes[call].call.buffer_bytes(self.ranks).unwrap_or_default()
+    fn buffer_bytes(&self, call: usize, rank: usize) -> [u64; 2] {
+        self.scenes[call].call.buffer_bytes(rank, self.ranks).unwrap_or_default()
+    }
+
+    /// Which byte of its rank's input an address is, and which of its output.
+    fn offsets(&self, (buffer, offset): Address) -> [Option<u64>; 2] {
+        let (Buffer::Input { call, rank } | Buffer::Output { call, rank }) = buffer else { return [None; 2] };
+        let (starts, sizes) = (self.scenes[call].addresses(call, rank, 0), self.buffer_bytes(call, rank));
+        [0, 1].map(|side| {
+            offset.checked_sub(starts[side].1).filter(|at| starts[side].0 == buffer && *at < sizes[side])
+        })
     }
 
     /// The cell at an address, which starts with an input's symbol or with nothing.
     fn cell(&mut self, (buffer, offset): Address) -> Result<&mut Cell, String> {
-        let size = match buffer {
-            Buffer::Input { call, .. } => self.buffer_bytes(call).0,
-            Buffer::Output { call, .. } => self.buffer_bytes(call).1,
-            Buffer::Inline { .. } => self.tuning.inline_room(),
-            Buffer::Scratch { .. } => self.tuning.half,
+        let [in_input, in_output] = self.offsets((buffer, offset));
+        let (is_inside, value) = match buffer {
+            Buffer::Input { call, rank } | Buffer::Output { call, rank } => (
+                in_input.or(in_output).is_some(),
+                in_input.map(|offset| Symbol { call, ranks: rank..rank + 1, offset, folded: false }),
+            ),
+            Buffer::Inline { .. } => (offset < self.tuning.inline_room(), None),
+            Buffer::Scratch { .. } => (offset < self.tuning.half, None),
         };
-        if offset >= size {
-            return Err(format!("byte {offset} is outside {buffer:?}, which has {size}"));
-        }
-        let mut value = None;
-        if let Buffer::Input { call, rank } | Buffer::Output { call, rank } = buffer {
-            let (home, start) = input_address(&self.scenes[call], call, rank, 0);
-            value = (offset.checked_sub(start))
-                .filter(|offset| home == buffer && *offset < self.buffer_bytes(call).0)
-                .map(|offset| Symbol { call, ranks: rank..rank + 1, offset, folded: false });
+        if !is_inside {
+            return Err(format!("byte {offset} is outside {buffer:?}"));
         }
         Ok(self.cells.entry((buffer, offset)).or_insert(Cell { value, ..Cell::default() }))
     }
@@ -252,11 +271,12 @@ impl Memory<'_> {
     }
 
     fn write(&mut self, actor: Actor, address: Address, value: Symbol) -> Result<(), String> {
+        let is_only_input = matches!(self.offsets(address), [Some(_), None]);
         let cell = self.cell(address)?;
         if let Some(other) = cell.readers.iter().chain(&cell.writer).find(|other| other.races_with(actor)) {
             return Err(format!("a write by {actor:?} races with {other:?} at {address:?}"));
         }
-        if matches!(address.0, Buffer::Input { .. }) {
+        if is_only_input {
             return Err(format!("{actor:?} writes to {address:?}"));
         }
         *cell = Cell { value: Some(value), writer: Some(actor), readers: Vec::new() };
@@ -289,16 +309,12 @@ impl Memory<'_> {
 
     fn check_outputs(&mut self) -> Result<(), String> {
         for (call, scene) in self.scenes.iter().enumerate() {
-            let (input_bytes, output_bytes) = self.buffer_bytes(call);
-            for (rank, offset) in (0..self.ranks).flat_map(|rank| (0..output_bytes).map(move |at| (rank, at)))
+            let sizes: Vec<_> = (0..self.ranks).map(|rank| self.buffer_bytes(call, rank)[1]).collect();
+            for (rank, offset) in
+                sizes.into_iter().enumerate().flat_map(|(rank, size)| (0..size).map(move |at| (rank, at)))
             {
-                let expected = if scene.call.collective == Collective::AllGather {
-                    let from = (offset / input_bytes) as usize;
-                    Symbol { call, ranks: from..from + 1, offset: offset % input_bytes, folded: false }
-                } else {
-                    Symbol { call, ranks: 0..self.ranks, offset, folded: true }
-                };
-                let found = &self.cell((Buffer::Output { call, rank }, offset))?.value;
+                let expected = scene.expected(call, rank, self.ranks, offset);
+                let found = &self.cell(scene.addresses(call, rank, offset)[1])?.value;
                 if found.as_ref() != Some(&expected) {
                     return Err(format!(
                         "byte {offset} of rank {rank}'s output holds {found:?}, not {expected:?}"

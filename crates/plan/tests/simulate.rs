@@ -26,6 +26,18 @@ fn sum(count: u64, in_place: bool, reachable: &[bool]) -> Scene {
     Scene { call: Call::all_reduce(count, DType::F32, Op::Sum), in_place, reachable: reachable.to_vec() }
 }
 
+fn any_call(collective: Collective, root: usize, count: u64, ranks: usize) -> Call {
+    use Collective::*;
+    let has_pieces = collective.shapes().into_iter().flatten().any(|shape| shape.piece_for_each);
+    Call {
+        collective,
+        count: if has_pieces { count / ranks as u64 } else { count },
+        dtype: DType::F16,
+        op: matches!(collective, AllReduce | Reduce | ReduceScatter).then_some(Op::Sum),
+        root: if collective.has_root() { root } else { 0 },
+    }
+}
+
 fn program(
     ranks: impl Strategy<Value = usize>,
     most: u64,
@@ -44,7 +56,8 @@ fn program(
             4 => (0..most, prop::sample::select(DType::ALL))
                 .prop_map(|(bytes, dtype)| Call::all_reduce(bytes / dtype.size() as u64, dtype, Op::Sum)),
             2 => (0..8u64).prop_map(|count| Call::all_reduce(count, DType::I32, Op::Max)),
-            1 => (0..most / ranks as u64).prop_map(|bytes| Call::untyped(Collective::AllGather, bytes)),
+            12 => (prop::sample::select(Collective::ALL), 0..ranks, prop_oneof![0..8u64, 0..most / 2])
+                .prop_map(move |(collective, root, count)| any_call(collective, root, count, ranks)),
             1 => Just(Call::untyped(Collective::Barrier, 0)),
         ];
         let reachable = prop_oneof![
@@ -67,7 +80,7 @@ fn seeded(cases: u32) -> ProptestConfig {
 }
 
 proptest! {
-    #![proptest_config(seeded(400))]
+    #![proptest_config(seeded(1000))]
     #[test]
     fn programs_of_few_ranks_are_right((ranks, tuning, scenes) in program(1..10usize, 900)) {
         prop_assert_eq!(simulate(ranks, &tuning, &scenes).err(), None);
@@ -75,7 +88,7 @@ proptest! {
 }
 
 proptest! {
-    #![proptest_config(seeded(8))]
+    #![proptest_config(seeded(16))]
     #[test]
     fn programs_of_many_ranks_are_right(
         (ranks, tuning, scenes) in program(prop_oneof![10..MAX_RANKS, Just(MAX_RANKS)], 1500)
@@ -114,7 +127,7 @@ fn every_row_of_the_real_table_fits_its_scratch() {
                         assert!(schedule.rounds == 1 && chunk <= tuning.inline_room());
                         assert!(u64::from(schedule.lanes) <= tuning.inline_lanes());
                     }
-                    _ => assert!(chunk * if plan.gives_alike { 1 } else { ranks as u64 } <= tuning.half),
+                    _ => assert!(chunk * if plan.has_slots() { ranks as u64 } else { 1 } <= tuning.half),
                 }
             }
         }

@@ -271,7 +271,7 @@ impl Communicator {
         queue: raw::Queue,
         may_capture: bool,
     ) -> Result<()> {
-        let request = call.request(self.size())?;
+        let request = call.request(self.rank, self.size())?;
         match queue {
             raw::Queue::Host => {
                 // SAFETY: passed on.

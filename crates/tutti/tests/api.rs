@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use tutti::{Communicator, Config, ErrorKind, Group, Host, Op, Protocol, Result, Symmetric, UniqueId};
+use tutti::{
+    Communicator, Config, DType, ErrorKind, Group, Host, Op, Protocol, Result, Symmetric, UniqueId, raw,
+};
 
 #[track_caller]
 fn assert_refused<T: std::fmt::Debug>(outcome: Result<T>, kind: ErrorKind, words: &str) {
@@ -31,7 +33,7 @@ fn unequal_lengths_write_nothing_and_leave_the_communicator_working() {
     let sums = tutti::spawn(2, |comm| {
         let (input, mut output) = ([comm.rank() + 1; 4].map(|value| value as i32), [7; 3]);
         let refused = comm.all_reduce(&input, &mut output, Op::Sum);
-        assert_refused(refused, ErrorKind::InvalidArgument, "4 elements and the output 3; make them equal");
+        assert_refused(refused, ErrorKind::InvalidArgument, "4 elements and the output 3; give the output 4");
         assert_eq!(output, [7; 3]);
         comm.all_reduce(&input[..3], &mut output, Op::Sum).map(|()| output)
     });
@@ -121,4 +123,75 @@ fn set_up_names_the_rank_at_fault() {
     for outcome in join(&[(0, impatient()), (1, impatient().protocol(Protocol::Staged))], 2) {
         assert_refused(outcome, ErrorKind::Mismatch, "TUTTI_PROTOCOL staged");
     }
+}
+
+#[test]
+fn each_collective_moves_the_pieces_that_it_says() {
+    tutti::spawn(3, |comm| {
+        let rank = comm.rank();
+        let all = |of: fn(usize, usize) -> usize| [0, 1, 2].map(|piece| of(rank, piece) as u32);
+        let (pieces, own) = (all(|rank, piece| 10 * rank + piece), [rank as u32 + 1]);
+        let (mut one, mut three, mut none) = ([99], [99; 3], [0; 0]);
+
+        comm.reduce(&own, if rank == 1 { &mut one[..] } else { &mut none }, Op::Product, 1)?;
+        assert_eq!(one, [if rank == 1 { 6 } else { 99 }]);
+        comm.broadcast(if rank == 2 { &own[..] } else { &[] }, &mut one, 2)?;
+        assert_eq!(one, [3]);
+        comm.reduce_scatter(&pieces, &mut one, Op::Sum)?;
+        assert_eq!(one, [30 + 3 * rank as u32]);
+        comm.gather(&own, &mut three, 0)?;
+        assert_eq!(three, if rank == 0 { [1, 2, 3] } else { [99; 3] });
+        comm.scatter(&pieces, &mut one, 1)?;
+        assert_eq!(one, [10 + rank as u32]);
+        comm.all_to_all(&pieces, &mut three)?;
+        assert_eq!(three, all(|rank, piece| 10 * piece + rank));
+        comm.all_gather(&own, &mut three)?;
+        assert_eq!(three, [1, 2, 3]);
+        comm.on(&Host).barrier()?;
+
+        let in_place = |call: &dyn Fn(&mut [u32]) -> Result<()>| {
+            let mut data = pieces;
+            call(&mut data).map(|()| data)
+        };
+        let with_own_piece =
+            |value| std::array::from_fn(|piece| if piece == rank { value } else { pieces[piece] });
+        let at_root = |data| if rank == 1 { data } else { pieces };
+        assert_eq!(in_place(&|data| comm.reduce_in_place(data, Op::Max, 1))?, at_root([20, 21, 22]));
+        assert_eq!(in_place(&|data| comm.broadcast_in_place(data, 1))?, [10, 11, 12]);
+        assert_eq!(
+            in_place(&|data| comm.reduce_scatter_in_place(data, Op::Sum))?,
+            with_own_piece(30 + 3 * rank as u32)
+        );
+        assert_eq!(in_place(&|data| comm.all_gather_in_place(data))?, [0, 11, 22]);
+        assert_eq!(in_place(&|data| comm.gather_in_place(data, 1))?, at_root([0, 11, 22]));
+        assert_eq!(in_place(&|data| comm.scatter_in_place(data, 1))?, with_own_piece(10 + rank as u32));
+        Ok(())
+    })
+    .unwrap();
+}
+
+#[test]
+fn bad_roots_pieces_and_overlaps_are_refused() {
+    let (comm, bad) = (&Communicator::local(3).unwrap()[1], ErrorKind::InvalidArgument);
+    let mut data = [7_i32; 6];
+    assert_refused(comm.broadcast_in_place(&mut data, 3), bad, "root 3): the root is not one of the 3 ranks");
+    assert_refused(
+        comm.all_gather_in_place(&mut data[..4]),
+        bad,
+        "has 4 elements; it needs an equal piece for each of 3",
+    );
+    assert_refused(comm.all_gather(&[1], &mut data), bad, "the output 6; give the output 3");
+    assert_refused(comm.gather(&[1], &mut data, 1), bad, "give the output 3");
+    assert_refused(comm.scatter(&[1], &mut data, 1), bad, "give the input 18");
+    let start = data.as_mut_ptr().cast();
+    for (call, words) in [
+        (raw::Call::all_to_all(start, start, 2, DType::I32), "cannot be in place"),
+        (raw::Call::all_gather(start, start, 2, DType::I32), "partly overlap"),
+        (raw::Call::reduce_scatter(start, start, 2, DType::I32, Op::Sum), "partly overlap"),
+        (raw::Call::all_gather(start, start, usize::MAX / 8, DType::I32), "overflows"),
+    ] {
+        // SAFETY: the call is refused.
+        assert_refused(unsafe { comm.submit(&call, raw::Queue::Host) }, bad, words);
+    }
+    assert_eq!(data, [7; 6]);
 }

@@ -15,7 +15,7 @@ pub(crate) fn bad_buffers_are_refused(rig: &mut Rig, _: &Setup) -> Result<()> {
     let trial = rig.load(Case::sum(DType::F32, 1000))?;
     let mut on_host = [0f32; 1000];
     let on_host: *mut c_void = on_host.as_mut_ptr().cast();
-    let (input, output) = (trial.buffers(0).input.address(), trial.buffers(0).output.address());
+    let (input, output) = (trial.parts[0].buffers.input.address(), trial.parts[0].buffers.output.address());
     let mut bad = vec![
         (input, input.wrapping_byte_add(4), 999, "partly overlap"),
         (output.wrapping_byte_add(4), output, 999, "partly overlap"),
@@ -53,7 +53,7 @@ pub(crate) fn cudarc_slices(rig: &mut Rig, _: &Setup) -> Result<()> {
     rig.meet()?;
 
     let error = comm.on(&stream).all_reduce(&input, &mut output.slice_mut(1..), Op::Sum).unwrap_err();
-    ensure!(error.to_string().contains("make them equal"), "{error}");
+    ensure!(error.to_string().contains("give the output 1048576"), "{error}");
     comm.on(&stream).all_reduce(&input, &mut output, Op::Sum)?;
     comm.on(&stream).all_reduce_in_place(&mut symmetric.view_mut(), Op::Max)?;
     comm.synchronize()?;

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
 use rustix::process::{Signal, getpid, kill_process};
-use tutti::{Config, DType, Error, ErrorKind};
-use tutti_check::{Case, Kind, Rig};
+use tutti::{Config, DType, Error, ErrorKind, Op};
+use tutti_check::{Case, Collective, Kind, Rig};
 
 use crate::setups::Setup;
 
@@ -48,6 +48,33 @@ pub(crate) fn unequal_counts(rig: &mut Rig, _: &Setup) -> Result<()> {
         expect(&error, ErrorKind::Mismatch, 0, &["call 2", &odd, "ranks 1, 2 and 3", &usual])?;
     }
     recover(rig, &Config::new())
+}
+
+/// After 100 good calls, rank 2 makes another than the rest, of the same size in bytes.
+pub(crate) fn unlike_calls(rig: &mut Rig, _: &Setup) -> Result<()> {
+    let sum = Case::sum(DType::F32, 1024);
+    let broadcast = Case { collective: Collective::Broadcast, ..sum };
+    let variants = [
+        (sum, Case { collective: Collective::AllGather, ..sum }, "all_gather(f32 x 1024)"),
+        (sum, Case { op: Op::Max, ..sum }, "all_reduce(max, f32 x 1024)"),
+        (sum, Case { dtype: DType::I32, ..sum }, "all_reduce(sum, i32 x 1024)"),
+        (broadcast, Case { root: 1, ..broadcast }, "broadcast(f32 x 1024, root 1)"),
+    ];
+    for (usual, odd, words) in variants {
+        rig.connect(&Config::new())?;
+        let trials = [rig.load(usual)?, rig.load(odd)?];
+        (0..100).try_for_each(|_| rig.call(&trials[0], 0..1024))?;
+        let call = |index| trials[usize::from(rig.ranks.start + index == 2)].call(index, 0..1024);
+        // SAFETY: each call is on its own trial's buffers.
+        let error = error_of(rig, unsafe { rig.submit(call) })?;
+        expect(
+            &error,
+            ErrorKind::Mismatch,
+            2,
+            &[&format!("call 101: rank 2 called {words}, but ranks 0, 1 and 3")],
+        )?;
+    }
+    Ok(())
 }
 
 pub(crate) fn an_absent_rank_is_named(rig: &mut Rig, _: &Setup) -> Result<()> {
@@ -132,6 +159,6 @@ pub(crate) fn a_dead_rank_is_named(rig: &mut Rig, _: &Setup) -> Result<()> {
     };
     expect(&error, ErrorKind::Died, 0, &["rank 0 died"])?;
 
-    let mut alone = Rig::new(tutti_check::Team(None), 2, rig.on_gpu().then_some(0), 1 << 20)?;
+    let mut alone = Rig::new(tutti_check::Team(None), 2, if rig.on_gpu() { &[0] } else { &[] }, 1 << 20)?;
     alone.check(Case::sum(DType::F32, 1000)).map(drop)
 }

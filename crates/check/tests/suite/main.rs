@@ -102,7 +102,7 @@ fn run_ranks(Test { name, setup, scenario }: &Test) {
     };
     let run = |comm: Option<&Communicator>| {
         let body = || {
-            let mut rig = Rig::new(Team(comm), setup.ranks, setup.gpu.then_some(0), setup.arena)?;
+            let mut rig = Rig::new(Team(comm), setup.ranks, if setup.gpu { &[0] } else { &[] }, setup.arena)?;
             scenario(&mut rig, setup)?;
             if setup.victim.is_none() { rig.meet() } else { Ok(()) }
         };

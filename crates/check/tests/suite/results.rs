@@ -1,10 +1,12 @@
 //! Single calls give the reference's bits.
 
 use anyhow::{Result, ensure};
+use clap::ValueEnum;
 use tutti::{Config, DType, Op, Placement, Protocol};
+use tutti_check::matrix::{self, Matrix};
 use tutti_check::memory::Buffers;
-use tutti_check::tile::PERIOD;
-use tutti_check::{Case, Kind, Rig};
+use tutti_check::tile::{GUARD, PERIOD};
+use tutti_check::{Case, Collective, Kind, Rig};
 use tutti_reference::{awkward, decode, encode, random};
 
 use crate::sequences::dawdle;
@@ -28,12 +30,33 @@ fn reachable(dtype: DType, count: usize) -> Case {
     Case { kind: Kind::Symmetric, ..Case::sum(dtype, count) }
 }
 
+/// What `tutti check` runs by default.
+pub(crate) fn the_matrix(rig: &mut Rig, setup: &Setup) -> Result<()> {
+    let graph = (setup.layout == Layout::Threads && !setup.has_queues()).then_some(false);
+    let cases = Matrix { graph, ..Matrix::default() }.cases(rig.size, rig.on_gpu(), setup.name);
+    matrix::run(rig, &cases, |flags, wrong| assert_eq!(wrong, 0, "{flags}"))
+}
+
+/// The matrix's buffers are too small to be streamed, or to take many steps on a GPU.
+pub(crate) fn every_collective_at_length(rig: &mut Rig, setup: &Setup) -> Result<()> {
+    in_each_protocol(rig, setup, |rig, protocol| {
+        for (turn, &collective) in Collective::value_variants().iter().enumerate() {
+            let pieces = collective.pieces(rig.size).into_iter().max().unwrap_or(1);
+            let count = if protocol == Protocol::Inline { 20_000 } else { 5_000_004 / pieces };
+            let in_place = collective != Collective::AllToAll && (turn + rig.size) % 2 == 0;
+            let case = Case { collective, in_place, root: rig.size - 1, ..reachable(DType::F32, count) };
+            assert_eq!(rig.check(case)?.protocol, protocol, "{case:?}");
+        }
+        Ok(())
+    })
+}
+
 pub(crate) fn every_type_and_operator(rig: &mut Rig, setup: &Setup) -> Result<()> {
     in_each_protocol(rig, setup, |rig, protocol| {
         for (&dtype, &op) in DType::ALL.iter().flat_map(|dtype| Op::ALL.iter().map(move |op| (dtype, op))) {
             let (case, seed) = (Case { op, ..reachable(dtype, PERIOD) }, rig.next_seed());
             let half = PERIOD / 2;
-            let tile = |rank| {
+            let tile = |rank, _| {
                 [random(dtype, op, seed, rank, half), awkward(dtype, seed, rank, PERIOD - half)].concat()
             };
             let trial = rig.load_with(case, tile)?;
@@ -61,7 +84,7 @@ pub(crate) fn every_route(rig: &mut Rig, setup: &Setup) -> Result<()> {
                 && (setup.layout != Layout::Processes || kind == Kind::Symmetric || rig.size == 1);
             let expected = match forced {
                 _ if route.placement == Placement::Fused => Protocol::Direct,
-                Some(Protocol::Inline) if case.bytes() <= 160_000 => Protocol::Inline,
+                Some(Protocol::Inline) if case.piece_bytes() <= 160_000 => Protocol::Inline,
                 Some(Protocol::Direct) if count > 0 && can_go_direct => Protocol::Direct,
                 Some(Protocol::Direct | Protocol::Staged) if count > 0 => Protocol::Staged,
                 _ => continue,
@@ -83,6 +106,11 @@ pub(crate) fn many_ranks(rig: &mut Rig, _: &Setup) -> Result<()> {
         rig.check(Case { kind, ..Case::sum(DType::F32, count) })?;
         rig.check(Case { kind, op: Op::Average, in_place: true, ..Case::sum(DType::BF16, count) })?;
     }
+    for &collective in Collective::value_variants() {
+        for (count, kind) in [(3, Kind::Plain), (1001, Kind::Plain), (1001, Kind::Symmetric)] {
+            rig.check(Case { collective, kind, root: 33, ..Case::sum(DType::F32, count) })?;
+        }
+    }
     Ok(())
 }
 
@@ -100,10 +128,11 @@ pub(crate) fn any_alignment(rig: &mut Rig, setup: &Setup) -> Result<()> {
             }
             let (case, seed) = (Case::sum(DType::BF16, count), rig.next_seed());
             let at_the_fence = fenced.iter().map(|spans| {
-                let [input, output] = spans.map(|span| span.part(span.len() - case.bytes(), case.bytes()));
-                (Buffers { input, output }, Vec::new())
+                let len = GUARD.len() + case.piece_bytes();
+                let [input, output] = spans.map(|span| span.part(span.len() - len, len));
+                Buffers { input, output }
             });
-            let tile = |rank| random(case.dtype, case.op, seed, rank, count);
+            let tile = |rank, _| random(case.dtype, case.op, seed, rank, count);
             let trial = rig.load_into(case, tile, at_the_fence.collect())?;
             rig.run(&trial)?;
         }
@@ -113,10 +142,15 @@ pub(crate) fn any_alignment(rig: &mut Rig, setup: &Setup) -> Result<()> {
 
 /// Runs a call in which element `i` of rank `r` is `columns[i][r]`, and returns the values that it gave.
 fn reduce_columns(rig: &mut Rig, dtype: DType, op: Op, columns: &[Vec<f64>]) -> Result<Vec<f64>> {
-    let tile = |rank: usize| columns.iter().flat_map(|column| encode(dtype, column[rank])).collect();
+    let tile = |rank: usize, _| columns.iter().flat_map(|column| encode(dtype, column[rank])).collect();
     let trial = rig.load_with(Case { op, ..reachable(dtype, columns.len()) }, tile)?;
     rig.run(&trial)?;
-    Ok(trial.expected.chunks(dtype.size()).map(|element| decode(dtype, element)).collect())
+    Ok(trial.parts[0]
+        .expected()
+        .unwrap()
+        .chunks(dtype.size())
+        .map(|element| decode(dtype, element))
+        .collect())
 }
 
 fn orders(values: &[f64]) -> Vec<Vec<f64>> {
@@ -157,7 +191,7 @@ pub(crate) fn a_row_has_the_same_bits_anywhere(rig: &mut Rig, _: &Setup) -> Resu
         let rows = if run % 25 == 0 { [1664, 2048][run % 2] } else { [1, 7][run % 2] };
         let kind = if run < 50 { Kind::Plain } else { Kind::Symmetric };
         let case = Case { kind, ..Case::sum(DType::BF16, rows * WIDTH) };
-        let trial = rig.load_with(case, |rank| random(DType::BF16, Op::Sum, 12, rank, WIDTH))?;
+        let trial = rig.load_with(case, |rank, _| random(DType::BF16, Op::Sum, 12, rank, WIDTH))?;
         dawdle(rig, run);
         rig.run(&trial)?;
     }

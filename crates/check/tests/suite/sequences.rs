@@ -4,9 +4,10 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use clap::ValueEnum;
 use tutti::{Config, DType, ErrorKind};
 use tutti_check::memory::Place;
-use tutti_check::{Case, Kind, Rig};
+use tutti_check::{Case, Collective, Kind, Rig};
 
 use crate::setups::Setup;
 
@@ -47,6 +48,39 @@ pub(crate) fn mixed_calls_in_flight(rig: &mut Rig, _: &Setup) -> Result<()> {
         };
         let case = Case { kind, in_place: true, ..Case::sum(DType::F32, 0) };
         calls_in_a_row(rig, case, &(0..200).map(count).collect::<Vec<_>>(), dawdle)?;
+    }
+    Ok(())
+}
+
+/// A root that only gives could run ahead, and overwrite what a slow peer has not read yet.
+pub(crate) fn collectives_in_flight(rig: &mut Rig, _: &Setup) -> Result<()> {
+    let all = Collective::value_variants();
+    let case = |turn: usize, ranks| Case {
+        collective: all[roll((turn, "collective"), all.len())],
+        root: roll((turn, "root"), ranks),
+        kind: if turn.is_multiple_of(3) { Kind::Symmetric } else { Kind::Plain },
+        ..Case::sum(DType::F32, [2, 100, 1000, 30_000][roll(turn, 4)])
+    };
+    let trials = (0..80).map(|turn| rig.load(case(turn, rig.size))).collect::<Result<Vec<_>>>()?;
+    for (turn, trial) in trials.iter().enumerate() {
+        dawdle(rig, turn);
+        rig.call(trial, 0..trial.case.count)?;
+    }
+    trials.iter().try_for_each(|trial| rig.verify(trial))
+}
+
+pub(crate) fn a_barrier_holds_everybody(rig: &mut Rig, _: &Setup) -> Result<()> {
+    let now = || std::time::UNIX_EPOCH.elapsed().map(|time| time.as_secs_f64());
+    for late in 0..rig.size {
+        if rig.ranks.start == late {
+            std::thread::sleep(Duration::from_millis(30));
+        }
+        let entered = now()?;
+        // SAFETY: it has no buffers.
+        unsafe { rig.submit(|_| tutti::raw::Call::barrier()) }?;
+        rig.finish()?;
+        let left = now()?;
+        ensure!(left >= rig.team.max(entered)?, "it did not wait for rank {late}");
     }
     Ok(())
 }
@@ -144,11 +178,11 @@ pub(crate) fn graphs_replay_among_eager_calls(rig: &mut Rig, setup: &Setup) -> R
             } else {
                 let mut ranks = rig.places.iter().zip(&fixed).enumerate();
                 ranks.clone().try_for_each(|(at, (place, fixed))| {
-                    place.copy(piece(trial.buffers(at).input), fixed[0])
+                    place.copy(piece(trial.parts[at].buffers.input), fixed[0])
                 })?;
                 rig.replay(&graphs[which])?;
                 ranks.try_for_each(|(at, (place, fixed))| {
-                    place.copy(fixed[1].part(0, 2 * count), piece(trial.buffers(at).output))
+                    place.copy(fixed[1].part(0, 2 * count), piece(trial.parts[at].buffers.output))
                 })?;
             }
             start += count;

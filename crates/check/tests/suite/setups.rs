@@ -16,7 +16,7 @@ pub(crate) enum Layout {
 
 #[derive(Clone)]
 pub(crate) struct Setup {
-    name: &'static str,
+    pub(crate) name: &'static str,
     pub(crate) gpu: bool,
     pub(crate) layout: Layout,
     pub(crate) ranks: usize,
@@ -112,6 +112,10 @@ pub(crate) fn all() -> Vec<Test> {
     let small = |setup: &Setup| Setup { arena: 2 << 20, ..setup.clone() };
     add!(results::every_type_and_operator, [cpu_processes, cpu_group, portable, processes, ampere], [3]);
     add!(results::every_type_and_operator, [cpu_threads, threads, group], [2, 3, 7, 11]);
+    add!(results::the_matrix, usual, [1, 2, 3, 8]);
+    add!(results::the_matrix, [meeting, peer_link, host_link, crew], [3]);
+    add!(results::the_matrix, [cpu_threads, threads], [11]);
+    add!(results::every_collective_at_length, usual, [2, 5]);
     add!(results::every_route, usual, [1, 2, 3, 8]);
     add!(results::every_route, [meeting, peer_link, host_link, host_link_processes, crew], [2, 3]);
     add!(
@@ -135,6 +139,8 @@ pub(crate) fn all() -> Vec<Test> {
         [cpu_threads, cpu_processes, threads, processes, peer_link, crew],
         [2, 3]
     );
+    add!(sequences::a_barrier_holds_everybody, [cpu_threads, threads, processes, meeting], [3]);
+    add!(sequences::collectives_in_flight, one_rank_each, [2, 4]);
     add!(sequences::counters_wrap, one_rank_each, [3]);
     add!(sequences::two_streams, [threads, processes, meeting], [2]);
     add!(sequences::two_graphs_at_once, [threads], [2]);
@@ -147,6 +153,7 @@ pub(crate) fn all() -> Vec<Test> {
             .each_ref(),
         [4]
     );
+    add!(failures::unlike_calls, [cpu_threads, cpu_processes, cpu_group, threads, processes, group], [4]);
     add!(failures::an_absent_rank_is_named, [cpu_threads, cpu_processes, threads, processes, meeting], [3]);
     add!(failures::a_graph_outlives_its_communicator, [threads, processes], [2]);
     add!(failures::a_replay_outlives_its_communicator, [threads, processes], [2]);

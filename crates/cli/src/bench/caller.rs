@@ -9,17 +9,13 @@ use std::mem::ManuallyDrop;
 use anyhow::{Context as _, Result};
 use tutti::raw::Allocation;
 use tutti::{Communicator, Group};
-use tutti_check::Team;
 use tutti_check::cuda::Graph;
 use tutti_check::memory::{Buffers, PAGE, Place, Span, allocate_symmetric};
-use tutti_check::tile::GUARD;
+use tutti_check::{Case, Kind, Part, Team};
 
-use super::check;
-use super::collective::Case;
-use super::data::Tiles;
-use super::flags::{BufferKind, Layout};
 use super::nccl::{Member, Nccl};
 use super::settings::Settings;
+use crate::placing::Layout;
 
 /// What a timed call does.
 #[derive(Clone, Copy, PartialEq)]
@@ -73,17 +69,17 @@ impl<'a> Caller<'a> {
         team.barrier()?;
 
         let (in_place, kind) = (settings.flags.in_place, settings.flags.buffers);
-        let len = (settings.largest_bytes() + GUARD.len()).next_multiple_of(PAGE);
+        let len = settings.largest_room().next_multiple_of(PAGE);
         let mut allocations = ManuallyDrop::new(Vec::new());
         let buffers = Buffers::pairs(in_place, || match kind {
-            BufferKind::Plain => places.iter().map(|place| place.allocate(len)).collect(),
-            BufferKind::Symmetric => {
+            Kind::Symmetric => {
                 let made = allocate_symmetric(comms, len, settings.on_gpu())?;
                 // SAFETY: the allocations are kept until `finish` consumes the ranks.
                 let spans = made.iter().map(|made| unsafe { Span::new(made.as_ptr(), len) }).collect();
                 allocations.extend(made);
                 Ok(spans)
             }
+            _ => places.iter().map(|place| place.allocate_as(kind, len)).collect(),
         })?;
         let ranks = comms.iter().zip(places).zip(buffers);
         let ranks = ranks.map(|((comm, place), buffers)| Rank { comm, place, buffers }).collect();
@@ -99,7 +95,7 @@ impl<'a> Caller<'a> {
         let mine =
             self.ranks.iter().map(|rank| Ok((rank.comm.rank(), rank.place.stream()?.context, rank.buffers)));
         let mut members = nccl.join(self.team, self.settings.ranks, &mine.collect::<Result<Vec<_>>>()?)?;
-        if self.settings.flags.buffers == BufferKind::Symmetric {
+        if self.settings.flags.buffers == Kind::Symmetric {
             let windows =
                 Buffers::pairs(self.settings.flags.in_place, || nccl.allocate_windows(&members, len))?;
             members.iter_mut().zip(windows).for_each(|(member, windows)| member.buffers = windows);
@@ -128,28 +124,33 @@ impl<'a> Caller<'a> {
         if self.settings.on_gpu() { self.team.sharp_barrier() } else { Ok(()) }
     }
 
-    fn buffers(&self, work: Work, index: usize) -> Buffers {
+    /// The room for the buffers of this thread's rank number `index`.
+    fn room(&self, work: Work, index: usize) -> Buffers {
         match &self.nccl {
             Some((_, members)) if work == Work::Nccl => members[index].buffers,
             _ => self.ranks[index].buffers,
         }
     }
 
-    pub(super) fn load(&self, work: Work, case: &Case, tiles: &Tiles) -> Result<()> {
-        let mut ranks = self.ranks.iter().enumerate();
-        ranks.try_for_each(|(at, rank)| {
-            check::load(&rank.place, self.buffers(work, at), case, tiles, rank.comm.rank())
-        })
+    /// Fills the buffers, so that each piece of each input repeats `tile(rank, piece)`.
+    pub(super) fn load(
+        &self,
+        work: Work,
+        case: &Case,
+        tile: impl Fn(usize, usize) -> Vec<u8>,
+    ) -> Result<Vec<Part>> {
+        let load = |(index, rank): (usize, &Rank)| {
+            let part = Part::new(case, rank.comm.rank(), self.settings.ranks, self.room(work, index), &tile);
+            part.write(&rank.place).map(|()| part)
+        };
+        self.ranks.iter().enumerate().map(load).collect()
     }
 
     /// Counts over all ranks of the job.
-    pub(super) fn count_wrong(&mut self, work: Work, case: &Case, tiles: &Tiles) -> Result<u64> {
-        let mut wrong = 0;
-        for index in 0..self.ranks.len() {
-            let output = self.buffers(work, index).output;
-            wrong += check::count_wrong(&mut self.ranks[index].place, output, case, tiles)?;
-        }
-        self.team.sum(wrong)
+    pub(super) fn count_wrong(&mut self, parts: &[Part]) -> Result<u64> {
+        let wrong =
+            parts.iter().zip(&mut self.ranks).map(|(part, rank)| part.count_wrong(&mut rank.place, true));
+        self.team.sum(wrong.sum::<Result<_>>()?)
     }
 
     /// Turns the batch into a graph for each rank, each stream being its own capture.
@@ -179,53 +180,51 @@ impl<'a> Caller<'a> {
                 .zip(&batch.graphs)
                 .try_for_each(|(rank, graph)| rank.place.stream()?.replay(graph));
         }
+        let locate = |(index, rank): (usize, &Rank)| {
+            Part::locate(case, rank.comm.rank(), self.settings.ranks, self.room(batch.work, index))
+        };
+        let calls = || ranks.iter().enumerate().map(|(index, rank)| (rank, locate((index, rank))));
+        // The timed loop.
+        let repeat = |call: &mut dyn FnMut() -> Result<()>| {
+            for _ in 0..batch.calls {
+                if batch.busy {
+                    calls().try_for_each(|(rank, buffers)| rank.place.own_work(buffers.input))?;
+                }
+                call()?;
+            }
+            Ok(())
+        };
         match (batch.work, ranks) {
             (Work::Tutti, [rank]) if self.settings.layout != Layout::Group => {
-                let (call, queue) = (case.tutti_call(rank.buffers), rank.place.queue());
+                let (call, queue) = (case.call(locate((0, rank))), rank.place.queue());
                 // SAFETY: the buffers hold the largest case, and are left alone until the calls are done.
-                repeat(ranks, batch, || Ok(unsafe { rank.comm.submit(&call, queue) }?))
+                repeat(&mut || Ok(unsafe { rank.comm.submit(&call, queue) }?))
             }
-            (Work::Tutti, _) => repeat(ranks, batch, || {
+            (Work::Tutti, _) => repeat(&mut || {
                 let mut group = Group::new();
-                for rank in ranks {
+                for (rank, buffers) in calls() {
                     // SAFETY: as above.
-                    unsafe { group.submit(rank.comm, &case.tutti_call(rank.buffers), rank.place.queue())? };
+                    unsafe { group.submit(rank.comm, &case.call(buffers), rank.place.queue())? };
                 }
                 Ok(group.launch()?)
             }),
             (Work::Nccl, _) => {
                 let (nccl, members) = self.nccl.as_ref().context("NCCL is not loaded")?;
-                repeat(ranks, batch, || {
-                    nccl.for_each(members.iter().zip(ranks), |(member, rank)| {
+                repeat(&mut || {
+                    nccl.for_each(members.iter().zip(calls()), |(member, (rank, buffers))| {
                         // SAFETY: as above, and a member is on its rank's GPU.
-                        unsafe { case.nccl_call(nccl, member, rank.place.stream()?.handle()) }
+                        unsafe { nccl.call(case, buffers, member, rank.place.stream()?.handle()) }
                     })
                 })
             }
-            (Work::Copy, _) => repeat(ranks, batch, || {
-                ranks.iter().try_for_each(|rank| rank.place.copy(rank.input(case), rank.buffers.output))
+            (Work::Copy, _) => repeat(&mut || {
+                calls().try_for_each(|(rank, Buffers { input, output })| {
+                    rank.place.copy(input.part(0, input.len().min(output.len())), output)
+                })
             }),
-            (Work::EmptyKernel, _) => repeat(ranks, batch, || {
-                ranks.iter().try_for_each(|rank| rank.place.stream()?.launch_empty_kernel())
-            }),
+            (Work::EmptyKernel, _) => {
+                repeat(&mut || ranks.iter().try_for_each(|rank| rank.place.stream()?.launch_empty_kernel()))
+            }
         }
     }
-}
-
-impl Rank<'_> {
-    fn input(&self, case: &Case) -> Span {
-        self.buffers.input.part(0, case.bytes())
-    }
-}
-
-/// The timed loop.
-#[inline]
-fn repeat(ranks: &[Rank], batch: &Batch, mut call: impl FnMut() -> Result<()>) -> Result<()> {
-    for _ in 0..batch.calls {
-        if batch.busy {
-            ranks.iter().try_for_each(|rank| rank.place.own_work(rank.input(&batch.case)))?;
-        }
-        call()?;
-    }
-    Ok(())
 }

@@ -1,9 +1,9 @@
 //! What the results say, as named values that any format can print.
 
 use serde_json::{Map, Value};
+use tutti_check::{Case, spelling};
 
-use super::collective::Case;
-use super::flags::spelling;
+use super::collective;
 use super::job::Job;
 use super::measure::{Measurement, percentile};
 use super::nccl::Nccl;
@@ -29,7 +29,7 @@ pub(super) struct Header {
 
 pub(super) fn header(settings: &Settings, job: &Job, nccl: Option<&Nccl>) -> Header {
     let Settings { flags, ranks, hardware, .. } = settings;
-    let (version, name) = (env!("CARGO_PKG_VERSION"), flags.collective.name());
+    let (version, name) = (env!("CARGO_PKG_VERSION"), collective::name(flags.collective));
     let (layout, buffers) = (spelling(settings.layout), spelling(flags.buffers));
     let ready_ms = rounded(job.ready_seconds * 1e3);
     let scratch_bytes = job.comms[0].scratch_bytes();
@@ -70,15 +70,15 @@ pub(super) fn header(settings: &Settings, job: &Job, nccl: Option<&Nccl>) -> Hea
 /// Every row of a run has the same names.
 pub(super) fn row(settings: &Settings, case: &Case, measured: &Measurement) -> Fields {
     let Measurement { tutti, route, singles, nccl, .. } = measured;
-    let algbw = case.bytes() as f64 / tutti.per_call / 1e9;
+    let algbw = case.bytes(settings.ranks) as f64 / tutti.per_call / 1e9;
     let mut row = fields! {
-        "bytes": case.bytes(),
+        "bytes": case.bytes(settings.ranks),
         "count": case.count,
         "type": case.dtype.to_string(),
-        "redop": case.op.to_string(),
+        "redop": if case.collective.reduces() { case.op.to_string() } else { "none".to_owned() },
         "time_us": micros(tutti.per_call),
         "algbw_gbs": rounded(algbw),
-        "busbw_gbs": rounded(algbw * case.collective.bus_factor(settings.ranks)),
+        "busbw_gbs": rounded(algbw * collective::bus_factor(case.collective, settings.ranks)),
         "first_us": micros(tutti.first_call),
         "p50_us": micros(percentile(singles, 50)),
         "p99_us": micros(percentile(singles, 99)),

@@ -1,15 +1,15 @@
 //! The benchmark's command line.
 
-use std::fmt::Display;
 use std::path::PathBuf;
-use std::str::FromStr;
 
 use anyhow::{Context, Result};
 use clap::{ValueEnum, value_parser};
 use tutti::{DType, Op};
+use tutti_check::matrix::{Names, parse_names};
+use tutti_check::{Collective, Kind};
 
-use super::collective::Collective;
 use crate::launch::parse_ranks;
+use crate::placing::{Device, Layout};
 
 #[derive(clap::Args)]
 pub(crate) struct Flags {
@@ -53,12 +53,15 @@ pub(crate) struct Flags {
     #[arg(short = 'o', long = "op", value_name = "LIST", default_value = "sum")]
     #[arg(value_parser = |text: &str| parse_names(text, Op::ALL), help_heading = "Calls")]
     pub(super) ops: Names<Op>,
+    /// The root, where there is one
+    #[arg(short, long, value_name = "RANK", default_value_t = 0, help_heading = "Calls")]
+    pub(super) root: usize,
     /// Use one buffer as both input and output
     #[arg(long, help_heading = "Calls")]
     pub(super) in_place: bool,
     /// Where the buffers come from
     #[arg(long, value_name = "KIND", default_value = "plain", help_heading = "Calls")]
-    pub(super) buffers: BufferKind,
+    pub(super) buffers: Kind,
 
     /// Calls in each timed batch [default: about 10 ms of them]
     #[arg(short = 'n', long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
@@ -87,49 +90,10 @@ pub(crate) struct Flags {
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub(super) enum Device {
-    Cpu,
-    Gpu,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub(super) enum Layout {
-    /// A thread for each rank
-    Threads,
-    /// A process for each rank
-    Processes,
-    /// One thread calls for all ranks, in a group
-    Group,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub(super) enum BufferKind {
-    /// The system's or CUDA's allocator
-    Plain,
-    /// The library's symmetric allocator
-    Symmetric,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub(super) enum Format {
     Table,
     Csv,
     Json,
-}
-
-/// How a value is spelt on the command line.
-pub(super) fn spelling(value: impl ValueEnum) -> String {
-    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
-}
-
-/// A list that is one flag's value. Spelt `Vec`, it would make clap parse the items one by one.
-type Names<T> = Vec<T>;
-
-fn parse_names<T: Copy + FromStr<Err: Display>>(text: &str, all: &[T]) -> Result<Names<T>, String> {
-    if text.eq_ignore_ascii_case("all") {
-        return Ok(all.to_vec());
-    }
-    text.split(',').map(|name| name.parse().map_err(|error| format!("{error}, or just `all`"))).collect()
 }
 
 fn parse_size(text: &str) -> Result<usize> {

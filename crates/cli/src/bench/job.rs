@@ -10,8 +10,8 @@ use tutti::Communicator;
 use tutti_check::Team;
 use tutti_check::cuda::Context;
 
-use super::flags::Layout;
 use super::settings::Settings;
+use crate::placing::Layout;
 use crate::process::{exit_now, say};
 
 pub(super) struct Job {

@@ -31,13 +31,3 @@ fn field(path: &str, name: &str) -> Option<String> {
         text.lines().filter_map(|line| line.split_once(':')).find(|(key, _)| key.trim() == name)?;
     Some(value.trim().to_owned())
 }
-
-/// Gives a variable a default, and returns `NAME=value` if that took effect. For use during set-up only.
-pub(super) fn set_if_unset(name: &str, value: &str) -> Option<String> {
-    env::var_os(name).is_none().then(|| {
-        // SAFETY: set-up precedes the ranks' threads and NCCL's. Any others, CUDA's and Tutti's own, are idle
-        // and do not read the environment.
-        unsafe { env::set_var(name, value) };
-        format!("{name}={value}")
-    })
-}

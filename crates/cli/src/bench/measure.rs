@@ -5,11 +5,10 @@ use std::time::Instant;
 use anyhow::Result;
 use tutti::Route;
 use tutti_check::cuda::Event;
+use tutti_check::{Case, Part};
 
 use super::caller::{Batch, Caller, Work};
-use super::collective::Case;
-use super::data::Tiles;
-use super::nccl;
+use super::{data, nccl};
 
 const BATCHES: usize = 7;
 const BATCH_SECONDS: f64 = 0.01;
@@ -93,30 +92,30 @@ impl<'a> Meter<'a> {
     }
 
     fn time_and_check(&mut self, work: Work, case: &Case) -> Result<Timing> {
-        let tiles = self.load(work, case)?;
+        let parts = self.load(work, case)?;
         let first_call = self.time(&self.eager(work, case, 1))?;
-        let mut wrong = self.caller.count_wrong(work, case, &tiles)?;
+        let mut wrong = self.caller.count_wrong(&parts)?;
 
         let batch = self.calibrate(work, case)?;
         let calls = batch.calls;
-        let mut tiles = self.load(work, case)?;
+        let mut parts = self.load(work, case)?;
         let per_call = self.time_batches(batch)?;
         if self.caller.settings.flags.in_place {
             // Each call has fed on the last one's result, so check one more, made the same way on fresh data.
-            tiles = self.load(work, case)?;
+            parts = self.load(work, case)?;
             let single = self.prepare(work, case, 1)?;
             self.time(&single)?;
             self.caller.discard(single)?;
         }
-        wrong += self.caller.count_wrong(work, case, &tiles)?;
+        wrong += self.caller.count_wrong(&parts)?;
         Ok(Timing { first_call, per_call, calls, wrong: Some(wrong) })
     }
 
-    fn load(&mut self, work: Work, case: &Case) -> Result<Tiles> {
+    fn load(&mut self, work: Work, case: &Case) -> Result<Vec<Part>> {
         self.round += 1;
-        let make = if work == Work::Nccl { Tiles::exact } else { Tiles::random };
-        let tiles = make(case, self.caller.settings.ranks, self.round);
-        self.caller.load(work, case, &tiles).map(|()| tiles)
+        let make = if work == Work::Nccl && case.collective.reduces() { data::exact } else { data::random };
+        let (ranks, round) = (self.caller.settings.ranks, self.round);
+        self.caller.load(work, case, |rank, piece| make(case, ranks, round << 8 | piece as u64, rank))
     }
 
     fn eager(&self, work: Work, case: &Case, calls: u32) -> Batch {

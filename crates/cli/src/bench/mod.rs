@@ -1,7 +1,6 @@
 //! `tutti bench`: times a collective over a range of sizes, and checks its results.
 
 mod caller;
-mod check;
 mod collective;
 mod data;
 mod fields;
@@ -18,10 +17,10 @@ use std::io::{self, ErrorKind};
 use anyhow::{Context, Result};
 
 use crate::launch;
+use crate::placing::Layout;
 use crate::process::{exit_now, say};
 use caller::Caller;
 pub(crate) use flags::Flags;
-use flags::Layout;
 use job::Job;
 use measure::Meter;
 use nccl::Nccl;

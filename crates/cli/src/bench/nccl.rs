@@ -9,12 +9,11 @@ use std::ptr::null_mut;
 use anyhow::{Context as _, Result, bail, ensure};
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use tutti::{DType, Op};
-use tutti_check::Team;
 use tutti_check::cuda::Context;
 use tutti_check::memory::{Buffers, Span};
+use tutti_check::{Case, Team};
 
-use super::collective::Case;
-use super::machine::set_if_unset;
+use crate::process::set_if_unset;
 
 type Status = c_int;
 type Handle = *mut c_void;
@@ -23,6 +22,16 @@ type Handle = *mut c_void;
 #[repr(C)]
 struct UniqueId([u8; 128]);
 
+const FUNCTIONS: [&str; 8] = [
+    "ncclAllReduce",
+    "ncclReduce",
+    "ncclBroadcast",
+    "ncclReduceScatter",
+    "ncclAllGather",
+    "ncclGather",
+    "ncclScatter",
+    "ncclAlltoAll",
+];
 const SYMMETRIC_WINDOW: c_int = 1;
 const FIRST_WITH_FP8: c_int = 22400;
 const FIRST_WITH_SHARED_GPUS: c_int = 23000;
@@ -33,8 +42,8 @@ pub(super) struct Nccl {
     error_string: unsafe extern "C" fn(Status) -> *const c_char,
     group_start: unsafe extern "C" fn() -> Status,
     group_end: unsafe extern "C" fn() -> Status,
-    pub(super) all_reduce:
-        unsafe extern "C" fn(*const c_void, *mut c_void, usize, c_int, c_int, Handle, Handle) -> Status,
+    /// By the order of `Collective`. Old versions lack some.
+    collectives: [Option<unsafe extern "C" fn()>; 8],
 }
 
 /// NCCL's side of one rank.
@@ -81,7 +90,7 @@ impl Nccl {
                 error_string: function(library, "ncclGetErrorString")?,
                 group_start: function(library, "ncclGroupStart")?,
                 group_end: function(library, "ncclGroupEnd")?,
-                all_reduce: function(library, "ncclAllReduce")?,
+                collectives: FUNCTIONS.map(|name| function(library, name).ok()),
             }
         };
         ensure!(
@@ -103,6 +112,36 @@ impl Nccl {
         // SAFETY: NCCL returns a static string for any status.
         let text = unsafe { CStr::from_ptr((self.error_string)(status)) };
         bail!("NCCL failed: {}", text.to_string_lossy())
+    }
+
+    /// # Safety
+    /// The buffers must hold this case, on the GPU of `member` and `stream`.
+    pub(super) unsafe fn call(
+        &self,
+        case: &Case,
+        buffers: Buffers,
+        member: &Member,
+        stream: Handle,
+    ) -> Result<()> {
+        let function = self.collectives[case.collective as usize].context("NCCL lacks this collective")?;
+        let ((dtype, op), root) = (codes(case)?, case.root as c_int);
+        let (input, output) = (buffers.input.address(), buffers.output.address());
+        macro_rules! call {
+            ($($extra:expr => $type:ty),*) => {{
+                type Function = unsafe extern "C" fn(Handle, Handle, usize, c_int, $($type,)* Handle, Handle) -> Status;
+                // SAFETY: that is its type in nccl.h, and the caller vouches for the buffers and the stream.
+                unsafe {
+                    let function = std::mem::transmute::<unsafe extern "C" fn(), Function>(function);
+                    function(input, output, case.count, dtype, $($extra,)* member.comm, stream)
+                }
+            }};
+        }
+        self.check(match (case.collective.reduces(), case.collective.has_root()) {
+            (true, true) => call!(op => c_int, root => c_int),
+            (true, false) => call!(op => c_int),
+            (false, true) => call!(root => c_int),
+            (false, false) => call!(),
+        })
     }
 
     /// Calls for each of a thread's ranks: in a group, if there are several.
@@ -180,6 +219,9 @@ impl Nccl {
 
     /// Why NCCL cannot run this case on the member's GPU, if it cannot.
     pub(super) fn lacks(&self, case: &Case, member: &Member) -> Result<Option<String>> {
+        if self.collectives[case.collective as usize].is_none() {
+            return Ok(Some(format!("this NCCL has no {}", FUNCTIONS[case.collective as usize])));
+        }
         let fp8 = matches!(case.dtype, DType::F8E4M3 | DType::F8E5M2);
         if fp8 && (self.version < FIRST_WITH_FP8 || member.context.major_capability()? < 9) {
             return Ok(Some("NCCL reduces fp8 only from version 2.24, and on sm_90 or later".to_owned()));
@@ -196,7 +238,7 @@ pub(super) fn is_exact(case: &Case, ranks: usize) -> bool {
 }
 
 /// The case's `ncclDataType_t` and `ncclRedOp_t`.
-pub(super) fn codes(case: &Case) -> Result<(c_int, c_int)> {
+fn codes(case: &Case) -> Result<(c_int, c_int)> {
     use DType::*;
     const DTYPES: [DType; 12] = [I8, U8, I32, U32, I64, U64, F16, F32, F64, BF16, F8E4M3, F8E5M2];
     const OPS: [Op; 5] = [Op::Sum, Op::Product, Op::Max, Op::Min, Op::Average];

@@ -2,12 +2,13 @@
 
 use std::iter::successors;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use tutti::Launched;
+use tutti_check::{Case, Collective, Kind, Part, spelling};
 
-use super::collective::Case;
-use super::flags::{Device, Flags, Layout, spelling};
+use super::flags::Flags;
 use super::machine;
+use crate::placing::{self, Layout};
 
 pub(super) struct Settings<'a> {
     pub(super) flags: &'a Flags,
@@ -32,9 +33,6 @@ impl<'a> Settings<'a> {
         let mut notes = Vec::new();
         let gpus = usable_gpus(flags, layout, &mut notes)?;
 
-        if let Some(missing) = flags.devices.iter().find(|&&device| device >= gpus.len()) {
-            bail!("--devices names GPU {missing}, but the GPUs here are 0 to {}", gpus.len() - 1);
-        }
         let mut devices =
             if flags.devices.is_empty() { (0..gpus.len()).collect() } else { flags.devices.clone() };
         let ranks = launched.as_ref().map(|job| job.size).or(flags.ranks).unwrap_or(devices.len().max(2));
@@ -46,7 +44,7 @@ impl<'a> Settings<'a> {
         devices.truncate(ranks);
 
         let hardware = if gpus.is_empty() { machine::cpu() } else { machine::gpus(&gpus, &devices) };
-        let cases = cases(flags, &sizes(flags, ranks)?);
+        let cases = cases(flags, ranks, &sizes(flags, ranks)?)?;
         let settings = Self { flags, ranks, layout, launched, devices, hardware, cases, notes };
         settings.check_host_memory()?;
         Ok(settings)
@@ -67,14 +65,14 @@ impl<'a> Settings<'a> {
         self.devices.iter().map(|device| taken().filter(|&other| other == device).count()).max().unwrap_or(0)
     }
 
-    pub(super) fn largest_bytes(&self) -> usize {
-        self.cases.iter().map(Case::bytes).max().unwrap_or(0)
+    pub(super) fn largest_room(&self) -> usize {
+        self.cases.iter().map(|case| Part::room(case, self.ranks)).max().unwrap_or(0)
     }
 
     /// Linux grants more memory than it has, and later kills a process without a word.
     fn check_host_memory(&self) -> Result<()> {
         let buffers = self.ranks * if self.flags.in_place { 1 } else { 2 };
-        let needed = self.largest_bytes().saturating_mul(buffers);
+        let needed = self.largest_room().saturating_mul(buffers);
         match machine::available_memory() {
             Some(available) if !self.on_gpu() && needed > available => bail!(
                 "the buffers need {} MiB of memory and {} MiB is available; use smaller sizes or fewer ranks",
@@ -101,33 +99,13 @@ fn launcher(flags: &Flags) -> Result<Option<Launched>> {
 /// The names of the GPUs, or none if the run is on the CPU.
 fn usable_gpus(flags: &Flags, layout: Layout, notes: &mut Vec<String>) -> Result<Vec<String>> {
     let gpu_flags = [
-        ("--device gpu", flags.device == Some(Device::Gpu)),
-        ("--devices", !flags.devices.is_empty()),
+        ("that kind of --buffers", flags.buffers.needs_gpu()),
         ("--graph", flags.graph),
         ("--floor", flags.floor),
         ("--against", flags.against.is_some()),
     ];
-    let gpu_flag = gpu_flags.into_iter().find_map(|(flag, given)| given.then_some(flag));
-    if flags.device == Some(Device::Cpu) {
-        return gpu_flag.map_or(Ok(Vec::new()), |flag| bail!("{flag} needs a GPU; drop it or --device cpu"));
-    }
-
-    // Streams that share one of CUDA's 8 queues cannot wait for each other. More queues break MPS clients.
-    let queues =
-        (layout != Layout::Processes).then(|| machine::set_if_unset("CUDA_DEVICE_MAX_CONNECTIONS", "32"));
-    // A user who asks for the GPU may have the kernels in the cache, and hears of it otherwise.
-    let kernels = || if gpu_flag.is_some() { Ok(()) } else { tutti::check_kernels() };
-    match (tutti::gpus().and_then(|gpus| kernels().map(|()| gpus)), gpu_flag) {
-        (Ok(gpus), _) => {
-            notes.extend(queues.flatten().map(|setting| format!("set {setting}")));
-            Ok(gpus.into_iter().map(|gpu| gpu.name).collect())
-        }
-        (Err(why), Some(flag)) => Err(why).context(format!("{flag} needs a GPU")),
-        (Err(why), None) => {
-            notes.push(format!("running on the CPU, as no GPU is usable: {why}"));
-            Ok(Vec::new())
-        }
-    }
+    // More queues break the clients of MPS.
+    placing::usable_gpus(flags.device, &flags.devices, &gpu_flags, layout != Layout::Processes, notes)
 }
 
 fn sizes(flags: &Flags, ranks: usize) -> Result<Vec<usize>> {
@@ -142,15 +120,24 @@ fn sizes(flags: &Flags, ranks: usize) -> Result<Vec<usize>> {
     Ok(successors(Some(first), next).take_while(|&size| size <= last).collect())
 }
 
-fn cases(flags: &Flags, sizes: &[usize]) -> Vec<Case> {
+/// A size is that of the larger buffer, as in nccl-tests.
+fn cases(flags: &Flags, ranks: usize, sizes: &[usize]) -> Result<Vec<Case>> {
+    let Flags { collective, root, in_place, .. } = *flags;
+    ensure!(root < ranks, "--root {root} is not one of the {ranks} ranks; they count from 0");
+    ensure!(!in_place || collective != Collective::AllToAll, "all-to-all cannot be in place");
+    ensure!(
+        flags.buffers != Kind::Mixed,
+        "mixed buffers are for `tutti check`; time plain or symmetric ones"
+    );
+    let ops = if collective.reduces() { &flags.ops[..] } else { &[tutti::Op::Sum] };
     let mut cases = Vec::new();
     for &dtype in &flags.dtypes {
+        let one = Case { collective, root, in_place, ..Case::sum(dtype, 1) };
         // Whole elements, and none only when none were asked for.
-        let mut counts: Vec<_> = sizes.iter().map(|&size| (size / dtype.size()).max(size.min(1))).collect();
+        let mut counts: Vec<_> =
+            sizes.iter().map(|&size| (size / one.bytes(ranks)).max(size.min(1))).collect();
         counts.dedup();
-        for &op in &flags.ops {
-            cases.extend(counts.iter().map(|&count| Case { collective: flags.collective, dtype, op, count }));
-        }
+        cases.extend(ops.iter().flat_map(|&op| counts.iter().map(move |&count| Case { op, count, ..one })));
     }
-    cases
+    Ok(cases)
 }

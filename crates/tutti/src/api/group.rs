@@ -82,7 +82,7 @@ impl<'a> Group<'a> {
         may_capture: bool,
         guards: impl Sized + 'a,
     ) -> Result<()> {
-        let request = call.request(comm.size())?;
+        let request = call.request(comm.rank(), comm.size())?;
         match queue {
             raw::Queue::Host => push(&mut self.host, comm, request),
             raw::Queue::Stream(stream) => {

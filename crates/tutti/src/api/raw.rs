@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use tutti_plan::{DType, Op};
+use tutti_plan::{Collective, DType, Op};
 
 use super::Request;
 use crate::{Communicator, Error, Result, cpu, gpu};
@@ -18,6 +18,10 @@ pub enum Queue {
 }
 
 /// A collective and its buffers, which need only the alignment of an element.
+///
+/// A buffer holds one *piece* of `count` elements, or a piece for each rank. A call is in place if its pointers are
+/// equal, or if the one piece is this rank's piece of the other buffer. No other overlap is allowed. Where only the
+/// root has some buffer, the other ranks may pass a null pointer. [`On`](crate::On) says what each collective does.
 #[derive(Clone, Copy, Debug)]
 pub struct Call {
     call: tutti_plan::Call,
@@ -25,42 +29,81 @@ pub struct Call {
     output: usize,
 }
 
+macro_rules! constructors {
+    ($($(#[$doc:meta])* $name:ident($($extra:ident: $kind:ty),*) => $collective:ident, $op:expr, $root:expr;)*) => {$(
+        $(#[$doc])*
+        pub fn $name(input: *const c_void, output: *mut c_void, count: usize, dtype: DType, $($extra: $kind),*) -> Self {
+            let call = tutti_plan::Call { collective: Collective::$collective, count: count as u64, dtype, op: $op, root: $root };
+            Self::new(call, input, output)
+        }
+    )*};
+}
+
 impl Call {
-    /// An all-reduce of `count` elements. It is in place if the pointers are equal.
-    pub fn all_reduce(input: *const c_void, output: *mut c_void, count: usize, dtype: DType, op: Op) -> Self {
-        let call = tutti_plan::Call::all_reduce(count as u64, dtype, op);
+    constructors! {
+        /// Both buffers hold one piece.
+        all_reduce(op: Op) => AllReduce, Some(op), 0;
+        /// Both buffers hold one piece, and only the root has an output.
+        reduce(op: Op, root: usize) => Reduce, Some(op), root;
+        /// Both buffers hold one piece, and only the root has an input.
+        broadcast(root: usize) => Broadcast, None, root;
+        /// The input holds a piece for each rank.
+        reduce_scatter(op: Op) => ReduceScatter, Some(op), 0;
+        /// The output holds a piece for each rank.
+        all_gather() => AllGather, None, 0;
+        /// Only the root has an output, which holds a piece for each rank.
+        gather(root: usize) => Gather, None, root;
+        /// Only the root has an input, which holds a piece for each rank.
+        scatter(root: usize) => Scatter, None, root;
+        /// Both buffers hold a piece for each rank. It cannot be in place.
+        all_to_all() => AllToAll, None, 0;
+    }
+
+    /// It completes on no rank before all have reached it.
+    pub fn barrier() -> Self {
+        Self { call: tutti_plan::Call::untyped(Collective::Barrier, 0), input: 0, output: 0 }
+    }
+
+    pub(super) fn new(call: tutti_plan::Call, input: *const c_void, output: *mut c_void) -> Self {
         Self { call, input: input.expose_provenance(), output: output.expose_provenance() }
     }
 
     /// Checks all that can be checked without asking CUDA.
     #[inline]
-    pub(crate) fn request(&self, ranks: usize) -> Result<Request> {
+    pub(crate) fn request(&self, rank: usize, ranks: usize) -> Result<Request> {
         let Self { call, input, output } = *self;
         let refuse = |why: &str| Err(Error::argument(format!("{call}: {why}")));
-        let ends = call.buffer_bytes(ranks).and_then(|(input_bytes, output_bytes)| {
+        if call.root >= ranks {
+            return refuse(&format!("the root is not one of the {ranks} ranks; they count from 0"));
+        }
+        let ends = call.buffer_bytes(rank, ranks).and_then(|[input_bytes, output_bytes]| {
             input.checked_add(input_bytes as usize).zip(output.checked_add(output_bytes as usize))
         });
         let Some((input_end, output_end)) = ends else {
             return refuse("the size in bytes overflows; the count is in elements");
         };
-        if call.count > 0 {
-            if input == 0 || output == 0 {
-                return refuse(if input == 0 {
-                    "the input is a null pointer"
-                } else {
-                    "the output is a null pointer"
-                });
+        let (input, output) = (input..input_end, output..output_end);
+        for (name, buffer) in [("input", &input), ("output", &output)] {
+            if !buffer.is_empty() && buffer.start == 0 {
+                return refuse(&format!("the {name} is a null pointer"));
             }
-            if (input | output) & (call.dtype.size() - 1) != 0 {
-                return refuse("a buffer is not aligned to the size of an element");
+            if !buffer.is_empty() && buffer.start & (call.dtype.size() - 1) != 0 {
+                return refuse(&format!("the {name} is not aligned to the size of an element"));
             }
-            if input != output && input < output_end && output < input_end {
+        }
+        if input.start.max(output.start) < input.end.min(output.end) {
+            let Some([input_at, output_at]) = call.in_place_offsets(rank) else {
                 return refuse(
-                    "the input and output partly overlap; pass separate buffers, or the very same one",
+                    "the input and output overlap, and it cannot be in place; pass separate buffers",
+                );
+            };
+            if input.start + output_at as usize != output.start + input_at as usize {
+                return refuse(
+                    "the input and output partly overlap; pass separate buffers, or make the call in place",
                 );
             }
         }
-        Ok(Request { call, input: input..input_end, output: output..output_end })
+        Ok(Request { call, input, output })
     }
 }
 

@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 
-use tutti_plan::{Call, MAX_RANKS, Machine, Offers, Place, Protocol, Schedule, Signature};
+use tutti_plan::{Call, MAX_RANKS, Machine, Offers, Place, Protocol, Schedule, Signature, Span};
 use tutti_simd::{Simd, Store};
 
 use super::HostRank;
@@ -155,10 +155,12 @@ pub(super) unsafe fn make_move(
             Some(op) => {
                 simd.fold(call.dtype, op, &*(std::ptr::from_ref(from) as *const [*const u8]), to, len, store)
             }
-            None => to
-                .iter()
-                .filter(|to| **to != from[0])
-                .for_each(|to| simd.copy(from[0], *to, len, Store::Cached)),
+            None => {
+                for (index, to) in to.iter().enumerate().filter(|(_, to)| **to != from[0]) {
+                    let streams = index == 0 || store == Store::StreamingAll;
+                    simd.copy(from[0], *to, len, if streams { store } else { Store::Cached });
+                }
+            }
         }
     }
 }
@@ -310,7 +312,7 @@ impl Machine for Executor<'_> {
         if self.direct {
             self.interrupted = self.visit(from, to, len);
         } else {
-            // SAFETY: as in `copy`. The first destination is this rank's output.
+            // SAFETY: as in `copy`. If this rank has an output, it is the first destination.
             unsafe {
                 make_move(
                     self.simd,
@@ -328,6 +330,9 @@ impl Machine for Executor<'_> {
     fn greet(&mut self) -> Result<Offers> {
         let (me, offer, signature) =
             (self.shared.me, self.offer, self.request.call.signature(self.shared.call));
+        // A buffer that the call does not use may point anywhere.
+        let lent =
+            |start: usize, base, span: Span| start.wrapping_sub(base).wrapping_add(span.start as usize);
         for peer in self.rounds.peers() {
             let mailbox = self.shared.mailbox(me, peer, self.rounds.last + 1);
             // SAFETY: the peer reads this half only after our next signal.
@@ -335,9 +340,8 @@ impl Machine for Executor<'_> {
                 ((*mailbox).signature, (*mailbox).offer) = (signature, offer.key);
                 if offer.key != 0 {
                     let (Request { input, output, .. }, plan) = (self.request, &self.schedule.direct);
-                    (*mailbox).body[0] = input.start - offer.input_base + plan.gives.of(peer).start as usize;
-                    (*mailbox).body[1] =
-                        output.start - offer.output_base + plan.takes.of(peer).start as usize;
+                    (*mailbox).body[0] = lent(input.start, offer.input_base, plan.gives.of(peer));
+                    (*mailbox).body[1] = lent(output.start, offer.output_base, plan.takes.of(peer));
                 }
             }
         }

@@ -108,6 +108,8 @@ pub(super) struct Arithmetic {
 impl Arithmetic {
     #[inline]
     pub(super) fn new(call: &Call, ranks: usize) -> Self {
+        // A copy is a sum of one, as integers, which keeps even a NaN's payload.
+        let call = Call { dtype: if call.op.is_some() { call.dtype } else { DType::U32 }, ..*call };
         let all = u64::MAX >> (64 - 8 * call.dtype.size());
         let sign = all ^ all >> 1;
         // The format, and for a float its 1 and its greatest value.

@@ -176,7 +176,7 @@ impl Pending<'_> {
             ));
         }
         let offer = if schedule.protocol == Protocol::Direct { self.offer()? } else { Offer::default() };
-        let passes_through = request.output.len() >= PASS_THROUGH_FROM;
+        let passes_through = request.input.len().max(request.output.len()) >= PASS_THROUGH_FROM;
         // Only there is the GPU's own memory the limit, and scratch small enough to stay in L2.
         let shares_l2 =
             rank.attachment.placement == Placement::SideBySide && !rank.attachment.comm.spans_gpus;
@@ -191,7 +191,7 @@ impl Pending<'_> {
             offer: offer.key,
             number,
             passes_through,
-            discards: passes_through && shares_l2 && !schedule.plan.gives_alike,
+            discards: passes_through && shares_l2 && schedule.plan.has_slots(),
             resumes: false,
             parks: false,
         })
@@ -206,8 +206,10 @@ impl Pending<'_> {
         let is_open = |address| {
             if audience.is_empty() { Ok(true) } else { memory::is_open_to(rank.device, address, audience) }
         };
-        let all_open = [input.start, input.end - 1, output.start, output.end - 1]
+        let all_open = [input, output]
             .into_iter()
+            .filter(|buffer| !buffer.is_empty())
+            .flat_map(|buffer| [buffer.start, buffer.end - 1])
             .try_fold(true, |all, address| Ok(all && is_open(address)?));
         all_open.map(|open| if open { Offer::POINTERS } else { Offer::default() })
     }

@@ -58,10 +58,14 @@ impl<W> Registry<W> {
         self.find(buffer)?.window.upgrade()
     }
 
-    /// The offer of two buffers, if both are symmetric.
+    /// The offer of two buffers, if both are symmetric. One that the call does not use still names the allocation
+    /// that the root's is in, and if it points nowhere, that is taken to be the other's.
     #[inline]
     pub(crate) fn offer(&self, input: &Range<usize>, output: &Range<usize>) -> Option<Offer> {
-        let (input, output) = (self.find(input)?, self.find(output)?);
+        let find = |one: &Range<usize>, other| {
+            self.find(one).or_else(|| self.find(other).filter(|_| one.is_empty()))
+        };
+        let (input, output) = (find(input, output)?, find(output, input)?);
         let key = u64::from(input.number) << 32 | u64::from(output.number);
         Some(Offer { key, input_base: input.addresses.start, output_base: output.addresses.start })
     }

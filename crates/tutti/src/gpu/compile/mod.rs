@@ -36,7 +36,8 @@ const SOURCES: &[(&str, &str)] = sources!(
     "reduce.cuh",
     "rounds.cuh",
     "steps.cuh",
-    "wait.cuh"
+    "wait.cuh",
+    "work.cuh"
 );
 
 /// The entry points of `kernels.cuh`.

@@ -45,16 +45,17 @@ TUTTI_KERNEL tutti_crew(const __grid_constant__ Comm comm, const __grid_constant
 #ifdef KERNEL_FUSED
 // Every rank's move, one in each row of blocks. The host has met all ranks, so nothing is sent or awaited.
 TUTTI_KERNEL tutti_fused(const Arithmetic how, const __grid_constant__ ForEachRank<FusedRank> all) {
-  __shared__ Move move;
+  __shared__ Work work;
   int owner = blockIdx.y;
-  const Plan& plan = all.rank[owner].plan;
+  const FusedRank& own = all.rank[owner];
   if (threadIdx.x < gridDim.y) {
     const FusedRank& rank = all.rank[threadIdx.x];
-    lend(move, plan, threadIdx.x, rank.input + rank.plan.gives.of(owner).start, rank.output + rank.plan.takes.of(owner).start, Reuse::Soon);
+    Address given = rank.input + rank.plan.gives.of(owner).start, taken = rank.output + rank.plan.takes.of(owner).start;
+    lend(work, own.plan, threadIdx.x, given, taken, own.output, Reuse::Soon);
   }
-  if (threadIdx.x == 0) measure(move, plan, owner);
+  if (threadIdx.x == 0) measure(work, own.plan, owner);
   __syncthreads();
   wait_for_stream();
-  fold<Block>(move, how, blockIdx.x, gridDim.x);
+  perform(work, how, blockIdx.x, gridDim.x);
 }
 #endif

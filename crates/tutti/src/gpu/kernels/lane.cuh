@@ -4,7 +4,7 @@
 // The block's last warp is its herald: it alone sends and receives headers, one thread for each peer.
 #pragma once
 #include "arguments.cuh"
-#include "move.cuh"
+#include "work.cuh"
 
 namespace tutti {
 
@@ -27,13 +27,6 @@ struct LaneWord {
   u32 round;
 };
 
-// What a block does between two rounds.
-struct Work {
-  u32 copies;
-  Copy copy[2 * MAX_RANKS];
-  Move move;
-};
-
 // What the threads of a block tell each other, across __syncthreads.
 struct Notes {
   enum : u32 { GAVE_UP = 1, MISMATCH = 2, OFFERS_DIFFER = 4 };
@@ -45,19 +38,6 @@ struct Notes {
   // For the step after an even round, and after an odd one.
   Work work[2];
 };
-
-// Sizes the move of the rank that has this plan.
-TUTTI_INLINE void measure(Move& move, const Plan& plan, int owner) {
-  move.sources = plan.sources.count();
-  move.destinations = plan.destinations.count();
-  move.bytes = plan.gives.of(owner).len;
-}
-
-// Enters a rank's own buffers among the ends of a move, if the move has that rank.
-TUTTI_INLINE void lend(Move& move, const Plan& plan, int rank, Address given, Address taken, Reuse reuse) {
-  if (plan.sources.has(rank)) move.source[rank - plan.sources.first] = {given, reuse};
-  if (plan.destinations.has(rank)) move.destination[rank - plan.destinations.first] = {taken, reuse};
-}
 
 // Outlined functions take a lane by value, which keeps the caller's in registers.
 struct Lane {

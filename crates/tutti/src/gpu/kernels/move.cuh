@@ -58,7 +58,7 @@ TUTTI_INLINE void store_ragged(Address at, Vector v, int bytes) {
 
 struct Copy {
   Cursor from, to;
-  u32 bytes;
+  u64 bytes;
 };
 
 template <class Scope>
@@ -66,11 +66,11 @@ constexpr u32 COPY_TILE = Scope::SIZE * COPY_LOADS * sizeof(Vector);
 
 // Makes the part of a copy that starts at `offset`, and is at most COPY_TILE long.
 template <class Scope>
-TUTTI_INLINE void copy_tile(const Copy& copy, u32 offset) {
+TUTTI_INLINE void copy_tile(const Copy& copy, u64 offset) {
   constexpr u32 ROW = Scope::SIZE * sizeof(Vector);
   if (offset >= copy.bytes) return;
   Cursor from = {copy.from.at + offset, copy.from.reuse}, to = {copy.to.at + offset, copy.to.reuse};
-  u32 bytes = min(copy.bytes - offset, COPY_TILE<Scope>);
+  u32 bytes = min(copy.bytes - offset, u64(COPY_TILE<Scope>));
   u32 mine = Scope::thread() * sizeof(Vector);
   u32 whole = (from.at | to.at) % sizeof(Vector) ? 0 : bytes / sizeof(Vector) * sizeof(Vector);
   Vector v[COPY_LOADS];

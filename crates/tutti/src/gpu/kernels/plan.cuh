@@ -9,6 +9,7 @@ struct Ranks {
 
   TUTTI_INLINE int count() const { return end - first; }
   TUTTI_INLINE bool has(int rank) const { return first <= rank && rank < end; }
+  TUTTI_INLINE bool has_other_than(int rank) const { return count() > has(rank); }
 };
 
 struct Span {
@@ -29,7 +30,10 @@ struct Spans {
 struct Plan {
   Spans gives, takes;
   Ranks gives_to, takes_from, sources, destinations;
-  bool reads_peers, writes_peers, gives_alike;
+  bool reads_peers, writes_peers, gives_alike, concatenates;
+
+  TUTTI_INLINE Span own_span(int me) const { return sources.count() ? gives.of(me) : Span{}; }
+  TUTTI_INLINE bool has_slots() const { return reads_peers && !gives_alike; }
 };
 
 enum class Protocol : u8 { Inline, Staged, Direct };

@@ -106,7 +106,8 @@ TUTTI_INLINE void hear_greetings(const Lane& lane, bool may_offer) {
     acquire(lane.comm.reach);
     if (field[OFFER].data() != offer) lane.note(Notes::OFFERS_DIFFER);
     if (!offer) return;
-    lend(lane.work().move, call.schedule.direct, peer, call.input_base + field[GIVES].data(), call.output_base + field[TAKES].data(), call.reuse);
+    Address given = call.input_base + field[GIVES].data(), taken = call.output_base + field[TAKES].data();
+    lend(lane.work(), call.schedule.direct, peer, given, taken, call.output, call.reuse);
   });
 }
 

@@ -4,7 +4,7 @@
 
 namespace tutti {
 
-// Notes the work of one step of the pipeline: collect the results of an earlier chunk, fold the next, and push
+// Notes the work of one step of the pipeline: collect the results of an earlier chunk, move the next, and push
 // the one after. A thread works out what concerns one rank, as a rule while the herald waits.
 TUTTI_INLINE void prepare_step(const Lane& lane, int distance) {
   const Launch& call = lane.call;
@@ -15,40 +15,52 @@ TUTTI_INLINE void prepare_step(const Lane& lane, int distance) {
   if (distance >= ranks) return;
   // Ranks start from their next, so that links are evenly loaded.
   int me = lane.me(), rank = me + distance < ranks ? me + distance : me + distance - ranks;
-  u32 last = lane.round, next = lane.round + 1, fold_step = plan.reads_peers;
-  auto chunk = [&](const Spans& spans, int owner, u32 turn) { return schedule.chunk_of(spans.of(owner), blockIdx.x, turn); };
-  auto slot = [&](int host, int from, u32 round) { return Cursor{lane.staging(host, round) + from * schedule.chunk, Reuse::Soon}; };
+  u32 last = lane.round, next = lane.round + 1, move_step = plan.reads_peers, turn = lane.step - move_step;
+  auto chunk = [&](Span span, u32 turn) { return schedule.chunk_of(span, blockIdx.x, turn); };
+  auto slot = [&](int host, int from, u32 round) {
+    return Cursor{lane.staging(host, round) + (plan.has_slots() ? from * schedule.chunk : 0), Reuse::Soon};
+  };
   // What a rank shows to all lies in its own scratch. With a single peer, it may as well be pushed to that peer's.
   auto shown = [&](int by, u32 round) {
     int host = ranks == 2 ? 1 - by : by;
-    return slot(host, plan.gives_alike ? 0 : host, round);
+    return slot(host, host, round);
   };
   auto gift = [&](int from, int to, u32 round) { return plan.gives_alike ? shown(from, round) : slot(to, from, round); };
+  auto output = [&](Span span) { return Cursor{call.output + span.start, call.reuse}; };
 
-  u32 pushes = lane.step + plan.writes_peers < schedule.rounds && plan.reads_peers ? (plan.gives_alike ? min(1, ranks - 1) : ranks - 1) : 0;
-  u32 collects = lane.step > fold_step && plan.writes_peers ? ranks - 1 : 0;
+  // The table has a push for each peer, or one for all. Then it has what is collected or concatenated.
+  bool is_giving = lane.step + plan.writes_peers < schedule.rounds && plan.gives_to.has_other_than(me);
+  u32 pushes = !is_giving ? 0 : plan.gives_alike ? 1 : ranks - 1;
+  u32 collects = lane.step > move_step && plan.takes_from.has_other_than(me) ? ranks - 1 : 0;
+  Span own = lane.step < move_step ? Span{} : chunk(plan.own_span(me), turn);
+
+  if (own.len && plan.sources.has(rank)) {
+    Cursor source = rank == me ? Cursor{call.input + own.start, call.reuse} : gift(rank, me, last);
+    int index = rank - plan.sources.first;
+    if (plan.concatenates) work.copy[pushes + index] = {source, output(chunk(plan.takes.of(rank), turn)), own.len};
+    else work.move.source[index] = source;
+  }
   if (rank == me) {
-    Span own = lane.step < fold_step ? Span{} : chunk(plan.gives, me, lane.step - fold_step);
-    work.copies = pushes + collects;
-    work.move.sources = plan.sources.count();
-    work.move.destinations = 1 + plan.writes_peers;
-    work.move.bytes = own.len;
+    bool keeps = plan.destinations.has(me);
+    work.copies = pushes + collects + (own.len && plan.concatenates ? plan.sources.count() : 0);
+    work.tiles = tiles_in(schedule.chunk);
+    work.move.bytes = plan.concatenates ? 0 : own.len;
     if (!own.len) return;
-    work.move.source[me - plan.sources.first] = {call.input + own.start, call.reuse};
-    work.move.destination[0] = {call.output + chunk(plan.takes, me, lane.step - fold_step).start, call.reuse};
-    work.move.destination[1] = shown(me, next);
+    work.move.sources = plan.sources.count();
+    work.move.destinations = keeps + plan.destinations.has_other_than(me);
+    work.move.destination[0] = output(chunk(plan.takes.of(me), turn));
+    work.move.destination[keeps] = shown(me, next);
     return;
   }
-  if (plan.sources.has(rank)) work.move.source[rank - plan.sources.first] = gift(rank, me, last);
   if (distance <= pushes) {
-    Span span = chunk(plan.gives, rank, lane.step);
-    // In one shot the fold reads this input again at the next step.
+    Span span = chunk(plan.gives.of(rank), lane.step);
+    // In one shot the move reads this input again at the next step.
     Cursor given = {call.input + span.start, plan.gives_alike ? Reuse::Soon : call.reuse};
-    work.copy[distance - 1] = {given, gift(me, rank, next), u32(span.len)};
+    work.copy[distance - 1] = {given, gift(me, rank, next), span.len};
   }
   if (collects) {
-    Span span = chunk(plan.takes, rank, lane.step - fold_step - 1);
-    work.copy[pushes + distance - 1] = {shown(rank, last), {call.output + span.start, call.reuse}, u32(span.len)};
+    Span span = chunk(plan.takes.of(rank), turn - 1);
+    work.copy[pushes + distance - 1] = {shown(rank, last), output(span), span.len};
   }
 }
 
@@ -57,9 +69,8 @@ TUTTI_INLINE void prepare_direct(const Lane& lane) {
   const Launch& call = lane.call;
   const Plan& plan = call.schedule.direct;
   int me = lane.me();
-  lane.work().copies = 0;
-  measure(lane.work().move, plan, me);
-  lend(lane.work().move, plan, me, call.input + plan.gives.of(me).start, call.output + plan.takes.of(me).start, call.reuse);
+  measure(lane.work(), plan, me);
+  lend(lane.work(), plan, me, call.input + plan.gives.of(me).start, call.output + plan.takes.of(me).start, call.output, call.reuse);
 }
 
 // Spares L2 from writing back the slots that only this block reads, which it now has. Its next signal orders this
@@ -74,15 +85,10 @@ TUTTI_INLINE void discard_read_slots(const Lane& lane) {
   }
 }
 
-// Does what the notes say. Warps share out the copies a tile at a time, and all lanes share a direct move.
+// All lanes share a direct move.
 TUTTI_INLINE void do_work(const Lane& lane) {
-  const Schedule& schedule = lane.call.schedule;
-  u32 tiles = (u32(schedule.chunk) + COPY_TILE<Warp> - 1) / COPY_TILE<Warp>;
-#pragma unroll 1
-  for (u32 job = threadIdx.x / WARP_THREADS; job < lane.work().copies * tiles; job += THREADS / WARP_THREADS)
-    copy_tile<Warp>(lane.work().copy[job / tiles], job % tiles * COPY_TILE<Warp>);
   bool is_direct = lane.mode == Mode::Direct;
-  if (lane.work().move.bytes) fold<Block>(lane.work().move, lane.call.arithmetic, is_direct ? blockIdx.x : 0, is_direct ? schedule.lanes : 1);
+  perform(lane.work(), lane.call.arithmetic, is_direct ? blockIdx.x : 0, is_direct ? lane.call.schedule.lanes : 1);
   if (lane.mode == Mode::Staged && lane.call.discards) discard_read_slots(lane);
 }
 

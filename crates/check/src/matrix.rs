@@ -1,0 +1,206 @@
+//! The correctness matrix that `tutti check` and the test suite both run.
+
+use std::fmt::Display;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::str::FromStr;
+
+use anyhow::Result;
+use clap::ValueEnum;
+use tutti::{Config, DType, Op, Protocol};
+
+use crate::tile::PERIOD;
+use crate::{Case, Collective, Kind, Rig, spelling};
+
+/// A rank's memory for each kind of buffer, unless a case needs more.
+const ARENA: usize = 8 << 20;
+/// Elements in the larger buffer, on both sides of the selection table's limits.
+const TOTALS: [usize; 9] = [0, 1, 7, 129, 1024, 4099, 53_327, 262_144, 400_009];
+/// The cases drawn for each collective and protocol.
+const SAMPLES: usize = 8;
+
+/// A protocol, or the library's own choice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, ValueEnum)]
+#[expect(missing_docs, reason = "a comment here would be shown as help")]
+pub enum Choice {
+    Auto,
+    Inline,
+    Staged,
+    Direct,
+}
+
+/// A list that is one flag's value. Spelt `Vec`, it would make clap parse the items one by one.
+pub type Names<T> = Vec<T>;
+
+/// Reads a name, a list of them, or `all`.
+pub fn parse_names<T: Copy + FromStr<Err: Display>>(text: &str, all: &[T]) -> Result<Names<T>, String> {
+    if text.eq_ignore_ascii_case("all") {
+        return Ok(all.to_vec());
+    }
+    text.split(',').map(|name| name.parse().map_err(|error| format!("{error}, or just `all`"))).collect()
+}
+
+/// The values of each axis. An empty list stands for all of them.
+#[derive(Clone, Default, clap::Args)]
+#[command(next_help_heading = "Filters")]
+pub struct Matrix {
+    /// Check every combination, not a sample of them
+    #[arg(long)]
+    pub full: bool,
+    /// Only these collectives
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    pub collective: Vec<Collective>,
+    /// Only these element types
+    #[arg(short = 'd', long = "datatype", value_name = "LIST", default_value = "all")]
+    #[arg(value_parser = |text: &str| parse_names(text, DType::ALL))]
+    pub dtypes: Names<DType>,
+    /// Only these operators
+    #[arg(short = 'o', long = "op", value_name = "LIST", default_value = "all")]
+    #[arg(value_parser = |text: &str| parse_names(text, Op::ALL))]
+    pub ops: Names<Op>,
+    /// Only these roots
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    pub root: Vec<usize>,
+    /// These numbers of elements in each piece [default: from none to 400,009 in the larger buffer]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = clap::value_parser!(u64).range(..=1 << 36))]
+    pub count: Vec<u64>,
+    /// Only these kinds of memory
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    pub buffers: Vec<Kind>,
+    /// Only these protocols
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    pub protocol: Vec<Choice>,
+    /// Only calls that are in place, or that are not
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    pub in_place: Option<bool>,
+    /// Only buffers that are shifted by a few elements, or that are not
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    pub misaligned: Option<bool>,
+    /// Only calls that are replayed from a CUDA graph, or that are not
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    pub graph: Option<bool>,
+}
+
+fn or_all<T: Clone>(chosen: &[T], all: &[T]) -> Vec<T> {
+    if chosen.is_empty() { all } else { chosen }.to_vec()
+}
+
+fn hash(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// Takes one digit of a case's number, which is written with an axis for each digit.
+fn take<T: Copy>(number: &mut u64, axis: &[T]) -> T {
+    let digit = *number % axis.len() as u64;
+    *number /= axis.len() as u64;
+    axis[digit as usize]
+}
+
+impl Matrix {
+    /// The cases of one collective. A sample is the same for the same `seed`.
+    fn cases_of(&self, collective: Collective, ranks: usize, on_gpu: bool, seed: u64) -> Vec<Case> {
+        let pieces = collective.pieces(ranks).into_iter().max().unwrap_or(1);
+        let allowed = |chosen: Option<bool>, can: bool| {
+            [false, true]
+                .into_iter()
+                .filter(|value| chosen.is_none_or(|chosen| chosen == *value) && (can || !value))
+                .collect::<Vec<_>>()
+        };
+        let dtypes = or_all(&self.dtypes, DType::ALL);
+        let ops = if collective.reduces() { or_all(&self.ops, Op::ALL) } else { vec![Op::Sum] };
+        let mut roots: Vec<_> = (0..if collective.has_root() { ranks } else { 1 }).collect();
+        roots.retain(|root| !collective.has_root() || self.root.is_empty() || self.root.contains(root));
+        let mut counts = or_all(&self.count, &TOTALS.map(|total| total.div_ceil(pieces) as u64));
+        counts.dedup();
+        let mut kinds = or_all(&self.buffers, Kind::value_variants());
+        kinds.retain(|kind| on_gpu || !kind.needs_gpu());
+        let in_place = allowed(self.in_place, collective != Collective::AllToAll);
+        let (skewed, graph) = (allowed(self.misaligned, true), allowed(self.graph, on_gpu));
+
+        let lens = [
+            dtypes.len(),
+            ops.len(),
+            roots.len(),
+            counts.len(),
+            kinds.len(),
+            in_place.len(),
+            skewed.len(),
+            graph.len(),
+        ];
+        let all = lens.into_iter().product::<usize>() as u64;
+        let case = |mut number| {
+            let number = &mut number;
+            let count = take(number, &counts) as usize;
+            Case {
+                collective,
+                count,
+                dtype: take(number, &dtypes),
+                op: take(number, &ops),
+                root: take(number, &roots),
+                kind: take(number, &kinds),
+                in_place: take(number, &in_place),
+                skew: take(number, &skewed).then_some(count % 8),
+                graph: take(number, &graph),
+            }
+        };
+        if self.full || all <= SAMPLES as u64 {
+            return (0..all).map(case).collect();
+        }
+        (0..SAMPLES).map(|sample| case(hash((seed, collective, ranks, sample)) % all)).collect()
+    }
+
+    /// The cases for a job, by protocol. Jobs with different `seed`s get different samples.
+    pub fn cases(&self, ranks: usize, on_gpu: bool, seed: impl Hash + Copy) -> Vec<(Choice, Vec<Case>)> {
+        let of_protocol = |choice| {
+            let collectives = or_all(&self.collective, Collective::value_variants()).into_iter();
+            (
+                choice,
+                collectives
+                    .flat_map(|collective| self.cases_of(collective, ranks, on_gpu, hash((seed, choice))))
+                    .collect(),
+            )
+        };
+        or_all(&self.protocol, Choice::value_variants()).into_iter().map(of_protocol).collect()
+    }
+}
+
+/// The arena that a rig needs for these cases.
+pub fn arena_for(cases: &[(Choice, Vec<Case>)], ranks: usize) -> usize {
+    cases.iter().flat_map(|(_, cases)| cases).map(|case| Rig::room_for(case, ranks)).fold(ARENA, usize::max)
+}
+
+/// Runs the cases, and tells `done` the flags that select each and how it went. It goes on after a wrong result,
+/// and ends with the flags in its error if a call fails.
+pub fn run(rig: &mut Rig, cases: &[(Choice, Vec<Case>)], mut done: impl FnMut(&str, u64)) -> Result<()> {
+    for (choice, cases) in cases.iter().filter(|(_, cases)| !cases.is_empty()) {
+        rig.connect(&match choice {
+            Choice::Auto => Config::new(),
+            Choice::Inline => Config::new().protocol(Protocol::Inline),
+            Choice::Staged => Config::new().protocol(Protocol::Staged),
+            Choice::Direct => Config::new().protocol(Protocol::Direct),
+        })?;
+        for case in cases {
+            // The data follows from the case alone, so that its flags reproduce it.
+            let (flags, Case { dtype, op, count, .. }) =
+                (format!("--protocol {} {case}", spelling(*choice)), *case);
+            let tile = |rank, piece: usize| {
+                let (seed, len) = (hash((case, piece)), count.min(PERIOD));
+                [
+                    tutti_reference::random(dtype, op, seed, rank, len - len / 4),
+                    tutti_reference::awkward(dtype, seed, rank, len / 4),
+                ]
+                .concat()
+            };
+            let wrong = rig.load_with(*case, tile).and_then(|trial| {
+                rig.make(&trial)?;
+                rig.count_wrong(&trial, true)
+            });
+            done(
+                &flags,
+                wrong.and_then(|wrong| rig.team.sum(wrong)).map_err(|error| error.context(flags.clone()))?,
+            );
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,206 @@
+//! One rank's buffers for a case: what every byte of them and around them holds before the call, and after it.
+
+use anyhow::Result;
+use tutti::DType;
+
+use crate::Case;
+use crate::memory::{Buffers, Place, Span};
+use crate::tile::{self, GUARD};
+
+/// Up to this size, a buffer travels to and from a GPU whole, since each wait may cost a switch between processes.
+const SMALL: usize = 256 << 10;
+
+/// A range that repeats one tile before the call, and perhaps another after it.
+struct Region {
+    len: usize,
+    before: Vec<u8>,
+    after: Option<Vec<u8>>,
+}
+
+impl Region {
+    fn guard() -> Self {
+        Self { len: GUARD.len(), before: GUARD.to_vec(), after: None }
+    }
+}
+
+/// One rank's share of a case.
+pub struct Part {
+    /// What the call is given.
+    pub buffers: Buffers,
+    /// The type that results are compared as. A copy must keep even a NaN's payload.
+    compared_as: DType,
+    /// Each buffer with its guards, and the regions that tile it.
+    stretches: Vec<(Span, Vec<Region>)>,
+}
+
+impl Part {
+    /// The room that each of a case's buffers needs.
+    pub fn room(case: &Case, ranks: usize) -> usize {
+        case.bytes(ranks) + 2 * GUARD.len()
+    }
+
+    /// Where a case's buffers lie within that room. In place, both lie in the output's.
+    pub fn locate(case: &Case, rank: usize, ranks: usize, room: Buffers) -> Buffers {
+        let (piece, [inputs, outputs]) = (case.piece_bytes(), case.collective.pieces(ranks));
+        let own_piece = |pieces, other| if case.in_place && pieces < other { rank * piece } else { 0 };
+        let input = if case.in_place { room.output } else { room.input };
+        Buffers {
+            input: input.part(GUARD.len() + own_piece(inputs, outputs), inputs * piece),
+            output: room.output.part(GUARD.len() + own_piece(outputs, inputs), outputs * piece),
+        }
+    }
+
+    /// Lays out a case in which each piece of each rank's input repeats `tile(rank, piece)`. A buffer that ends
+    /// where its room does has no guard after it.
+    pub fn new(
+        case: &Case,
+        rank: usize,
+        ranks: usize,
+        room: Buffers,
+        tile: impl Fn(usize, usize) -> Vec<u8>,
+    ) -> Self {
+        let (len, [inputs, outputs]) = (case.piece_bytes(), case.collective.pieces(ranks));
+        let expected = |piece| case.expected(rank, ranks, piece, &tile);
+        let input = |piece| Region { len, before: tile(rank, piece), after: None };
+        let output = |piece| {
+            let after = expected(piece);
+            Region { len, before: tile::poison(after.as_deref().unwrap_or(&GUARD[..len.min(8)])), after }
+        };
+        let guarded = |room: Span, pieces: Vec<Region>| {
+            let end = GUARD.len() + pieces.len() * len;
+            let after = (room.len() > end).then(Region::guard);
+            let stretch = room.part(0, end + after.as_ref().map_or(0, |guard| guard.len));
+            (stretch, [Region::guard()].into_iter().chain(pieces).chain(after).collect())
+        };
+        let stretches = if case.in_place {
+            // A buffer of one piece lies on this rank's piece of the other.
+            let index = |piece, pieces| {
+                if pieces == inputs.max(outputs) { Some(piece) } else { (piece == rank).then_some(0) }
+            };
+            let region = |piece| match (index(piece, inputs), index(piece, outputs)) {
+                (Some(from), to) => Region { after: to.and_then(expected), ..input(from) },
+                (None, _) => output(piece),
+            };
+            vec![guarded(room.output, (0..inputs.max(outputs)).map(region).collect())]
+        } else {
+            vec![
+                guarded(room.input, (0..inputs).map(input).collect()),
+                guarded(room.output, (0..outputs).map(output).collect()),
+            ]
+        };
+        let compared_as = if case.collective.reduces() { case.dtype } else { DType::U8 };
+        Self { buffers: Self::locate(case, rank, ranks, room), compared_as, stretches }
+    }
+
+    /// The tile that the first piece of the output must come to repeat.
+    pub fn expected(&self) -> Option<&[u8]> {
+        self.stretches.iter().flat_map(|(_, regions)| regions).find_map(|region| region.after.as_deref())
+    }
+
+    /// Writes the input, poisons the output and sets the guards. A GPU may finish this later.
+    pub fn write(&self, place: &Place) -> Result<()> {
+        for (stretch, regions) in &self.stretches {
+            if stretch.len() <= SMALL {
+                let image = regions.iter().map(|region| tile::repeated(&region.before, region.len));
+                place.write(&image.collect::<Vec<_>>().concat(), *stretch)?;
+            } else {
+                located(regions).try_for_each(|(at, region)| {
+                    tile::repeat(place, &region.before, stretch.part(at, region.len))
+                })?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Counts the wrong results, and the other bytes that have changed. Unless `was_called`, none may have.
+    pub fn count_wrong(&self, place: &mut Place, was_called: bool) -> Result<u64> {
+        let mut wrong = 0;
+        for (stretch, regions) in &self.stretches {
+            let image =
+                (stretch.len() <= SMALL).then(|| place.read(*stretch).map(<[u8]>::to_vec)).transpose()?;
+            for (at, region) in located(regions) {
+                let result = region.after.as_ref().filter(|_| was_called);
+                let (dtype, tile) =
+                    result.map_or((DType::U8, &region.before), |tile| (self.compared_as, tile));
+                wrong += match &image {
+                    Some(image) => tile::count_in(&image[at..at + region.len], dtype, &mut tile.clone()),
+                    None => tile::count_different(place, stretch.part(at, region.len), dtype, tile)?,
+                };
+            }
+        }
+        Ok(wrong)
+    }
+}
+
+fn located(regions: &[Region]) -> impl Iterator<Item = (usize, &Region)> {
+    regions.iter().scan(0, |end, region| Some((std::mem::replace(end, *end + region.len), region)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::memory::READ_LIMIT;
+    use crate::tile::PERIOD;
+
+    /// Small, and then more than one read's worth. Neither is a whole number of tiles.
+    const COUNTS: [usize; 2] = [5000, READ_LIMIT / 4 + 5000];
+
+    fn loaded(count: usize, seed: u64, room: Option<Buffers>) -> (Part, Buffers) {
+        let case = Case::sum(DType::F32, count);
+        let allocate = || Place::Host.allocate(Part::room(&case, 3)).unwrap();
+        let room = room.unwrap_or_else(|| Buffers { input: allocate(), output: allocate() });
+        let tile = |rank, _| {
+            let mut tile = tutti_reference::random(case.dtype, case.op, seed, rank, PERIOD);
+            tile[..4].copy_from_slice(&f32::NAN.to_le_bytes());
+            tile
+        };
+        let part = Part::new(&case, 0, 3, room, tile);
+        part.write(&Place::Host).unwrap();
+        (part, room)
+    }
+
+    fn finish(part: &Part, result: &Part) {
+        tile::repeat(&Place::Host, result.expected().unwrap(), part.buffers.output).unwrap();
+    }
+
+    fn wrong(part: &Part) -> u64 {
+        part.count_wrong(&mut Place::Host, true).unwrap()
+    }
+
+    fn flip_bit(span: Span, offset: usize) {
+        let byte = span.part(offset, 1);
+        let flipped = Place::Host.read(byte).unwrap()[0] ^ 1;
+        Place::Host.write(&[flipped], byte).unwrap();
+    }
+
+    #[test]
+    fn one_flipped_bit_is_caught_anywhere_but_in_a_results_nan() {
+        for count in COUNTS {
+            let (part, Buffers { input, output }) = loaded(count, 1, None);
+            finish(&part, &part);
+            let (start, end) = (GUARD.len(), GUARD.len() + 4 * count);
+            let anywhere = [0, start - 1, start + 12_345, end - 1, end, end + GUARD.len() - 1];
+            for (span, offset) in
+                anywhere.into_iter().flat_map(|at| [(input, at), (output, at)]).chain([(input, start)])
+            {
+                assert_eq!(wrong(&part), 0);
+                flip_bit(span, offset);
+                assert_eq!(wrong(&part), 1, "at byte {offset}");
+                flip_bit(span, offset);
+            }
+            flip_bit(output, start);
+            assert_eq!(wrong(&part), 0);
+        }
+    }
+
+    #[test]
+    fn an_untouched_output_or_an_earlier_result_is_wrong() {
+        for count in COUNTS {
+            let (earlier, room) = loaded(count, 1, None);
+            let (part, _) = loaded(count, 2, Some(room));
+            assert_eq!((wrong(&part), part.count_wrong(&mut Place::Host, false).unwrap()), (count as u64, 0));
+            finish(&part, &earlier);
+            assert!(wrong(&part) > count as u64 / 2);
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! `tutti check`: runs the correctness matrix, as one job for each number of ranks and each layout.
+
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use indicatif::{ProgressBar, ProgressStyle};
+use tutti::Communicator;
+use tutti_check::matrix::{self, Matrix, Names};
+use tutti_check::{Rig, Team, spelling};
+
+use crate::launch::parse_ranks;
+use crate::placing::{self, Device, Layout, QUEUES};
+use crate::process::{exit_now, say};
+
+/// Tells a process that `tutti check` started it, as one rank of a job.
+const RANK_OF_JOB: &str = "TUTTI_CHECK_JOB";
+
+#[derive(clap::Args)]
+pub(crate) struct Flags {
+    /// Where the buffers are [default: the GPU if it is usable, else the CPU]
+    #[arg(long)]
+    device: Option<Device>,
+    /// Numbers of ranks, such as 4, 2,8 or 1..8
+    #[arg(long, value_name = "LIST", default_value = "1..8", value_parser = parse_rank_counts)]
+    ranks: Names<usize>,
+    /// The GPUs that the ranks take in turn, such as 0,1 [default: all]
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    devices: Vec<usize>,
+    /// Who makes the ranks' calls [default: all]
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    layout: Vec<Layout>,
+    #[command(flatten)]
+    matrix: Matrix,
+}
+
+fn parse_rank_counts(text: &str) -> Result<Vec<usize>> {
+    let range = |item: &str| {
+        let (first, last) = item.split_once("..").unwrap_or((item, item));
+        let (first, last) = (parse_ranks(first.trim())?, parse_ranks(last.trim().trim_start_matches('='))?);
+        ensure!(first <= last, "the range {item} is empty");
+        Ok(first..=last)
+    };
+    Ok(text.split(',').map(range).collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
+}
+
+struct Job<'a> {
+    matrix: &'a Matrix,
+    gpus: &'a [usize],
+    ranks: usize,
+    layout: Layout,
+}
+
+/// Runs the matrix, and returns the exit status.
+pub(crate) fn run(flags: &Flags) -> Result<u8> {
+    let (matrix, is_rank) = (&flags.matrix, std::env::var_os(RANK_OF_JOB).is_some());
+    let gpu_flags = [
+        ("--graph", matrix.graph == Some(true)),
+        ("that kind of --buffers", matrix.buffers.iter().any(|kind| kind.needs_gpu())),
+    ];
+    let (users_queues, mut notes) = (std::env::var_os(QUEUES), Vec::new());
+    let names = placing::usable_gpus(flags.device, &flags.devices, &gpu_flags, !is_rank, &mut notes)?;
+    let gpus = &if flags.devices.is_empty() { (0..names.len()).collect() } else { flags.devices.clone() };
+    if is_rank {
+        let comm = Communicator::from_env()?;
+        return Ok(Job { matrix, gpus, ranks: comm.size(), layout: Layout::Processes }
+            .run_on(Some(&comm))
+            .into());
+    }
+    notes.iter().for_each(|note| say(format_args!("{note}")));
+
+    let layouts = if flags.layout.is_empty() { Layout::value_variants() } else { &flags.layout };
+    let (mut cases, mut failed_jobs) = (0, 0);
+    for (&ranks, &layout) in
+        flags.ranks.iter().flat_map(|ranks| layouts.iter().map(move |layout| (ranks, layout)))
+    {
+        let job = Job { matrix, gpus, ranks, layout };
+        let count: usize = job.cases().iter().map(|(_, cases)| cases.len()).sum();
+        let has_failed = match layout {
+            _ if count == 0 => false,
+            Layout::Threads => tutti::spawn(ranks, |comm| Ok(job.run_on(Some(comm))))?[0],
+            Layout::Group => job.run_on(None),
+            Layout::Processes => {
+                let program = std::env::current_exe().context("cannot find the tutti program")?;
+                let mut command = Command::new(&program);
+                command
+                    .args(["run", "-n", &ranks.to_string(), "--"])
+                    .arg(program)
+                    .args(std::env::args_os().skip(1));
+                // More queues break the clients of MPS.
+                command
+                    .env(RANK_OF_JOB, "1")
+                    .env_remove(QUEUES)
+                    .envs(users_queues.iter().map(|value| (QUEUES, value)));
+                !command.status().context("cannot start the ranks")?.success()
+            }
+        };
+        (cases, failed_jobs) = (cases + count, failed_jobs + usize::from(has_failed));
+    }
+    ensure!(cases > 0, "no case passes these filters");
+    ensure!(failed_jobs == 0, "{failed_jobs} of the jobs failed");
+    say(format_args!("all {cases} cases are right, on the {}", if gpus.is_empty() { "CPU" } else { "GPU" }));
+    Ok(0)
+}
+
+impl Job<'_> {
+    fn cases(&self) -> Vec<(matrix::Choice, Vec<tutti_check::Case>)> {
+        self.matrix.cases(self.ranks, !self.gpus.is_empty(), self.layout)
+    }
+
+    /// The command that selects this job.
+    fn command(&self) -> String {
+        let gpus: Vec<_> = self.gpus.iter().map(usize::to_string).collect();
+        let device =
+            if gpus.is_empty() { "--device cpu".to_owned() } else { format!("--devices {}", gpus.join(",")) };
+        format!("tutti check {device} --ranks {} --layout {}", self.ranks, spelling(self.layout))
+    }
+
+    /// Does one thread's part. Rank 0 reports, and returns whether anything was wrong.
+    fn run_on(&self, comm: Option<&Communicator>) -> bool {
+        let (cases, reports) = (self.cases(), comm.is_none_or(|comm| comm.rank() == 0));
+        let count = cases.iter().map(|(_, cases)| cases.len() as u64).sum();
+        let style = ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len}")
+            .unwrap_or(ProgressStyle::default_bar());
+        let title = format!("{} ranks, {}", self.ranks, spelling(self.layout));
+        let bar = if reports { ProgressBar::new(count) } else { ProgressBar::hidden() }
+            .with_style(style)
+            .with_message(title);
+        let mut has_failed = false;
+        let rig = Rig::new(Team(comm), self.ranks, self.gpus, matrix::arena_for(&cases, self.ranks));
+        let outcome = rig.and_then(|mut rig| {
+            matrix::run(&mut rig, &cases, |flags, wrong| {
+                bar.inc(1);
+                if wrong > 0 && reports {
+                    has_failed = true;
+                    bar.suspend(|| {
+                        say(format_args!("{wrong} wrong values from: {} {flags}", self.command()))
+                    });
+                }
+            })?;
+            rig.meet()
+        });
+        bar.finish_and_clear();
+        if let Err(error) = outcome {
+            // The other ranks may be waiting for this one.
+            say(format_args!("failed: {} {error:#}", self.command()));
+            exit_now(1);
+        }
+        has_failed
+    }
+}

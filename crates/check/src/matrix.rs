@@ -107,8 +107,11 @@ impl Matrix {
                 .filter(|value| chosen.is_none_or(|chosen| chosen == *value) && (can || !value))
                 .collect::<Vec<_>>()
         };
-        let dtypes = or_all(&self.dtypes, DType::ALL);
         let ops = if collective.reduces() { or_all(&self.ops, Op::ALL) } else { vec![Op::Sum] };
+        let pairs = or_all(&self.dtypes, DType::ALL)
+            .into_iter()
+            .flat_map(|dtype| ops.iter().map(move |op| (dtype, *op)));
+        let pairs: Vec<_> = pairs.filter(|(dtype, op)| dtype.ops().contains(op)).collect();
         let mut roots: Vec<_> = (0..if collective.has_root() { ranks } else { 1 }).collect();
         roots.retain(|root| !collective.has_root() || self.root.is_empty() || self.root.contains(root));
         let mut counts = or_all(&self.count, &TOTALS.map(|total| total.div_ceil(pieces) as u64));
@@ -118,25 +121,17 @@ impl Matrix {
         let in_place = allowed(self.in_place, collective != Collective::AllToAll);
         let (skewed, graph) = (allowed(self.misaligned, true), allowed(self.graph, on_gpu));
 
-        let lens = [
-            dtypes.len(),
-            ops.len(),
-            roots.len(),
-            counts.len(),
-            kinds.len(),
-            in_place.len(),
-            skewed.len(),
-            graph.len(),
-        ];
+        let lens =
+            [pairs.len(), roots.len(), counts.len(), kinds.len(), in_place.len(), skewed.len(), graph.len()];
         let all = lens.into_iter().product::<usize>() as u64;
         let case = |mut number| {
             let number = &mut number;
-            let count = take(number, &counts) as usize;
+            let (count, (dtype, op)) = (take(number, &counts) as usize, take(number, &pairs));
             Case {
                 collective,
                 count,
-                dtype: take(number, &dtypes),
-                op: take(number, &ops),
+                dtype,
+                op,
                 root: take(number, &roots),
                 kind: take(number, &kinds),
                 in_place: take(number, &in_place),

@@ -57,7 +57,7 @@ fn one_rank_is_a_job_too() {
 #[test]
 fn types_and_operators_come_by_name_by_list_or_all() {
     let rows = column(&bench("-d all -o all --sizes 20K"), "type");
-    assert_eq!(rows.as_array().unwrap().len(), tutti::DType::ALL.len() * tutti::Op::ALL.len());
+    assert_eq!(rows.as_array().unwrap().len(), 8 * 8 + 6 * 5);
     let run = bench("-d half,int64 -o prod,avg --sizes 1K");
     assert_eq!(column(&run, "type"), json!(["f16", "f16", "i64", "i64"]));
     assert_eq!(column(&run, "redop"), json!(["product", "average", "product", "average"]));

@@ -26,6 +26,8 @@ named_enum! {
         AllToAll = "all_to_all",
         /// No rank returns before all have called.
         Barrier = "barrier",
+        /// A barrier that opens a split into further communicators.
+        Split = "split",
         /// A barrier that opens the attachment of GPUs.
         Attach = "attach",
         /// A barrier that opens a symmetric allocation of `count` bytes of host memory.
@@ -59,7 +61,9 @@ impl Collective {
             Self::Gather => [ONE, Shape { root_only: true, ..EACH }],
             Self::Scatter => [Shape { root_only: true, ..EACH }, ONE],
             Self::AllToAll => [EACH, EACH],
-            Self::Barrier | Self::Attach | Self::AllocateHost | Self::AllocateGpu => return None,
+            Self::Barrier | Self::Split | Self::Attach | Self::AllocateHost | Self::AllocateGpu => {
+                return None;
+            }
         })
     }
 
@@ -144,7 +148,7 @@ impl fmt::Display for Call {
         let Self { collective, count, dtype, op, root } = self;
         let root = if collective.has_root() { format!(", root {root}") } else { String::new() };
         match (collective, op) {
-            (Collective::Barrier | Collective::Attach, _) => write!(f, "{collective}()"),
+            (Collective::Barrier | Collective::Split | Collective::Attach, _) => write!(f, "{collective}()"),
             (Collective::AllocateHost | Collective::AllocateGpu, _) => {
                 write!(f, "{collective}({count} bytes)")
             }

@@ -47,6 +47,17 @@ impl DType {
             Self::I64 | Self::U64 | Self::F64 => 8,
         }
     }
+
+    /// The operators that can combine it.
+    #[inline]
+    pub const fn ops(self) -> &'static [Op] {
+        match self {
+            Self::F16 | Self::BF16 | Self::F32 | Self::F64 | Self::F8E4M3 | Self::F8E5M2 => {
+                &[Op::Sum, Op::Product, Op::Min, Op::Max, Op::Average]
+            }
+            _ => Op::ALL,
+        }
+    }
 }
 
 named_enum! {
@@ -66,5 +77,11 @@ named_enum! {
         Max = "max",
         /// The sum, divided once by the number of ranks. Integers wrap, then truncate toward zero.
         Average = "average" | "avg" | "mean",
+        /// The bitwise and, of integers only.
+        And = "and" | "band",
+        /// The bitwise or, of integers only.
+        Or = "or" | "bor",
+        /// The bitwise exclusive or, of integers only.
+        Xor = "xor" | "bxor",
     }
 }

@@ -182,7 +182,7 @@ impl Plan {
             (ReduceScatter, _) => pull_pieces,
             (Scatter, _) => from_root(side_by_side(pull_pieces, whole)),
             (AllToAll, _) => side_by_side(pull_pieces, pieces),
-            (Barrier | Attach | AllocateHost | AllocateGpu, _) => Self::default(),
+            (Barrier | Split | Attach | AllocateHost | AllocateGpu, _) => Self::default(),
         }
     }
 

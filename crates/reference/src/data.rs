@@ -15,6 +15,9 @@ pub fn random(dtype: DType, op: Op, seed: u64, rank: usize, count: usize) -> Vec
         match (kind(dtype), op) {
             // Even factors would soon make every product zero.
             (Kind::Signed | Kind::Unsigned, Op::Product) => own | u64::from(mix(own) & 127 != 0),
+            // Among many ranks, even odds would leave no bit set, or none clear.
+            (Kind::Signed | Kind::Unsigned, Op::And) => shared | own | mix(own),
+            (Kind::Signed | Kind::Unsigned, Op::Or) => shared & own & mix(own),
             (Kind::Signed | Kind::Unsigned, _) => own,
             (_, Op::Product) => nearest(dtype, factor(own)),
             (_, Op::Sum | Op::Average) if shared >> 61 == 0 => {

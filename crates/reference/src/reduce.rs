@@ -43,6 +43,9 @@ pub fn reduce(dtype: DType, op: Op, inputs: &[&[u8]]) -> Vec<u8> {
                 Op::Product => a.wrapping_mul(b),
                 Op::Min => a.min(b),
                 Op::Max => a.max(b),
+                Op::And => a & b,
+                Op::Or => a | b,
+                Op::Xor => a ^ b,
                 _ => unreachable!("the reference does not know {op}"),
             };
             let mut values = Vec::new();

@@ -96,7 +96,7 @@ fn differences_forgive_only_nan_payloads() {
 #[test]
 fn random_results_stay_informative() {
     for &dtype in DType::ALL {
-        for &op in Op::ALL {
+        for &op in dtype.ops() {
             assert_ne!(random(dtype, op, 1, 0, 16), random(dtype, op, 0, 1, 16));
             for ranks in [2, 128] {
                 let inputs: Vec<_> = (0..ranks).map(|rank| random(dtype, op, 1, rank, 200)).collect();

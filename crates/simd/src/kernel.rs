@@ -8,7 +8,7 @@ use crate::float_mode::DefaultFloatMode;
 use crate::fold::MAX_SOURCES;
 use crate::format::{BF16, E4M3, E5M2, F16, Format};
 use crate::line::{LINE, Line};
-use crate::operator::{Average, Max, Min, Number, Operator, Product, Sum};
+use crate::operator::{And, Average, Max, Min, Number, Operator, Or, Product, Sum, Xor};
 use crate::store::{self, Store};
 
 /// From this size, stores that never straddle cache lines repay the cost of a separate head.
@@ -75,6 +75,10 @@ impl Kernel {
             Op::Min => Self::of::<L, F, Min>(),
             Op::Max => Self::of::<L, F, Max>(),
             Op::Average => Self::of::<L, F, Average>(),
+            // Bits do not care which element they are in.
+            Op::And => Self::of::<L, u8, And>(),
+            Op::Or => Self::of::<L, u8, Or>(),
+            Op::Xor => Self::of::<L, u8, Xor>(),
             _ => panic!("an operator has no kernel"),
         }
     }

@@ -13,6 +13,20 @@ pub(crate) trait Number: Lane {
     fn least(self, other: Self) -> Self;
     fn greatest(self, other: Self) -> Self;
     fn divided(self, by: NonZeroU8) -> Self;
+    fn bitwise(self, other: Self, how: impl Fn(u64, u64) -> u64) -> Self;
+
+    #[inline(always)]
+    fn and(self, other: Self) -> Self {
+        self.bitwise(other, |a, b| a & b)
+    }
+    #[inline(always)]
+    fn or(self, other: Self) -> Self {
+        self.bitwise(other, |a, b| a | b)
+    }
+    #[inline(always)]
+    fn xor(self, other: Self) -> Self {
+        self.bitwise(other, |a, b| a ^ b)
+    }
 }
 
 macro_rules! integers {
@@ -40,6 +54,10 @@ macro_rules! integers {
             fn divided(self, $by: NonZeroU8) -> Self {
                 let $sum = self;
                 $quotient
+            }
+            #[inline(always)]
+            fn bitwise(self, other: Self, how: impl Fn(u64, u64) -> u64) -> Self {
+                how(self as u64, other as u64) as Self
             }
         }
     )*};
@@ -92,6 +110,10 @@ macro_rules! floats {
             fn divided(self, by: NonZeroU8) -> Self {
                 self / Self::from(by.get())
             }
+            #[inline(always)]
+            fn bitwise(self, other: Self, how: impl Fn(u64, u64) -> u64) -> Self {
+                Self::from_bits(how(self.to_bits().into(), other.to_bits().into()) as _)
+            }
         }
     )*};
 }
@@ -128,4 +150,7 @@ operators! {
     Min: least, divides: false, adds: false;
     Max: greatest, divides: false, adds: false;
     Average: sum, divides: true, adds: true;
+    And: and, divides: false, adds: false;
+    Or: or, divides: false, adds: false;
+    Xor: xor, divides: false, adds: false;
 }

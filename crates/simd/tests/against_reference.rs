@@ -163,7 +163,7 @@ fn awkward_inputs(dtype: DType, seed: usize, sources: usize, count: usize) -> Ve
 }
 
 fn types_and_operators() -> impl Iterator<Item = (DType, Op)> {
-    DType::ALL.iter().flat_map(|&dtype| Op::ALL.iter().map(move |&op| (dtype, op)))
+    DType::ALL.iter().flat_map(|&dtype| dtype.ops().iter().map(move |&op| (dtype, op)))
 }
 
 #[test]
@@ -241,10 +241,10 @@ fn every_pair_of_8_bit_values() {
     let left: Vec<u8> = (0..=u16::MAX).map(|pair| pair as u8).collect();
     let right: Vec<u8> = (0..=u16::MAX).map(|pair| (pair >> 8) as u8).collect();
     for dtype in [DType::I8, DType::U8, DType::F8E4M3, DType::F8E5M2] {
-        check_values(dtype, Op::ALL, slice::from_ref(&left));
-        check_values(dtype, Op::ALL, &[left.clone(), right.clone()]);
+        check_values(dtype, dtype.ops(), slice::from_ref(&left));
+        check_values(dtype, dtype.ops(), &[left.clone(), right.clone()]);
         // A third operand gives results that are a hair from a tie, which rounding twice would get wrong.
-        check_values(dtype, Op::ALL, &[left.clone(), right.clone(), vec![1; left.len()]]);
+        check_values(dtype, dtype.ops(), &[left.clone(), right.clone(), vec![1; left.len()]]);
     }
 }
 
@@ -252,16 +252,16 @@ fn every_pair_of_8_bit_values() {
 fn every_16_bit_value() {
     let all: Vec<u8> = (0..=u16::MAX).flat_map(u16::to_le_bytes).collect();
     for dtype in [DType::F16, DType::BF16] {
-        check_values(dtype, Op::ALL, slice::from_ref(&all));
+        check_values(dtype, dtype.ops(), slice::from_ref(&all));
         // The mean of two neighbours is a tie, so this visits every tie, and then either side of each.
         let next = [&all[2..], &all[..2]].concat();
-        check_values(dtype, Op::ALL, &[all.clone(), next.clone()]);
+        check_values(dtype, dtype.ops(), &[all.clone(), next.clone()]);
         for nudge in [1.0 / 262_144.0, -1.0 / 262_144.0] {
             let nudges =
                 all.chunks(2).flat_map(|value| encode(dtype, decode(dtype, value) * nudge)).collect();
             check_values(dtype, &[Op::Sum], &[all.clone(), next.clone(), nudges]);
         }
-        check_values(dtype, Op::ALL, &[all.clone(), awkward(dtype, 1, 0, 1 << 16)]);
+        check_values(dtype, dtype.ops(), &[all.clone(), awkward(dtype, 1, 0, 1 << 16)]);
     }
     for dtype in [DType::I16, DType::U16] {
         check_values(dtype, &[Op::Average], &[all.clone(), vec![0; all.len()], vec![0; all.len()]]);

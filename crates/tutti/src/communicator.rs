@@ -21,7 +21,7 @@ use crate::{Config, Error, Queue, Result, UniqueId, raw, rendezvous};
 /// rank's GPU calls, and for no peer.
 pub struct Communicator {
     rank: usize,
-    settings: Settings,
+    pub(crate) settings: Settings,
     /// Leaked in a forked child, where the locks may be held and CUDA is unusable.
     parts: ManuallyDrop<Parts>,
     /// The latest [`Route`], packed.
@@ -173,7 +173,7 @@ impl Communicator {
         Config::new().on_devices(devices)
     }
 
-    fn new(job: Arc<Job>, rank: usize, settings: Settings) -> Result<Self> {
+    pub(crate) fn new(job: Arc<Job>, rank: usize, settings: Settings) -> Result<Self> {
         job.control.desks()[rank].timeout_ms.store(settings.timeout.as_millis() as u64, Relaxed);
         let host = job.watch().and_then(|()| HostRank::new(job.clone(), rank, &settings));
         let host = Mutex::new(host.map_err(|error| job.control.fail(error.on_rank(rank), 0))?);
@@ -189,6 +189,11 @@ impl Communicator {
     /// The number of ranks.
     pub fn size(&self) -> usize {
         self.parts.job.size()
+    }
+
+    /// This rank's GPU, once it has one.
+    pub fn device(&self) -> Option<usize> {
+        self.parts.gpu.get().map(|gpu| gpu.device())
     }
 
     /// Gives this rank a GPU, by its CUDA ordinal, and uses that GPU's primary context.
@@ -323,7 +328,7 @@ impl Communicator {
     /// Checks that a queue which knows its GPU is of this rank's. With `may_attach`, a rank that has none takes it.
     #[inline]
     pub(crate) fn accept(&self, queue: &impl Queue, may_attach: bool) -> Result<()> {
-        match (queue.device(), self.parts.gpu.get().map(|gpu| gpu.device())) {
+        match (queue.device(), self.device()) {
             (Some(device), None) if may_attach => self.attach(device),
             (Some(device), Some(own)) if device != own => Err(Error::argument(format!(
                 "the stream is of GPU {device}; pass one of this rank's GPU {own}"

@@ -183,6 +183,11 @@ fn bad_roots_pieces_and_overlaps_are_refused() {
     assert_refused(comm.all_gather(&[1], &mut data), bad, "the output 6; give the output 3");
     assert_refused(comm.gather(&[1], &mut data, 1), bad, "give the output 3");
     assert_refused(comm.scatter(&[1], &mut data, 1), bad, "give the input 18");
+    assert_refused(
+        comm.all_reduce_in_place(&mut [1.0], Op::Xor),
+        bad,
+        "xor, f64 x 1): that operator is for integers",
+    );
     let start = data.as_mut_ptr().cast();
     for (call, words) in [
         (raw::Call::all_to_all(start, start, 2, DType::I32), "cannot be in place"),

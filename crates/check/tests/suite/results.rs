@@ -53,7 +53,8 @@ pub(crate) fn every_collective_at_length(rig: &mut Rig, setup: &Setup) -> Result
 
 pub(crate) fn every_type_and_operator(rig: &mut Rig, setup: &Setup) -> Result<()> {
     in_each_protocol(rig, setup, |rig, protocol| {
-        for (&dtype, &op) in DType::ALL.iter().flat_map(|dtype| Op::ALL.iter().map(move |op| (dtype, op))) {
+        for (&dtype, &op) in DType::ALL.iter().flat_map(|dtype| dtype.ops().iter().map(move |op| (dtype, op)))
+        {
             let (case, seed) = (Case { op, ..reachable(dtype, PERIOD) }, rig.next_seed());
             let half = PERIOD / 2;
             let tile = |rank, _| {
@@ -180,6 +181,21 @@ pub(crate) fn narrow_floats_round_once(rig: &mut Rig, setup: &Setup) -> Result<(
     let columns: Vec<_> = (0..8).map(column).collect();
     in_each_protocol(rig, setup, |rig, _| {
         assert_eq!(reduce_columns(rig, DType::BF16, Op::Sum, &columns)?, [264.0; 8]);
+        Ok(())
+    })
+}
+
+pub(crate) fn bits_combine_and_integers_wrap(rig: &mut Rig, setup: &Setup) -> Result<()> {
+    in_each_protocol(rig, setup, |rig, _| {
+        for &dtype in DType::ALL.iter().filter(|dtype| dtype.ops().contains(&Op::Xor)) {
+            for (op, result) in [(Op::And, 1.0), (Op::Or, 7.0), (Op::Xor, 1.0)] {
+                assert_eq!(reduce_columns(rig, dtype, op, &[vec![3.0, 5.0, 7.0]])?, [result]);
+            }
+        }
+        for count in [1, 8, 65] {
+            let sums = reduce_columns(rig, DType::I16, Op::Sum, &vec![vec![16_384.0, 16_384.0, 0.0]; count])?;
+            assert_eq!(sums, vec![-32_768.0; count]);
+        }
         Ok(())
     })
 }

@@ -85,6 +85,34 @@ pub(crate) fn a_barrier_holds_everybody(rig: &mut Rig, _: &Setup) -> Result<()> 
     Ok(())
 }
 
+/// Rank 2 stays out. The even ranks form one part, in reverse order, and the odd ranks another.
+pub(crate) fn split_communicators_are_independent(rig: &mut Rig, _: &Setup) -> Result<()> {
+    let (rank, parent) = (rig.ranks.start, rig.comms[0].duplicate()?);
+    let part = parent
+        .split((rank != 2).then_some(rank as u64 % 2), if rank % 2 == 0 { -(rank as i64) } else { 0 })?;
+    let members = [Some([4, 0]), Some([1, 3]), None, Some([1, 3]), Some([4, 0])][rank];
+    assert_eq!(part.as_ref().map(|part| part.size()), members.map(|members| members.len()));
+    let (place, gathered) = (&rig.places[0], rig.places[0].allocate(3)?);
+    place.write(&[rank as u8, 9, 9], gathered)?;
+    rig.meet()?;
+    parent.abort();
+
+    if let Some(part) = &part {
+        let (input, output) = (gathered.address(), gathered.part(1, 2).address());
+        // The parts make different numbers of calls.
+        for _ in 0..1 + 10 * (rank % 2) {
+            // SAFETY: the buffer is never freed, and is read after waiting.
+            unsafe {
+                part.submit(&tutti::raw::Call::all_gather(input, output, 1, DType::U8), place.queue())
+            }?;
+        }
+        part.synchronize()?;
+    }
+    rig.meet()?;
+    assert_eq!(rig.places[0].read(gathered.part(1, 2))?, members.unwrap_or([9, 9]));
+    rig.check(Case::sum(DType::F32, 1000)).map(drop)
+}
+
 pub(crate) fn counters_wrap(rig: &mut Rig, _: &Setup) -> Result<()> {
     for wrap in [1 << 31, 1 << 32] {
         let (config, case) = (Config::new().first_epoch(wrap - 100), Case::sum(DType::F32, 0));

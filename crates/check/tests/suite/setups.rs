@@ -126,6 +126,7 @@ pub(crate) fn all() -> Vec<Test> {
     add!(results::any_alignment, usual, [3]);
     add!(results::nan_wins_and_zeros_are_ordered, [cpu_threads, threads, group], [4]);
     add!(results::narrow_floats_round_once, [cpu_threads, threads, group], [8]);
+    add!(results::bits_combine_and_integers_wrap, [cpu_threads, threads, group], [3]);
     add!(results::a_row_has_the_same_bits_anywhere, usual, [4]);
     add!(
         results::counts_have_64_bits,
@@ -141,6 +142,7 @@ pub(crate) fn all() -> Vec<Test> {
     );
     add!(sequences::a_barrier_holds_everybody, [cpu_threads, threads, processes, meeting], [3]);
     add!(sequences::collectives_in_flight, one_rank_each, [2, 4]);
+    add!(sequences::split_communicators_are_independent, one_rank_each, [5]);
     add!(sequences::counters_wrap, one_rank_each, [3]);
     add!(sequences::two_streams, [threads, processes, meeting], [2]);
     add!(sequences::two_graphs_at_once, [threads], [2]);

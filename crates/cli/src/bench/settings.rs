@@ -137,7 +137,9 @@ fn cases(flags: &Flags, ranks: usize, sizes: &[usize]) -> Result<Vec<Case>> {
         let mut counts: Vec<_> =
             sizes.iter().map(|&size| (size / one.bytes(ranks)).max(size.min(1))).collect();
         counts.dedup();
-        cases.extend(ops.iter().flat_map(|&op| counts.iter().map(move |&count| Case { op, count, ..one })));
+        let ops = ops.iter().filter(|op| dtype.ops().contains(op));
+        cases.extend(ops.flat_map(|&op| counts.iter().map(move |&count| Case { op, count, ..one })));
     }
+    ensure!(!cases.is_empty(), "and, or and xor are for integers only; choose such a type with -d");
     Ok(cases)
 }

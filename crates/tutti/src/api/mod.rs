@@ -6,6 +6,7 @@ mod collectives;
 pub(crate) mod cudarc;
 mod group;
 pub mod raw;
+mod split;
 mod symmetric;
 
 pub use buffer::{Element, Host, Input, Output, Queue};

@@ -76,6 +76,9 @@ impl Call {
         if call.root >= ranks {
             return refuse(&format!("the root is not one of the {ranks} ranks; they count from 0"));
         }
+        if call.op.is_some_and(|op| !call.dtype.ops().contains(&op)) {
+            return refuse("that operator is for integers only");
+        }
         let ends = call.buffer_bytes(rank, ranks).and_then(|[input_bytes, output_bytes]| {
             input.checked_add(input_bytes as usize).zip(output.checked_add(output_bytes as usize))
         });

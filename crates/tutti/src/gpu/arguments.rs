@@ -108,8 +108,21 @@ pub(super) struct Arithmetic {
 impl Arithmetic {
     #[inline]
     pub(super) fn new(call: &Call, ranks: usize) -> Self {
-        // A copy is a sum of one, as integers, which keeps even a NaN's payload.
-        let call = Call { dtype: if call.op.is_some() { call.dtype } else { DType::U32 }, ..*call };
+        let bitwise = |combine, identity, flip| Self {
+            flip,
+            identity,
+            format: 10,
+            combine,
+            is_signed: false,
+            divisor: 0,
+        };
+        match call.op {
+            Some(Op::And) => return bitwise(3, u64::MAX, 0),
+            Some(Op::Or) => return bitwise(3, 0, u64::MAX),
+            // The exclusive or of one source is a copy, which keeps even a NaN's payload.
+            Some(Op::Xor) | None => return bitwise(4, 0, 0),
+            _ => {}
+        }
         let all = u64::MAX >> (64 - 8 * call.dtype.size());
         let sign = all ^ all >> 1;
         // The format, and for a float its 1 and its greatest value.

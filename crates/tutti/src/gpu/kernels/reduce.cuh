@@ -9,12 +9,13 @@ namespace tutti {
 constexpr int BATCH = MAX_RANKS < 8 ? MAX_RANKS : 8;
 constexpr bool MANY_BATCHES = MAX_RANKS > BATCH;
 
-enum class Format : u8 { Int8, Int16, Int32, Int64, F16, BF16, F32, F64, E4M3, E5M2 };
-enum class Combine : u8 { Sum, Product, Min };
+enum class Format : u8 { Int8, Int16, Int32, Int64, F16, BF16, F32, F64, E4M3, E5M2, Bits };
+enum class Combine : u8 { Sum, Product, Min, And, Xor };
 
 // A type and an operator. Mirrors `Arithmetic` in arguments.rs.
 struct Arithmetic {
-  // Flipping these bits of the operands and of the result turns Min into a maximum, or makes it signed.
+  // Flipping these bits of the operands and of the result turns Min into a maximum, or makes it signed, and turns
+  // And into an or.
   u64 flip;
   // The operand that changes nothing. It fills up a batch, so an odd node moves up the tree as it is.
   u64 identity;
@@ -49,7 +50,9 @@ TUTTI_INLINE double least(double a, double b) {
 
 template <Combine COMBINE, class Wide>
 TUTTI_INLINE Wide combine(Wide left, Wide right) {
-  return COMBINE == Combine::Sum ? left + right : COMBINE == Combine::Product ? left * right : least(left, right);
+  if constexpr (COMBINE == Combine::And) return left & right;
+  else if constexpr (COMBINE == Combine::Xor) return left ^ right;
+  else return COMBINE == Combine::Sum ? left + right : COMBINE == Combine::Product ? left * right : least(left, right);
 }
 
 template <Combine COMBINE, class Wide>
@@ -85,7 +88,7 @@ TUTTI_INLINE Data reduce_as(const Data* batch, Climb climb, Arithmetic how) {
   struct Words {
     Word at[WORDS];
   } result;
-  Word flip = COMBINE == Combine::Min ? Word(how.flip) : 0;
+  Word flip = COMBINE == Combine::Min || COMBINE == Combine::And ? Word(how.flip) : 0;
 #pragma unroll
   for (int word = 0; word < WORDS; ++word) {
     typename F::Wide lanes[F::LANES];
@@ -125,7 +128,10 @@ TUTTI_INLINE Data reduce(const Data* batch, Climb climb, Arithmetic how) {
     case Format::F32: return reduce_format<Native<u32, float>>(batch, climb, how);
     case Format::F64: return reduce_format<Native<u64, double>>(batch, climb, how);
     case Format::E4M3: return reduce_format<F8<3>>(batch, climb, how);
-    default: return reduce_format<F8<2>>(batch, climb, how);
+    case Format::E5M2: return reduce_format<F8<2>>(batch, climb, how);
+    default:
+      if (how.combine == Combine::And) return reduce_as<Integer<u32, 32>, Combine::And>(batch, climb, how);
+      return reduce_as<Integer<u32, 32>, Combine::Xor>(batch, climb, how);
   }
 }
 

@@ -10,7 +10,7 @@
 
 use std::iter::once;
 
-use crate::{Call, Plan, Protocol, Shots, Span, Tuning};
+use crate::{Call, Collective, Plan, Protocol, Shots, Span, Tuning};
 
 /// Where a move reads or writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,7 +94,9 @@ impl Schedule {
         let (protocol, plan, least, most) = if bytes <= tuning.inline_up_to {
             (Protocol::Inline, one_shot, tuning.least_inline_chunk, tuning.inline_room())
         } else {
-            let plan = if bytes <= tuning.one_shot_up_to { one_shot } else { plan_for(Shots::Two) };
+            let is_cheap = call.collective == Collective::Broadcast && !tuning.spares_root;
+            let plan =
+                if is_cheap || bytes <= tuning.one_shot_up_to { one_shot } else { plan_for(Shots::Two) };
             let room = if plan.has_slots() { tuning.half / ranks as u64 } else { tuning.half };
             let protocol = if tuning.direct { Protocol::Direct } else { Protocol::Staged };
             (protocol, plan, tuning.least_chunk, room & !(tuning.grain - 1))

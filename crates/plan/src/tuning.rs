@@ -44,6 +44,8 @@ pub struct Tuning {
     pub inline_up_to: u64,
     /// The largest staged message that takes one shot.
     pub one_shot_up_to: u64,
+    /// Whether a root's own links would limit it in one shot. They do not where ranks share their memory.
+    pub spares_root: bool,
     /// Whether larger messages go direct when they can.
     pub direct: bool,
     /// The most lanes that a call uses.
@@ -70,7 +72,7 @@ impl Tuning {
             (Placement::OwnGpu, _) => (256 * KIB / n, 0, 32, 16 * MIB),
             (Placement::SideBySide | Placement::Fused, ..=2) => (MIB, 3 * MIB, 128, 8 * MIB),
             (Placement::SideBySide | Placement::Fused, _) => {
-                (384 * KIB / n, 768 * KIB / n, 256 / n.next_power_of_two(), (16 * MIB / n).max(2 * MIB))
+                (384 * KIB / n, 768 * KIB / n, 256 / n.next_power_of_two(), (24 * MIB / n).max(2 * MIB))
             }
             (Placement::Turns, ..=2) => (32 * KIB, u64::MAX, 256, 120 * MIB),
             (Placement::Turns, _) => (64 * KIB / n, 480 * MIB / n, 256, 120 * MIB),
@@ -92,6 +94,7 @@ impl Tuning {
         Self {
             inline_up_to: inline_up_to.min(2 * MIB / n),
             one_shot_up_to: overrides.one_shot_up_to.unwrap_or(one_shot_up_to),
+            spares_root: placement == Placement::OwnGpu && ranks > 2,
             direct: matches!(overrides.protocol, None | Some(Protocol::Direct)),
             lanes,
             half,

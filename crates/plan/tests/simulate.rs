@@ -13,6 +13,7 @@ fn miniature(ranks: usize) -> Tuning {
     Tuning {
         inline_up_to: 24,
         one_shot_up_to: 100,
+        spares_root: true,
         direct: true,
         lanes: 3,
         half,
@@ -47,6 +48,7 @@ fn program(
             move |(inline, one_shot, direct, lanes)| Tuning {
                 inline_up_to: inline,
                 one_shot_up_to: one_shot,
+                spares_root: one_shot % 2 == 0,
                 direct,
                 lanes,
                 ..miniature(ranks)

@@ -116,6 +116,7 @@ pub(crate) fn all() -> Vec<Test> {
     add!(results::the_matrix, [meeting, peer_link, host_link, crew], [3]);
     add!(results::the_matrix, [cpu_threads, threads], [11]);
     add!(results::every_collective_at_length, usual, [2, 5]);
+    add!(results::every_collective_at_length, [peer_link], [3]);
     add!(results::every_route, usual, [1, 2, 3, 8]);
     add!(results::every_route, [meeting, peer_link, host_link, host_link_processes, crew], [2, 3]);
     add!(

@@ -68,7 +68,7 @@ constexpr u32 COPY_TILE = Scope::SIZE * COPY_LOADS * sizeof(Vector);
 template <class Scope>
 TUTTI_INLINE void copy_tile(const Copy& copy, u64 offset) {
   constexpr u32 ROW = Scope::SIZE * sizeof(Vector);
-  if (offset >= copy.bytes) return;
+  if (offset >= copy.bytes || copy.from.at == copy.to.at) return;
   Cursor from = {copy.from.at + offset, copy.from.reuse}, to = {copy.to.at + offset, copy.to.reuse};
   u32 bytes = min(copy.bytes - offset, u64(COPY_TILE<Scope>));
   u32 mine = Scope::thread() * sizeof(Vector);

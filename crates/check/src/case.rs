@@ -7,6 +7,7 @@ use tutti::raw::Call;
 use tutti::{DType, Op};
 
 use crate::memory::Buffers;
+use crate::tile::PERIOD;
 
 /// The collectives that move data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, ValueEnum)]
@@ -35,6 +36,12 @@ impl Collective {
     /// Whether it takes a root.
     pub fn has_root(self) -> bool {
         matches!(self, Self::Reduce | Self::Broadcast | Self::Gather | Self::Scatter)
+    }
+
+    /// The pieces in the larger buffer.
+    pub fn most_pieces(self, ranks: usize) -> usize {
+        let [input, output] = self.pieces(ranks);
+        input.max(output)
     }
 
     /// The pieces in an input and in an output.
@@ -106,8 +113,12 @@ impl Case {
 
     /// The size of the larger buffer.
     pub fn bytes(&self, ranks: usize) -> usize {
-        let [input, output] = self.collective.pieces(ranks);
-        self.piece_bytes() * input.max(output)
+        self.piece_bytes() * self.collective.most_pieces(ranks)
+    }
+
+    /// A tile of data whose result depends on the order of reduction.
+    pub fn random_tile(&self, seed: u64, rank: usize) -> Vec<u8> {
+        tutti_reference::random(self.dtype, self.op, seed, rank, self.count.min(PERIOD))
     }
 
     /// The tile that a piece of a rank's output must repeat, given `tile(rank, piece)` of the inputs. There is none

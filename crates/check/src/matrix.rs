@@ -100,7 +100,7 @@ fn take<T: Copy>(number: &mut u64, axis: &[T]) -> T {
 impl Matrix {
     /// The cases of one collective. A sample is the same for the same `seed`.
     fn cases_of(&self, collective: Collective, ranks: usize, on_gpu: bool, seed: u64) -> Vec<Case> {
-        let pieces = collective.pieces(ranks).into_iter().max().unwrap_or(1);
+        let pieces = collective.most_pieces(ranks);
         let allowed = |chosen: Option<bool>, can: bool| {
             [false, true]
                 .into_iter()

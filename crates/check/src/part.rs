@@ -179,7 +179,8 @@ mod tests {
             let (part, Buffers { input, output }) = loaded(count, 1, None);
             finish(&part, &part);
             let (start, end) = (GUARD.len(), GUARD.len() + 4 * count);
-            let anywhere = [0, start - 1, start + 12_345, end - 1, end, end + GUARD.len() - 1];
+            let mut anywhere = vec![0, start - 1, start + 12_345, end - 1, end, end + GUARD.len() - 1];
+            anywhere.extend([start + READ_LIMIT - 1, start + READ_LIMIT].into_iter().filter(|at| *at < end));
             for (span, offset) in
                 anywhere.into_iter().flat_map(|at| [(input, at), (output, at)]).chain([(input, start)])
             {

@@ -12,7 +12,6 @@ use tutti::{Communicator, Config, Group, Route, UniqueId};
 
 use crate::cuda::Graph;
 use crate::memory::{Buffers, PAGE, Place, Span, allocate_symmetric};
-use crate::tile::PERIOD;
 use crate::{Case, Kind, Part, Team};
 
 /// A case whose inputs are written, and whose outputs are poisoned.
@@ -111,16 +110,7 @@ impl<'a> Rig<'a> {
     /// Loads a case with random data.
     pub fn load(&mut self, case: Case) -> Result<Trial> {
         let seed = self.next_seed();
-        let tile = |rank, piece: usize| {
-            tutti_reference::random(
-                case.dtype,
-                case.op,
-                seed << 8 | piece as u64,
-                rank,
-                case.count.min(PERIOD),
-            )
-        };
-        self.load_with(case, tile)
+        self.load_with(case, |rank, piece| case.random_tile(seed << 8 | piece as u64, rank))
     }
 
     /// A number that all threads get alike, and never twice.

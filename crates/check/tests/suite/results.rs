@@ -41,7 +41,7 @@ pub(crate) fn the_matrix(rig: &mut Rig, setup: &Setup) -> Result<()> {
 pub(crate) fn every_collective_at_length(rig: &mut Rig, setup: &Setup) -> Result<()> {
     in_each_protocol(rig, setup, |rig, protocol| {
         for (turn, &collective) in Collective::value_variants().iter().enumerate() {
-            let pieces = collective.pieces(rig.size).into_iter().max().unwrap_or(1);
+            let pieces = collective.most_pieces(rig.size);
             let count = if protocol == Protocol::Inline { 20_000 } else { 5_000_004 / pieces };
             let in_place = collective != Collective::AllToAll && (turn + rig.size) % 2 == 0;
             let case = Case { collective, in_place, root: rig.size - 1, ..reachable(DType::F32, count) };

@@ -6,7 +6,7 @@ use tutti_check::tile::PERIOD;
 
 /// Data whose result depends on the order of reduction.
 pub(super) fn random(case: &Case, _ranks: usize, seed: u64, rank: usize) -> Vec<u8> {
-    tutti_reference::random(case.dtype, case.op, seed, rank, case.count.min(PERIOD))
+    case.random_tile(seed, rank)
 }
 
 /// Data whose result is exact in any order, even if every step rounds to the element type.
@@ -61,6 +61,8 @@ mod tests {
         for make in [random, exact] {
             let tile = |seed, rank| make(&case(DType::F32, Op::Sum), 2, seed, rank);
             assert!(tile(1, 0) != tile(1, 1) && tile(1, 0) != tile(2, 0));
+            let result = |seed| case(DType::F32, Op::Sum).expected(0, 2, 0, |rank, _| tile(seed, rank));
+            assert_ne!(result(1), result(2));
         }
     }
 }

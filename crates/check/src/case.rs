@@ -1,15 +1,15 @@
 //! The calls that can be checked, and what each must give. None of this comes from the library's own plans.
 
 use std::fmt;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::Range;
 
 use clap::ValueEnum;
-use tutti::raw::Call;
 use tutti::{DType, Op};
 
-use crate::memory::Buffers;
 use crate::tile::PERIOD;
 
-/// The collectives that move data.
+/// The calls that all ranks make together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, ValueEnum)]
 #[expect(missing_docs, reason = "a comment here would be shown as help")]
 pub enum Collective {
@@ -25,34 +25,127 @@ pub enum Collective {
     Scatter,
     #[value(aliases = ["all_to_all", "alltoall"])]
     AllToAll,
+    #[value(aliases = ["reduce_scatter_v", "reducescatterv"])]
+    ReduceScatterV,
+    #[value(aliases = ["all_gather_v", "allgatherv"])]
+    AllGatherV,
+    #[value(aliases = ["all_to_all_v", "alltoallv"])]
+    AllToAllV,
+    #[value(aliases = ["all_to_all_counted"])]
+    AllToAllCounted,
+    #[value(aliases = ["send_receive", "sendrecv"])]
+    SendReceive,
+    Barrier,
 }
 
 impl Collective {
-    /// Whether it takes an operator.
-    pub fn reduces(self) -> bool {
-        matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter)
+    /// Those that have pieces of one length.
+    pub fn even() -> &'static [Self] {
+        &Self::value_variants()[..Self::ReduceScatterV as usize]
     }
 
-    /// Whether it takes a root.
+    /// Whether its pieces follow a [`Pattern`].
+    pub fn is_uneven(self) -> bool {
+        matches!(self, Self::ReduceScatterV | Self::AllGatherV | Self::AllToAllV | Self::AllToAllCounted)
+    }
+
+    /// Whether it can be in place.
+    pub fn can_be_in_place(self) -> bool {
+        !matches!(
+            self,
+            Self::AllToAll | Self::AllToAllV | Self::AllToAllCounted | Self::SendReceive | Self::Barrier
+        )
+    }
+
+    /// Whether it takes an operator.
+    pub fn reduces(self) -> bool {
+        matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter | Self::ReduceScatterV)
+    }
+
+    /// Whether it takes a root. For a send, that is how many ranks to skip: 0 sends to the next.
     pub fn has_root(self) -> bool {
-        matches!(self, Self::Reduce | Self::Broadcast | Self::Gather | Self::Scatter)
+        matches!(self, Self::Reduce | Self::Broadcast | Self::Gather | Self::Scatter | Self::SendReceive)
     }
 
     /// The pieces in the larger buffer.
     pub fn most_pieces(self, ranks: usize) -> usize {
         let [input, output] = self.pieces(ranks);
-        input.max(output)
+        input.max(output).max(1)
     }
 
     /// The pieces in an input and in an output.
     pub fn pieces(self, ranks: usize) -> [usize; 2] {
         match self {
-            Self::AllReduce | Self::Reduce | Self::Broadcast => [1, 1],
-            Self::ReduceScatter | Self::Scatter => [ranks, 1],
-            Self::AllGather | Self::Gather => [1, ranks],
-            Self::AllToAll => [ranks, ranks],
+            Self::AllReduce | Self::Reduce | Self::Broadcast | Self::SendReceive => [1, 1],
+            Self::ReduceScatter | Self::ReduceScatterV | Self::Scatter => [ranks, 1],
+            Self::AllGather | Self::AllGatherV | Self::Gather => [1, ranks],
+            Self::AllToAll | Self::AllToAllV | Self::AllToAllCounted => [ranks, ranks],
+            Self::Barrier => [0, 0],
         }
     }
+}
+
+/// The lengths of an uneven collective's pieces, which average about the case's count.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, ValueEnum)]
+pub enum Pattern {
+    /// All the same
+    Even,
+    /// In proportion to (sender + receiver) mod ranks, with the rest where that is 0
+    Skewed,
+    /// At random, with empty ones; where the call allows, in reverse order with gaps
+    Ragged,
+}
+
+impl Pattern {
+    /// The elements that one rank has for another.
+    fn len(self, count: usize, ranks: usize, from: usize, to: usize) -> usize {
+        let (total, step) = (count * ranks, (from + to) % ranks);
+        let chunk = 2 * total / (ranks * ranks);
+        match self {
+            Self::Even => count,
+            Self::Skewed if step == 0 => total - chunk * ranks * (ranks - 1) / 2,
+            Self::Skewed => step * chunk,
+            Self::Ragged => match hash((count, from, to)) as usize {
+                roll if roll % 4 == 0 => 0,
+                roll => roll / 4 % (2 * count + 1),
+            },
+        }
+    }
+}
+
+/// What a reduction does beyond its operator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, ValueEnum)]
+pub enum Variant {
+    /// Nothing
+    Plain,
+    /// A sum with a scalar for each rank
+    Premultiplied,
+    /// The same, with the scalar in a buffer
+    PremultipliedBy,
+    /// f16 or bf16 into f32
+    ToF32,
+    /// A sum of f32 by a user's operator
+    Custom,
+}
+
+impl Variant {
+    /// Whether it goes with a type and an operator.
+    pub fn takes(self, dtype: DType, op: Op) -> bool {
+        dtype.ops().contains(&op)
+            && match self {
+                Self::Plain => true,
+                Self::Premultiplied | Self::PremultipliedBy => op == Op::Sum && dtype != DType::Bool,
+                Self::ToF32 => matches!(dtype, DType::F16 | DType::BF16),
+                Self::Custom => (dtype, op) == (DType::F32, Op::Sum),
+            }
+    }
+}
+
+/// A number that follows from a value alone.
+pub fn hash(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
 }
 
 /// Where the buffers of a case come from.
@@ -88,7 +181,9 @@ pub struct Case {
     pub collective: Collective,
     pub dtype: DType,
     pub op: Op,
+    pub variant: Variant,
     pub root: usize,
+    pub pattern: Pattern,
     /// The elements in each piece.
     pub count: usize,
     pub in_place: bool,
@@ -103,7 +198,20 @@ impl Case {
     /// An all-reduce's sum, on aligned, plain and separate buffers.
     pub fn sum(dtype: DType, count: usize) -> Self {
         let (collective, op, kind) = (Collective::AllReduce, Op::Sum, Kind::Plain);
-        Self { collective, dtype, op, root: 0, count, in_place: false, kind, skew: None, graph: false }
+        let (variant, pattern) = (Variant::Plain, Pattern::Even);
+        Self {
+            collective,
+            dtype,
+            op,
+            variant,
+            pattern,
+            root: 0,
+            count,
+            in_place: false,
+            kind,
+            skew: None,
+            graph: false,
+        }
     }
 
     /// The size of a piece.
@@ -114,6 +222,46 @@ impl Case {
     /// The size of the larger buffer.
     pub fn bytes(&self, ranks: usize) -> usize {
         self.piece_bytes() * self.collective.most_pieces(ranks)
+    }
+
+    /// The types of the input and the output.
+    pub fn dtypes(&self) -> [DType; 2] {
+        [self.dtype, if self.variant == Variant::ToF32 { DType::F32 } else { self.dtype }]
+    }
+
+    /// The elements of each piece of a rank's input, and of its output.
+    pub fn pieces(&self, rank: usize, ranks: usize) -> [Vec<Range<usize>>; 2] {
+        use Collective::*;
+        let len = |from, to| self.pattern.len(self.count, ranks, from, to);
+        let (all, [inputs, outputs]) = (0..ranks, self.collective.pieces(ranks));
+        let lens: [Vec<_>; 2] = match self.collective {
+            ReduceScatterV => [all.map(|to| len(0, to)).collect(), vec![len(0, rank)]],
+            AllGatherV => [vec![len(0, rank)], all.map(|from| len(0, from)).collect()],
+            AllToAllV | AllToAllCounted => {
+                [all.clone().map(|to| len(rank, to)).collect(), all.map(|from| len(from, rank)).collect()]
+            }
+            _ => [vec![self.count; inputs], vec![self.count; outputs]],
+        };
+        let is_scattered =
+            self.pattern == Pattern::Ragged && matches!(self.collective, AllGatherV | AllToAllV);
+        lens.map(|lens| match lens.len() {
+            2.. if is_scattered => {
+                let spaced = tutti::packed(lens.iter().rev().flat_map(|len| [1 + rank % 3, *len]));
+                spaced.into_iter().rev().step_by(2).collect()
+            }
+            _ => tutti::packed(lens),
+        })
+    }
+
+    /// The ranks that a send and receive goes to and comes from.
+    pub fn neighbours(&self, rank: usize, ranks: usize) -> [usize; 2] {
+        [rank + self.root + 1, rank + ranks - self.root - 1].map(|peer| peer % ranks)
+    }
+
+    /// Every rank's scalar, or none.
+    pub fn scalars(&self, ranks: usize) -> Vec<u8> {
+        let is_scaled = matches!(self.variant, Variant::Premultiplied | Variant::PremultipliedBy);
+        tutti_reference::random(self.dtype, Op::Product, hash(self), 0, if is_scaled { ranks } else { 0 })
     }
 
     /// A tile of data whose result depends on the order of reduction.
@@ -133,37 +281,26 @@ impl Case {
         use Collective::*;
         let reduced = |piece| {
             let inputs: Vec<_> = (0..ranks).map(|rank| tile(rank, piece)).collect();
-            tutti_reference::reduce(
+            let inputs: Vec<_> = inputs.iter().map(Vec::as_slice).collect();
+            tutti_reference::reduce_converting(
                 self.dtype,
                 self.op,
-                &inputs.iter().map(Vec::as_slice).collect::<Vec<_>>(),
+                &inputs,
+                &self.scalars(ranks),
+                self.dtypes()[1],
             )
         };
         Some(match self.collective {
             Reduce | Gather if rank != self.root => return None,
             AllReduce | Reduce => reduced(0),
-            ReduceScatter => reduced(rank),
-            AllGather | Gather => tile(piece, 0),
+            ReduceScatter | ReduceScatterV => reduced(rank),
+            AllGather | AllGatherV | Gather => tile(piece, 0),
             Broadcast => tile(self.root, 0),
             Scatter => tile(self.root, rank),
-            AllToAll => tile(piece, rank),
+            AllToAll | AllToAllV | AllToAllCounted => tile(piece, rank),
+            SendReceive => tile(self.neighbours(rank, ranks)[1], 0),
+            Barrier => return None,
         })
-    }
-
-    /// The call itself.
-    pub fn call(&self, buffers: Buffers) -> Call {
-        let (Self { dtype, op, root, count, .. }, input, output) =
-            (*self, buffers.input.address(), buffers.output.address());
-        match self.collective {
-            Collective::AllReduce => Call::all_reduce(input, output, count, dtype, op),
-            Collective::Reduce => Call::reduce(input, output, count, dtype, op, root),
-            Collective::Broadcast => Call::broadcast(input, output, count, dtype, root),
-            Collective::ReduceScatter => Call::reduce_scatter(input, output, count, dtype, op),
-            Collective::AllGather => Call::all_gather(input, output, count, dtype),
-            Collective::Gather => Call::gather(input, output, count, dtype, root),
-            Collective::Scatter => Call::scatter(input, output, count, dtype, root),
-            Collective::AllToAll => Call::all_to_all(input, output, count, dtype),
-        }
     }
 }
 
@@ -175,7 +312,8 @@ pub fn spelling(value: impl ValueEnum) -> String {
 /// As the flags of `tutti check` that select it.
 impl fmt::Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { collective, dtype, op, root, count, in_place, kind, skew, graph } = *self;
+        let Self { collective, dtype, op, variant, root, pattern, count, in_place, kind, skew, graph } =
+            *self;
         write!(
             f,
             "--collective {} -d {dtype} --count {count} --buffers {}",
@@ -183,7 +321,10 @@ impl fmt::Display for Case {
             spelling(kind)
         )?;
         if collective.reduces() {
-            write!(f, " -o {op}")?;
+            write!(f, " -o {op} --variant {}", spelling(variant))?;
+        }
+        if collective.is_uneven() {
+            write!(f, " --pattern {}", spelling(pattern))?;
         }
         if collective.has_root() {
             write!(f, " --root {root}")?;

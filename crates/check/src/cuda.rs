@@ -10,12 +10,16 @@ use std::ptr::null_mut;
 use anyhow::{Context as _, Result};
 use cudarc::driver::sys;
 
+use crate::Kind;
+
 /// Calls the driver, and names the call if it fails. The caller supplies the `unsafe`.
 macro_rules! driver {
     ($function:ident($($argument:expr),*)) => {
         sys::$function($($argument),*).result().context(concat!(stringify!($function), " failed"))
     };
 }
+
+const GRANULE: usize = 2 << 20;
 
 const EMPTY_KERNEL: &CStr = c".version 7.0
 .target sm_75
@@ -87,7 +91,6 @@ impl Context {
 
     /// Maps at least `bytes` at the start of a longer reserved range, and returns what it mapped.
     pub(crate) fn allocate_virtual(self, bytes: usize) -> Result<(*mut u8, usize)> {
-        const GRANULE: usize = 2 << 20;
         let bytes = bytes.next_multiple_of(GRANULE);
         self.enter()?;
         let (mut start, mut handle) = (0, 0);
@@ -107,6 +110,7 @@ impl Context {
             driver!(cuMemAddressReserve(&mut start, bytes + GRANULE, 0, 0, 0))?;
             driver!(cuMemCreate(&mut handle, bytes, &properties, 0))?;
             driver!(cuMemMap(start, bytes, 0, handle, 0))?;
+            driver!(cuMemRelease(handle))?;
             driver!(cuMemSetAccess(start, bytes, &access, 1))?;
         }
         Ok((start as *mut u8, bytes))
@@ -181,6 +185,26 @@ impl Stream {
         // SAFETY: the call only writes to the place given.
         unsafe { driver!(cuMemAllocAsync(&mut address, bytes, self.entered()?))? };
         self.wait().map(|()| address as *mut u8)
+    }
+
+    /// # Safety
+    /// The memory must be from `Place::allocate_as`, and is not to be used again.
+    pub unsafe fn free(&self, kind: Kind, start: *mut c_void, bytes: usize) -> Result<()> {
+        let (stream, address, mapped) = (self.entered()?, start as u64, bytes.next_multiple_of(GRANULE));
+        // SAFETY: promised by the caller.
+        unsafe {
+            match kind {
+                Kind::Virtual => driver!(cuMemUnmap(address, mapped))
+                    .and_then(|()| driver!(cuMemAddressFree(address, mapped + GRANULE))),
+                Kind::Pool => driver!(cuMemFreeAsync(address, stream)),
+                Kind::Pinned => driver!(cuMemFreeHost(start)),
+                _ => {
+                    let mut base = 0;
+                    driver!(cuMemGetAddressRange_v2(&mut base, null_mut(), address))
+                        .and_then(|()| driver!(cuMemFree_v2(base)))
+                }
+            }
+        }
     }
 
     pub fn launch_empty_kernel(&self) -> Result<()> {

@@ -1,6 +1,7 @@
 //! Makes Tutti's calls on host or GPU buffers alike, and checks them against the serial reference. The test suite,
 //! `tutti check` and `tutti bench` share it. It is no public API.
 
+mod arguments;
 mod case;
 pub mod cuda;
 pub mod matrix;
@@ -10,7 +11,8 @@ mod rig;
 mod team;
 pub mod tile;
 
-pub use case::{Case, Collective, Kind, spelling};
+pub use arguments::{Arguments, custom_sum, submit};
+pub use case::{Case, Collective, Kind, Pattern, Variant, hash, spelling};
 pub use part::Part;
 pub use rig::{Rig, Trial};
 pub use team::Team;

@@ -1,7 +1,7 @@
 //! The correctness matrix that `tutti check` and the test suite both run.
 
 use std::fmt::Display;
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::Hash;
 use std::str::FromStr;
 
 use anyhow::Result;
@@ -9,14 +9,16 @@ use clap::ValueEnum;
 use tutti::{Config, DType, Op, Protocol};
 
 use crate::tile::PERIOD;
-use crate::{Case, Collective, Kind, Rig, spelling};
+use crate::{Case, Collective, Kind, Pattern, Rig, Variant, hash, spelling};
 
 /// A rank's memory for each kind of buffer, unless a case needs more.
-const ARENA: usize = 8 << 20;
+const ARENA: usize = 17 << 20;
 /// Elements in the larger buffer, on both sides of the selection table's limits.
 const TOTALS: [usize; 9] = [0, 1, 7, 129, 1024, 4099, 53_327, 262_144, 400_009];
 /// The cases drawn for each collective and protocol.
-const SAMPLES: usize = 8;
+const SAMPLES: usize = 6;
+/// The skewed all-to-all-v is always checked with these types and totals.
+const SKEWED: ([DType; 3], [usize; 3]) = ([DType::I32, DType::F64, DType::F16], [1_048_576, 53_327, 1024]);
 
 /// A protocol, or the library's own choice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, ValueEnum)]
@@ -57,6 +59,12 @@ pub struct Matrix {
     #[arg(short = 'o', long = "op", value_name = "LIST", default_value = "all")]
     #[arg(value_parser = |text: &str| parse_names(text, Op::ALL))]
     pub ops: Names<Op>,
+    /// Only these variants of a reduction
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    pub variant: Vec<Variant>,
+    /// Only these patterns of uneven pieces
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    pub pattern: Vec<Pattern>,
     /// Only these roots
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     pub root: Vec<usize>,
@@ -84,12 +92,6 @@ fn or_all<T: Clone>(chosen: &[T], all: &[T]) -> Vec<T> {
     if chosen.is_empty() { all } else { chosen }.to_vec()
 }
 
-fn hash(value: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
-}
-
 /// Takes one digit of a case's number, which is written with an axis for each digit.
 fn take<T: Copy>(number: &mut u64, axis: &[T]) -> T {
     let digit = *number % axis.len() as u64;
@@ -111,27 +113,58 @@ impl Matrix {
         let pairs = or_all(&self.dtypes, DType::ALL)
             .into_iter()
             .flat_map(|dtype| ops.iter().map(move |op| (dtype, *op)));
-        let pairs: Vec<_> = pairs.filter(|(dtype, op)| dtype.ops().contains(op)).collect();
+        // Half of a sample is spread evenly over the variants, however few types each takes.
+        let variants = if collective.reduces() {
+            or_all(&self.variant, Variant::value_variants())
+        } else {
+            vec![Variant::Plain]
+        };
+        let of_variant = |variant: Variant| {
+            pairs
+                .clone()
+                .filter(|(dtype, op)| variant.takes(*dtype, *op))
+                .map(|(dtype, op)| (dtype, op, variant))
+                .collect()
+        };
+        let mut by_variant: Vec<Vec<_>> = variants.into_iter().map(of_variant).collect();
+        by_variant.retain(|kinds| !kinds.is_empty());
+        let pairs = by_variant.concat();
+        let patterns = if collective.is_uneven() {
+            or_all(&self.pattern, Pattern::value_variants())
+        } else {
+            vec![Pattern::Even]
+        };
         let mut roots: Vec<_> = (0..if collective.has_root() { ranks } else { 1 }).collect();
         roots.retain(|root| !collective.has_root() || self.root.is_empty() || self.root.contains(root));
         let mut counts = or_all(&self.count, &TOTALS.map(|total| total.div_ceil(pieces) as u64));
         counts.dedup();
+        counts.truncate(if collective == Collective::Barrier { 1 } else { usize::MAX });
         let mut kinds = or_all(&self.buffers, Kind::value_variants());
         kinds.retain(|kind| on_gpu || !kind.needs_gpu());
-        let in_place = allowed(self.in_place, collective != Collective::AllToAll);
+        let in_place = allowed(self.in_place, collective.can_be_in_place());
         let (skewed, graph) = (allowed(self.misaligned, true), allowed(self.graph, on_gpu));
 
-        let lens =
-            [pairs.len(), roots.len(), counts.len(), kinds.len(), in_place.len(), skewed.len(), graph.len()];
+        let lens = [
+            pairs.len(),
+            patterns.len(),
+            roots.len(),
+            counts.len(),
+            kinds.len(),
+            in_place.len(),
+            skewed.len(),
+            graph.len(),
+        ];
         let all = lens.into_iter().product::<usize>() as u64;
-        let case = |mut number| {
+        let case = |mut number, pairs: &[_]| {
             let number = &mut number;
-            let (count, (dtype, op)) = (take(number, &counts) as usize, take(number, &pairs));
+            let (count, (dtype, op, variant)) = (take(number, &counts) as usize, take(number, pairs));
             Case {
                 collective,
                 count,
                 dtype,
                 op,
+                variant,
+                pattern: take(number, &patterns),
                 root: take(number, &roots),
                 kind: take(number, &kinds),
                 in_place: take(number, &in_place),
@@ -139,22 +172,67 @@ impl Matrix {
                 graph: take(number, &graph),
             }
         };
+        let is_possible = |case: &Case| !case.in_place || case.variant != Variant::ToF32;
         if self.full || all <= SAMPLES as u64 {
-            return (0..all).map(case).collect();
+            return (0..all).map(|number| case(number, &pairs)).filter(is_possible).collect();
         }
-        (0..SAMPLES).map(|sample| case(hash((seed, collective, ranks, sample)) % all)).collect()
+        let draw = |sample: usize| {
+            let roll = hash((seed, collective, ranks, sample));
+            case(
+                roll >> 8,
+                if sample.is_multiple_of(2) {
+                    &pairs
+                } else {
+                    &by_variant[roll as usize % 256 % by_variant.len()]
+                },
+            )
+        };
+        (0..4 * SAMPLES).map(draw).filter(is_possible).take(SAMPLES).collect()
+    }
+
+    /// Those of the fixed skewed cases that pass the filters.
+    fn skewed_cases(&self, ranks: usize, on_gpu: bool) -> Vec<Case> {
+        fn only<T: Copy + PartialEq>(chosen: &[T], values: &[T]) -> Option<Vec<T>> {
+            Some(
+                values
+                    .iter()
+                    .copied()
+                    .filter(|value| chosen.is_empty() || chosen.contains(value))
+                    .collect::<Vec<_>>(),
+            )
+            .filter(|left| !left.is_empty())
+        }
+        let narrowed = || {
+            only(&self.collective, &[Collective::AllToAllV])?;
+            Some(Self {
+                full: true,
+                dtypes: only(&self.dtypes, &SKEWED.0)?,
+                pattern: only(&self.pattern, &[Pattern::Skewed])?,
+                count: self
+                    .count
+                    .is_empty()
+                    .then(|| SKEWED.1.map(|total| (total / ranks) as u64).to_vec())?,
+                buffers: if self.full { self.buffers.clone() } else { only(&self.buffers, &[Kind::Plain])? },
+                misaligned: self.misaligned.or((!self.full).then_some(false)),
+                graph: self.graph.or((!self.full).then_some(false)),
+                ..self.clone()
+            })
+        };
+        narrowed().map_or(Vec::new(), |matrix| matrix.cases_of(Collective::AllToAllV, ranks, on_gpu, 0))
     }
 
     /// The cases for a job, by protocol. Jobs with different `seed`s get different samples.
     pub fn cases(&self, ranks: usize, on_gpu: bool, seed: impl Hash + Copy) -> Vec<(Choice, Vec<Case>)> {
         let of_protocol = |choice| {
             let collectives = or_all(&self.collective, Collective::value_variants()).into_iter();
-            (
-                choice,
-                collectives
-                    .flat_map(|collective| self.cases_of(collective, ranks, on_gpu, hash((seed, choice))))
-                    .collect(),
-            )
+            let drawn = collectives
+                .flat_map(|collective| self.cases_of(collective, ranks, on_gpu, hash((seed, choice))));
+            let fixed = if choice == Choice::Auto || self.full {
+                self.skewed_cases(ranks, on_gpu)
+            } else {
+                Vec::new()
+            };
+            (choice, drawn.chain(fixed).collect())
         };
         or_all(&self.protocol, Choice::value_variants()).into_iter().map(of_protocol).collect()
     }

@@ -3,9 +3,9 @@
 use anyhow::Result;
 use tutti::DType;
 
-use crate::Case;
 use crate::memory::{Buffers, Place, Span};
 use crate::tile::{self, GUARD};
+use crate::{Arguments, Case, Collective};
 
 /// Up to this size, a buffer travels to and from a GPU whole, since each wait may cost a switch between processes.
 const SMALL: usize = 256 << 10;
@@ -18,15 +18,20 @@ struct Region {
 }
 
 impl Region {
-    fn guard() -> Self {
-        Self { len: GUARD.len(), before: GUARD.to_vec(), after: None }
+    fn guard(len: usize) -> Self {
+        Self { len, before: GUARD.to_vec(), after: None }
+    }
+
+    /// One that starts poisoned.
+    fn result(len: usize, after: Option<Vec<u8>>) -> Self {
+        Self { len, before: tile::poison(after.as_deref().unwrap_or(&GUARD[..8])), after }
     }
 }
 
 /// One rank's share of a case.
 pub struct Part {
     /// What the call is given.
-    pub buffers: Buffers,
+    pub arguments: Arguments,
     /// The type that results are compared as. A copy must keep even a NaN's payload.
     compared_as: DType,
     /// Each buffer with its guards, and the regions that tile it.
@@ -34,22 +39,6 @@ pub struct Part {
 }
 
 impl Part {
-    /// The room that each of a case's buffers needs.
-    pub fn room(case: &Case, ranks: usize) -> usize {
-        case.bytes(ranks) + 2 * GUARD.len()
-    }
-
-    /// Where a case's buffers lie within that room. In place, both lie in the output's.
-    pub fn locate(case: &Case, rank: usize, ranks: usize, room: Buffers) -> Buffers {
-        let (piece, [inputs, outputs]) = (case.piece_bytes(), case.collective.pieces(ranks));
-        let own_piece = |pieces, other| if case.in_place && pieces < other { rank * piece } else { 0 };
-        let input = if case.in_place { room.output } else { room.input };
-        Buffers {
-            input: input.part(GUARD.len() + own_piece(inputs, outputs), inputs * piece),
-            output: room.output.part(GUARD.len() + own_piece(outputs, inputs), outputs * piece),
-        }
-    }
-
     /// Lays out a case in which each piece of each rank's input repeats `tile(rank, piece)`. A buffer that ends
     /// where its room does has no guard after it.
     pub fn new(
@@ -59,37 +48,57 @@ impl Part {
         room: Buffers,
         tile: impl Fn(usize, usize) -> Vec<u8>,
     ) -> Self {
-        let (len, [inputs, outputs]) = (case.piece_bytes(), case.collective.pieces(ranks));
-        let expected = |piece| case.expected(rank, ranks, piece, &tile);
-        let input = |piece| Region { len, before: tile(rank, piece), after: None };
-        let output = |piece| {
-            let after = expected(piece);
-            Region { len, before: tile::poison(after.as_deref().unwrap_or(&GUARD[..len.min(8)])), after }
+        let arguments = Arguments::new(case, rank, ranks, room);
+        let (Buffers { input, output }, dtypes) = (arguments.buffers, case.dtypes());
+        let spans = |side: usize, buffer: Span| {
+            let size = dtypes[side].size();
+            arguments.pieces[side]
+                .iter()
+                .map(move |piece| buffer.part(piece.start * size, piece.len() * size))
+                .enumerate()
         };
-        let guarded = |room: Span, pieces: Vec<Region>| {
-            let end = GUARD.len() + pieces.len() * len;
-            let after = (room.len() > end).then(Region::guard);
-            let stretch = room.part(0, end + after.as_ref().map_or(0, |guard| guard.len));
-            (stretch, [Region::guard()].into_iter().chain(pieces).chain(after).collect())
+        let given = |(piece, span): (usize, Span)| {
+            (span, Region { len: span.len(), before: tile(rank, piece), after: None })
         };
-        let stretches = if case.in_place {
-            // A buffer of one piece lies on this rank's piece of the other.
-            let index = |piece, pieces| {
-                if pieces == inputs.max(outputs) { Some(piece) } else { (piece == rank).then_some(0) }
-            };
-            let region = |piece| match (index(piece, inputs), index(piece, outputs)) {
-                (Some(from), to) => Region { after: to.and_then(expected), ..input(from) },
-                (None, _) => output(piece),
-            };
-            vec![guarded(room.output, (0..inputs.max(outputs)).map(region).collect())]
-        } else {
-            vec![
-                guarded(room.input, (0..inputs).map(input).collect()),
-                guarded(room.output, (0..outputs).map(output).collect()),
-            ]
+        let mut regions: Vec<_> = spans(0, input).map(given).collect();
+        for (piece, span) in spans(1, output).filter(|(_, span)| !span.is_empty()) {
+            let after = case.expected(rank, ranks, piece, &tile);
+            match regions.iter_mut().find(|(other, _)| other.address() == span.address() && !other.is_empty())
+            {
+                Some((_, in_place)) => in_place.after = after,
+                None => regions.push((span, Region::result(span.len(), after))),
+            }
+        }
+        let [given, taken] = arguments.notes;
+        let list =
+            |side: usize| arguments.pieces[side].iter().flat_map(|piece| piece.len().to_ne_bytes()).collect();
+        if case.collective == Collective::AllToAllCounted {
+            regions.push((given, Region { len: given.len(), before: list(0), after: None }));
+            regions.push((taken, Region::result(taken.len(), Some(list(1)))));
+        } else if let Some(scalar) = case.scalars(ranks).chunks(case.dtype.size()).nth(rank) {
+            regions.push((given, Region { len: given.len(), before: scalar.to_vec(), after: None }));
+        }
+        regions.retain(|(span, _)| !span.is_empty());
+        regions.sort_by_key(|(span, _)| span.address());
+
+        let stretch = |(room, buffer): (Span, Span)| {
+            let offset = |span: Span| span.address().addr().wrapping_sub(room.address().addr());
+            let (mut tiled, mut end) = (Vec::new(), 0);
+            for (span, region) in regions.extract_if(.., |(span, _)| offset(*span) < room.len()) {
+                tiled.extend([Region::guard(offset(span) - end), region]);
+                end = offset(span) + span.len();
+            }
+            let len = room.len().min(end.max(offset(buffer) + buffer.len()) + GUARD.len());
+            tiled.push(Region::guard(len - end));
+            (room.part(0, len), tiled)
         };
-        let compared_as = if case.collective.reduces() { case.dtype } else { DType::U8 };
-        Self { buffers: Self::locate(case, rank, ranks, room), compared_as, stretches }
+        let rooms = [(room.input, input), (room.output, output)];
+        let stretches = rooms.into_iter().skip(case.in_place.into()).map(stretch).collect();
+        Self {
+            arguments,
+            compared_as: if case.collective.reduces() { dtypes[1] } else { DType::U8 },
+            stretches,
+        }
     }
 
     /// The tile that the first piece of the output must come to repeat.
@@ -147,7 +156,7 @@ mod tests {
 
     fn loaded(count: usize, seed: u64, room: Option<Buffers>) -> (Part, Buffers) {
         let case = Case::sum(DType::F32, count);
-        let allocate = || Place::Host.allocate(Part::room(&case, 3)).unwrap();
+        let allocate = || Place::Host.allocate(Arguments::room(&case, 3)).unwrap();
         let room = room.unwrap_or_else(|| Buffers { input: allocate(), output: allocate() });
         let tile = |rank, _| {
             let mut tile = tutti_reference::random(case.dtype, case.op, seed, rank, PERIOD);
@@ -160,7 +169,7 @@ mod tests {
     }
 
     fn finish(part: &Part, result: &Part) {
-        tile::repeat(&Place::Host, result.expected().unwrap(), part.buffers.output).unwrap();
+        tile::repeat(&Place::Host, result.expected().unwrap(), part.arguments.buffers.output).unwrap();
     }
 
     fn wrong(part: &Part) -> u64 {

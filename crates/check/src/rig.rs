@@ -8,11 +8,11 @@ use std::ops::Range;
 
 use anyhow::{Context as _, Result, ensure};
 use tutti::raw::{Allocation, Call};
-use tutti::{Communicator, Config, Group, Route, UniqueId};
+use tutti::{Communicator, Config, Route, UniqueId};
 
 use crate::cuda::Graph;
 use crate::memory::{Buffers, PAGE, Place, Span, allocate_symmetric};
-use crate::{Case, Kind, Part, Team};
+use crate::{Arguments, Case, Kind, Part, Team, Variant, custom_sum, submit};
 
 /// A case whose inputs are written, and whose outputs are poisoned.
 pub struct Trial {
@@ -23,13 +23,9 @@ pub struct Trial {
 }
 
 impl Trial {
-    /// The call of the thread's rank number `index`, on some elements of a single piece. Calls that cover them all
-    /// give the same result as one.
-    pub fn call(&self, index: usize, elements: Range<usize>) -> Call {
-        let (size, Buffers { input, output }) = (self.case.dtype.size(), self.parts[index].buffers);
-        let [input, output] =
-            [input, output].map(|span| span.part(elements.start * size, elements.len() * size));
-        Case { count: elements.len(), ..self.case }.call(Buffers { input, output })
+    /// [`Arguments::part`] for the thread's rank number `index`.
+    pub fn call(&self, index: usize, elements: Range<usize>) -> Call<'_> {
+        self.parts[index].arguments.part(elements)
     }
 }
 
@@ -121,7 +117,7 @@ impl<'a> Rig<'a> {
 
     /// How much of an arena a case takes.
     pub fn room_for(case: &Case, ranks: usize) -> usize {
-        (Part::room(case, ranks) + 64).next_multiple_of(PAGE) * if case.in_place { 1 } else { 2 }
+        (Arguments::room(case, ranks) + 64).next_multiple_of(PAGE) * if case.in_place { 1 } else { 2 }
     }
 
     /// The arenas of this thread's ranks.
@@ -149,14 +145,14 @@ impl<'a> Rig<'a> {
     /// Loads a case in which each piece of each input repeats `tile(rank, piece)`. It overwrites earlier trials
     /// only when the arena is full.
     pub fn load_with(&mut self, case: Case, tile: impl Fn(usize, usize) -> Vec<u8>) -> Result<Trial> {
-        let (needed, room) = (Self::room_for(&case, self.size), Part::room(&case, self.size));
+        let (needed, room) = (Self::room_for(&case, self.size), Arguments::room(&case, self.size));
         ensure!(needed <= self.arena, "{case:?} does not fit in the arena");
         let start = if self.used + needed > self.arena { 0 } else { self.used };
         self.used = start + needed;
         let rooms = self.arenas(case.kind)?.into_iter().zip(self.ranks.clone()).map(|(arena, rank)| {
             let [input, output] = [0, usize::from(!case.in_place)].map(|second| {
                 let shift = case.skew.map_or(0, |skew| (skew + 3 * rank + 5 * second) % 8);
-                arena.part(start + second * needed / 2 + shift * case.dtype.size(), room)
+                arena.part(start + second * needed / 2 + shift * case.dtypes()[second].size(), room)
             });
             Buffers { input, output }
         });
@@ -171,7 +167,13 @@ impl<'a> Rig<'a> {
         rooms: Vec<Buffers>,
     ) -> Result<Trial> {
         let part = |(rank, room)| Part::new(&case, rank, self.size, room, &tile);
-        let parts: Vec<_> = self.ranks.clone().zip(rooms).map(part).collect();
+        let mut parts: Vec<_> = self.ranks.clone().zip(rooms).map(part).collect();
+        if case.variant == Variant::Custom {
+            self.meet()?;
+            for (part, comm) in parts.iter_mut().zip(&self.comms) {
+                part.arguments.operator = Some(custom_sum(comm)?);
+            }
+        }
         parts.iter().zip(&self.places).try_for_each(|(part, place)| part.write(place))?;
         self.meet().map(|()| Trial { case, parts })
     }
@@ -180,17 +182,38 @@ impl<'a> Rig<'a> {
     ///
     /// # Safety
     /// As for [`Communicator::submit`].
-    pub unsafe fn submit(&self, call: impl Fn(usize) -> Call) -> tutti::Result<()> {
+    pub unsafe fn submit<'c>(&self, call: impl Fn(usize) -> Call<'c>) -> tutti::Result<()> {
         if self.team.0.is_some() {
             // SAFETY: passed on.
             return unsafe { self.comms[0].submit(&call(0), self.places[0].queue()) };
         }
-        let mut group = Group::new();
-        for (index, (comm, place)) in self.comms.iter().zip(&self.places).enumerate() {
-            // SAFETY: passed on.
-            unsafe { group.submit(comm, &call(index), place.queue()) }?;
+        // SAFETY: passed on.
+        unsafe { self.submit_all(|index| [call(index)]) }
+    }
+
+    /// The same for any number of calls for each, which are grouped.
+    ///
+    /// # Safety
+    /// As for [`Communicator::submit`].
+    pub unsafe fn submit_all<'c, I: IntoIterator<Item = Call<'c>>>(
+        &self,
+        calls: impl Fn(usize) -> I,
+    ) -> tutti::Result<()> {
+        let ranks = self.comms.iter().zip(&self.places).enumerate();
+        let calls = ranks.flat_map(|(index, (comm, place))| {
+            calls(index).into_iter().map(move |call| (comm, call, place.queue()))
+        });
+        // SAFETY: passed on.
+        unsafe { submit(&calls.collect::<Vec<_>>(), self.team.0.is_none()) }
+    }
+
+    /// Makes the whole calls of some trials together.
+    pub fn call_all(&self, trials: &[&Trial]) -> tutti::Result<()> {
+        let calls = |index: usize| trials.iter().map(move |trial| trial.parts[index].arguments.calls());
+        // SAFETY: a trial's spans outlive every call, and are read only after waiting for the stream.
+        unsafe {
+            self.submit_all(|index| calls(index).flat_map(|(call, more)| [call].into_iter().chain(more)))
         }
-        group.launch()
     }
 
     /// Calls on some of a trial's elements.
@@ -240,7 +263,7 @@ impl<'a> Rig<'a> {
 
     /// Makes a trial's call, and waits for it.
     pub fn make(&self, trial: &Trial) -> Result<()> {
-        let call = || Ok(self.call(trial, 0..trial.case.count)?);
+        let call = || Ok(self.call_all(&[trial])?);
         if trial.case.graph {
             let graphs = self.capture(call)?;
             self.replay(&graphs)?;

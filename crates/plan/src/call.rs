@@ -1,12 +1,12 @@
-//! What a rank asked for, and the signature by which ranks check that they asked for the same.
+//! What a rank asked for.
 
 use std::fmt;
 
 use crate::text::named_enum;
-use crate::{DType, Op, name_ranks};
+use crate::{DType, Op, Reducer};
 
 named_enum! {
-    /// The things that all ranks of a communicator do together.
+    /// The things that ranks do together: all of them, but for a send and its receive.
     Collective, "a collective" {
         /// Every rank gets the reduction of all inputs.
         AllReduce = "all_reduce",
@@ -24,6 +24,18 @@ named_enum! {
         Scatter = "scatter",
         /// Every rank gets its own piece of all inputs, in rank order.
         AllToAll = "all_to_all",
+        /// A reduce-scatter whose pieces have at most `count` elements, and lie end to end.
+        ReduceScatterV = "reduce_scatter_v",
+        /// A barrier, beside which each rank's input is transferred to all.
+        AllGatherV = "all_gather_v",
+        /// A barrier, beside which each rank transfers a piece to each.
+        AllToAllV = "all_to_all_v",
+        /// An all-to-all of one `u64`, after which each rank transfers so many rows of `count` elements to each.
+        AllToAllCounted = "all_to_all_counted",
+        /// A transfer to the root.
+        Send = "send",
+        /// A transfer from the root.
+        Receive = "receive",
         /// No rank returns before all have called.
         Barrier = "barrier",
         /// A barrier that opens a split into further communicators.
@@ -47,7 +59,7 @@ pub struct Shape {
 }
 
 impl Collective {
-    /// The shapes of the input and the output, if it has any.
+    /// The shapes of the input and the output of its plan, if that has any.
     #[inline]
     pub const fn shapes(self) -> Option<[Shape; 2]> {
         const ONE: Shape = Shape { piece_for_each: false, root_only: false };
@@ -57,14 +69,18 @@ impl Collective {
             Self::AllGather => [ONE, EACH],
             Self::Broadcast => [Shape { root_only: true, ..ONE }, ONE],
             Self::Reduce => [ONE, Shape { root_only: true, ..ONE }],
-            Self::ReduceScatter => [EACH, ONE],
+            Self::ReduceScatter | Self::ReduceScatterV => [EACH, ONE],
             Self::Gather => [ONE, Shape { root_only: true, ..EACH }],
             Self::Scatter => [Shape { root_only: true, ..EACH }, ONE],
-            Self::AllToAll => [EACH, EACH],
-            Self::Barrier | Self::Split | Self::Attach | Self::AllocateHost | Self::AllocateGpu => {
-                return None;
-            }
+            Self::AllToAll | Self::AllToAllCounted => [EACH, EACH],
+            _ => return None,
         })
+    }
+
+    /// Whether it concerns only two ranks.
+    #[inline]
+    pub fn is_transfer(self) -> bool {
+        matches!(self, Self::Send | Self::Receive)
     }
 
     /// Whether one rank has a part of its own in it.
@@ -83,7 +99,7 @@ pub struct Call {
     /// Their type.
     pub dtype: DType,
     /// How to combine them, in a collective that reduces.
-    pub op: Option<Op>,
+    pub op: Option<Reducer>,
     /// The root, or 0 in a collective that has none.
     pub root: usize,
 }
@@ -91,7 +107,7 @@ pub struct Call {
 impl Call {
     /// An all-reduce of `count` elements.
     pub const fn all_reduce(count: u64, dtype: DType, op: Op) -> Self {
-        Self { collective: Collective::AllReduce, count, dtype, op: Some(op), root: 0 }
+        Self { collective: Collective::AllReduce, count, dtype, op: Some(Reducer::plain(op)), root: 0 }
     }
 
     /// A call that combines nothing, and counts in bytes.
@@ -99,152 +115,102 @@ impl Call {
         Self { collective, count, dtype: DType::U8, op: None, root: 0 }
     }
 
-    /// The bytes of a rank's input and output that the call uses, or `None` if no buffer could be so large.
+    /// The size of an element of the input.
     #[inline]
-    pub fn buffer_bytes(&self, rank: usize, ranks: usize) -> Option<[u64; 2]> {
-        let Some([input, output]) = self.collective.shapes() else { return Some([0; 2]) };
-        let piece = self.count.checked_mul(self.dtype.size() as u64)?;
-        let whole = piece.checked_mul(if input.piece_for_each || output.piece_for_each {
-            ranks as u64
-        } else {
-            1
-        })?;
-        let bytes = |shape: Shape| match shape {
-            Shape { root_only: true, .. } if rank != self.root => 0,
-            Shape { piece_for_each, .. } => {
-                if piece_for_each {
-                    whole
-                } else {
-                    piece
-                }
-            }
-        };
-        (whole <= i64::MAX as u64).then(|| [bytes(input), bytes(output)])
+    pub fn element_bytes(&self) -> u64 {
+        match self.op {
+            Some(Reducer::Custom { size, .. }) => size.into(),
+            _ => self.dtype.size() as u64,
+        }
     }
 
-    /// Where a rank's input and output start within one buffer, if the call can be made in place.
+    /// The size of a piece of the plan's input, or `u64::MAX` if that overflows.
     #[inline]
-    pub fn in_place_offsets(&self, rank: usize) -> Option<[u64; 2]> {
-        let own_piece = self.count.wrapping_mul((rank * self.dtype.size()) as u64);
-        match self.collective.shapes()?.map(|shape| shape.piece_for_each) {
+    pub fn piece_bytes(&self) -> u64 {
+        match self.collective {
+            Collective::AllToAllCounted => size_of::<u64>() as u64,
+            _ => self.count.saturating_mul(self.element_bytes()),
+        }
+    }
+
+    /// Whether each rank has a scalar to multiply its input by.
+    #[inline]
+    pub fn scales(&self) -> bool {
+        matches!(self.op, Some(Reducer::Builtin { scales: true, .. }))
+    }
+
+    /// Whether the output's elements are twice the size of the input's.
+    #[inline]
+    pub fn widens(&self) -> bool {
+        matches!(self.op, Some(Reducer::Builtin { widens: true, .. }))
+    }
+
+    /// Whether it can travel inline, where a GPU combines eight bytes at a time before it has seen the headers.
+    /// A `bool` may not, since a mismatch would then leave bytes that are none.
+    #[inline]
+    pub fn can_inline(&self) -> bool {
+        let is_simple = match self.op {
+            Some(Reducer::Builtin { scales, widens, .. }) => !scales && !widens,
+            Some(Reducer::Custom { size, .. }) => matches!(size, 1 | 2 | 4 | 8),
+            None => true,
+        };
+        is_simple && self.collective != Collective::ReduceScatterV && self.dtype != DType::Bool
+    }
+
+    /// The bytes of a rank's input and output that an even plan uses, or `None` if no buffer could be so large.
+    #[inline]
+    pub fn buffer_bytes(&self, rank: usize, ranks: usize) -> Option<[u64; 2]> {
+        let Some(shapes) = self.collective.shapes() else { return Some([0; 2]) };
+        let pieces = |shape: Shape| if shape.piece_for_each { ranks as u64 } else { 1 };
+        let input = self.piece_bytes().saturating_mul(pieces(shapes[0]));
+        let output = self.piece_bytes().saturating_mul(pieces(shapes[1]) << u8::from(self.widens()));
+        let used = |shape: Shape, bytes| if shape.root_only && rank != self.root { 0 } else { bytes };
+        (input.max(output) <= i64::MAX as u64).then(|| [used(shapes[0], input), used(shapes[1], output)])
+    }
+
+    /// Where a rank's input and output start within one buffer, if the call can be made in place. `own_piece` is
+    /// where the rank's piece starts in a buffer of pieces.
+    #[inline]
+    pub fn in_place_offsets(&self, own_piece: u64) -> Option<[u64; 2]> {
+        match self.collective.shapes().filter(|_| !self.widens())?.map(|shape| shape.piece_for_each) {
             [false, false] => Some([0, 0]),
             [false, true] => Some([own_piece, 0]),
             [true, false] => Some([0, own_piece]),
             [true, true] => None,
         }
     }
-
-    /// The signature of this call, made as a rank's call number `number`.
-    #[inline]
-    pub fn signature(&self, number: u64) -> Signature {
-        let op = self.op.map_or(0xff, |op| op as u64);
-        let kind = self.collective as u64 | (self.dtype as u64) << 8 | op << 16 | (self.root as u64) << 24;
-        Signature([self.count, kind | number << NUMBER_SHIFT])
-    }
 }
 
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { collective, count, dtype, op, root } = self;
-        let root = if collective.has_root() { format!(", root {root}") } else { String::new() };
-        match (collective, op) {
-            (Collective::Barrier | Collective::Split | Collective::Attach, _) => write!(f, "{collective}()"),
-            (Collective::AllocateHost | Collective::AllocateGpu, _) => {
-                write!(f, "{collective}({count} bytes)")
-            }
-            (_, Some(op)) => write!(f, "{collective}({op}, {dtype} x {count}{root})"),
-            (_, None) => write!(f, "{collective}({dtype} x {count}{root})"),
+        use Collective::*;
+        let Self { collective, count, dtype, op, root } = *self;
+        let how = op.map_or(String::new(), |op| format!("{op}, "));
+        let what = match op {
+            Some(Reducer::Custom { size, .. }) => format!("{size} bytes"),
+            _ => dtype.to_string(),
+        };
+        match collective {
+            Barrier | Split | Attach => write!(f, "{collective}()"),
+            AllocateHost | AllocateGpu => write!(f, "{collective}({count} bytes)"),
+            AllGatherV | AllToAllV => write!(f, "{collective}({what})"),
+            AllToAllCounted => write!(f, "{collective}(rows of {what} x {count})"),
+            ReduceScatterV => write!(f, "{collective}({how}longest piece {what} x {count})"),
+            Send => write!(f, "{collective}({what} x {count}, to rank {root})"),
+            Receive => write!(f, "{collective}({what} x {count}, from rank {root})"),
+            _ if collective.has_root() => write!(f, "{collective}({how}{what} x {count}, root {root})"),
+            _ => write!(f, "{collective}({how}{what} x {count})"),
         }
     }
-}
-
-/// Bits 24 to 39 of a signature's second word hold the root.
-const NUMBER_SHIFT: u32 = 40;
-
-/// A call in two words, which ranks compare exactly.
-///
-/// It carries the low bits of the call's number, so that ranks which replay two like graphs in opposite orders
-/// disagree, instead of mixing their data.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(C)]
-pub struct Signature(pub [u64; 2]);
-
-impl Signature {
-    fn call(self) -> Option<Call> {
-        let [collective, dtype, op, low, high, ..] = self.0[1].to_le_bytes().map(usize::from);
-        let (collective, dtype) = (*Collective::ALL.get(collective)?, *DType::ALL.get(dtype)?);
-        Some(Call {
-            collective,
-            count: self.0[0],
-            dtype,
-            op: Op::ALL.get(op).copied(),
-            root: high << 8 | low,
-        })
-    }
-
-    /// The call number nearest to `near` that ends in this signature's bits.
-    fn number(self, near: u64) -> u64 {
-        let ahead = (self.0[1] >> NUMBER_SHIFT).wrapping_sub(near) << NUMBER_SHIFT;
-        near.wrapping_add_signed(ahead as i64 >> NUMBER_SHIFT)
-    }
-}
-
-/// Says who called what in call `number`, given every rank's signature. Also returns the ranks at fault: all
-/// but the largest party, where a tie goes to the party with the lowest rank.
-pub fn describe_mismatch(signatures: &[Signature], number: u64) -> (Vec<usize>, String) {
-    let mut parties: Vec<(Signature, Vec<usize>)> = Vec::new();
-    for (rank, signature) in signatures.iter().enumerate() {
-        match parties.iter_mut().find(|(party, _)| party == signature) {
-            Some((_, ranks)) => ranks.push(rank),
-            None => parties.push((*signature, vec![rank])),
-        }
-    }
-    parties.sort_by_key(|(_, ranks)| std::cmp::Reverse(ranks.len()));
-    let reordered = signatures.iter().any(|signature| signature.number(number) != number);
-    let clause = |(signature, ranks): &(Signature, Vec<usize>)| {
-        let call = signature.call().map_or("an unknown collective".to_owned(), |call| call.to_string());
-        let issued = if reordered { format!(" as call {}", signature.number(number)) } else { String::new() };
-        format!("{} called {call}{issued}", name_ranks(ranks))
-    };
-    let Some((largest, others)) = parties.split_first() else { return Default::default() };
-    let mut at_fault: Vec<usize> = others.iter().flat_map(|(_, ranks)| ranks).copied().collect();
-    at_fault.sort_unstable();
-    let others: Vec<String> = others.iter().map(clause).collect();
-    let advice =
-        if reordered { "; every rank must capture and replay its graphs in the same order" } else { "" };
-    (at_fault, format!("{}, but {}{advice}", others.join(", "), clause(largest)))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    const SUM: Call = Call::all_reduce(1024, DType::F32, Op::Sum);
-
-    #[test]
-    fn a_mismatch_says_who_called_what() {
-        let odd = Call { collective: Collective::AllGather, op: None, ..SUM };
-        let (ranks, text) = describe_mismatch(&[SUM, SUM, odd, SUM].map(|call| call.signature(101)), 101);
-        assert_eq!(ranks, [2]);
-        assert_eq!(
-            text,
-            "rank 2 called all_gather(f32 x 1024), but ranks 0, 1 and 3 called all_reduce(sum, f32 x 1024)"
-        );
-    }
-
-    #[test]
-    fn calls_out_of_order_keep_their_whole_numbers() {
-        let number = 1 << 32;
-        let (ranks, text) = describe_mismatch(&[SUM.signature(number), SUM.signature(number - 1)], number);
-        assert_eq!(ranks, [1]);
-        assert!(
-            text.contains("as call 4294967295, but rank 0") && text.contains("as call 4294967296;"),
-            "{text}"
-        );
-    }
-
     #[test]
     fn a_byte_count_that_overflows_has_no_buffer() {
+        const SUM: Call = Call::all_reduce(1024, DType::F32, Op::Sum);
         assert_eq!(SUM.buffer_bytes(0, 4), Some([4096, 4096]));
         assert_eq!(Call { count: 1 << 62, ..SUM }.buffer_bytes(0, 4), None);
         assert_eq!(Call { count: 1 << 61, ..SUM }.buffer_bytes(0, 4), None);

@@ -1,5 +1,7 @@
 //! Element types and the operators that combine them.
 
+use std::fmt;
+
 use crate::text::named_enum;
 
 named_enum! {
@@ -34,6 +36,8 @@ named_enum! {
         F8E4M3 = "f8e4m3" | "fp8e4m3" | "fp8_e4m3" | "e4m3",
         /// An 8-bit float with 5 exponent bits.
         F8E5M2 = "f8e5m2" | "fp8e5m2" | "fp8_e5m2" | "e5m2",
+        /// A byte that is 0 or 1. Its sum and maximum are an or, and its product and minimum an and.
+        Bool = "bool",
     }
 }
 
@@ -41,7 +45,7 @@ impl DType {
     /// The size of one element in bytes.
     pub const fn size(self) -> usize {
         match self {
-            Self::I8 | Self::U8 | Self::F8E4M3 | Self::F8E5M2 => 1,
+            Self::I8 | Self::U8 | Self::F8E4M3 | Self::F8E5M2 | Self::Bool => 1,
             Self::I16 | Self::U16 | Self::F16 | Self::BF16 => 2,
             Self::I32 | Self::U32 | Self::F32 => 4,
             Self::I64 | Self::U64 | Self::F64 => 8,
@@ -55,6 +59,7 @@ impl DType {
             Self::F16 | Self::BF16 | Self::F32 | Self::F64 | Self::F8E4M3 | Self::F8E5M2 => {
                 &[Op::Sum, Op::Product, Op::Min, Op::Max, Op::Average]
             }
+            Self::Bool => &[Op::Sum, Op::Product, Op::Min, Op::Max, Op::And, Op::Or, Op::Xor],
             _ => Op::ALL,
         }
     }
@@ -77,11 +82,79 @@ named_enum! {
         Max = "max",
         /// The sum, divided once by the number of ranks. Integers wrap, then truncate toward zero.
         Average = "average" | "avg" | "mean",
-        /// The bitwise and, of integers only.
+        /// The bitwise and, of integers and `bool` only.
         And = "and" | "band",
-        /// The bitwise or, of integers only.
+        /// The bitwise or, of integers and `bool` only.
         Or = "or" | "bor",
-        /// The bitwise exclusive or, of integers only.
+        /// The bitwise exclusive or, of integers and `bool` only.
         Xor = "xor" | "bxor",
+    }
+}
+
+impl Op {
+    /// The operator that does this one's work on a type.
+    #[inline]
+    pub const fn on(self, dtype: DType) -> Self {
+        match (dtype, self) {
+            (DType::Bool, Self::Sum | Self::Max) => Self::Or,
+            (DType::Bool, Self::Product | Self::Min) => Self::And,
+            _ => self,
+        }
+    }
+}
+
+/// The largest element of a user's operator, in bytes.
+pub const MAX_ELEMENT: usize = 256;
+
+/// All that ranks must agree on about how a call combines its elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reducer {
+    /// One of Tutti's operators.
+    Builtin {
+        /// Which.
+        op: Op,
+        /// Whether each rank's input is first multiplied by that rank's scalar.
+        scales: bool,
+        /// Whether the output is the `f32` that 16-bit floats are combined in.
+        widens: bool,
+    },
+    /// A user's operator.
+    Custom {
+        /// The size of its elements, from 1 to [`MAX_ELEMENT`].
+        size: u16,
+        /// Fifteen bits of its name.
+        tag: u16,
+    },
+}
+
+impl Reducer {
+    /// An operator as it is.
+    pub const fn plain(op: Op) -> Self {
+        Self::Builtin { op, scales: false, widens: false }
+    }
+
+    /// The operator of that name, on elements of that size.
+    pub fn custom(name: &str, size: usize) -> Self {
+        // FNV-1a, which is the same in every process.
+        let hash = name
+            .bytes()
+            .fold(0x811c_9dc5, |hash: u32, byte| (hash ^ u32::from(byte)).wrapping_mul(0x100_0193));
+        Self::Custom { size: size as u16, tag: (hash ^ hash >> 15) as u16 & 0x7fff }
+    }
+}
+
+impl fmt::Display for Reducer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Builtin { op, scales, widens } => {
+                write!(
+                    f,
+                    "{}{op}{}",
+                    if scales { "premultiplied " } else { "" },
+                    if widens { " to f32" } else { "" }
+                )
+            }
+            Self::Custom { tag, .. } => write!(f, "operator #{tag:04x}"),
+        }
     }
 }

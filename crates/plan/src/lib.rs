@@ -3,7 +3,7 @@
 //! A [`Call`] says what the user asked for. A [`Plan`] says which bytes one rank gives, combines and takes.
 //! The [`Tuning`] table picks a protocol and cuts the plan into chunks, which makes a [`Schedule`]. A schedule
 //! runs on any [`Machine`]: the CPU executor and the [`simulator`] are machines, and the GPU kernel follows the
-//! same steps.
+//! same steps. What only two ranks know the size of is a transfer, and its plan is a [`Leg`] for each lane.
 //!
 //! This crate is arithmetic only: no I/O, no `unsafe`, and no allocation on the path of a successful call. It is
 //! an implementation detail of `tutti-ccl`, which re-exports the parts that are stable.
@@ -11,16 +11,20 @@
 
 mod call;
 mod element;
+mod link;
 mod plan;
 mod schedule;
+mod signature;
 pub mod simulator;
 mod text;
 mod tuning;
 
-pub use call::{Call, Collective, Shape, Signature, describe_mismatch};
-pub use element::{DType, Op};
+pub use call::{Call, Collective, Shape};
+pub use element::{DType, MAX_ELEMENT, Op, Reducer};
+pub use link::{Hop, Leg, LinkTuning, Step, Way};
 pub use plan::{Plan, Ranks, Shots, Span, Spans};
 pub use schedule::{Machine, Offers, Place, Schedule};
+pub use signature::{Signature, describe_mismatch, describe_unequal_ends};
 pub use text::{ParseError, name_ranks, parse_bytes};
 pub use tuning::{Overrides, Placement, Protocol, Tuning};
 

@@ -83,6 +83,10 @@ impl Spans {
         Self { stride: len, len, total }
     }
 
+    const fn doubled(self) -> Self {
+        Self { stride: 2 * self.stride, len: 2 * self.len, total: 2 * self.total }
+    }
+
     /// The span that `owner`'s move touches.
     #[inline]
     pub fn of(&self, owner: usize) -> Span {
@@ -124,15 +128,19 @@ pub struct Plan {
     pub gives_alike: bool,
     /// Whether the moves concatenate.
     pub concatenates: bool,
+    /// Whether the moves write twice the bytes that they read.
+    pub widens: bool,
+    /// Whether the pieces that are given have `ends` of their own. Then `gives` only bounds their length.
+    pub is_uneven: bool,
 }
 
 impl Plan {
-    /// The plan of rank `me` for a call whose byte counts fit. Slices start at multiples of `grain`, a power of
-    /// two and a whole number of elements.
+    /// The plan of rank `me` for a call whose byte counts fit. Slices start at multiples of `grain`, a whole
+    /// number of elements.
     #[inline(always)]
     pub fn new(call: &Call, me: usize, ranks: usize, shots: Shots, grain: u64) -> Self {
         use Collective::*;
-        let bytes = call.count.wrapping_mul(call.dtype.size() as u64);
+        let bytes = call.piece_bytes();
         let (all, own, root) = (Ranks::all(ranks), Ranks::only(me), Ranks::only(call.root));
         let at_root = |ranks| if me == call.root { ranks } else { Ranks::default() };
         let (whole, pieces) = (Spans::whole(bytes), Spans::slices(bytes, bytes.wrapping_mul(ranks as u64)));
@@ -150,6 +158,8 @@ impl Plan {
             writes_peers: false,
             gives_alike: true,
             concatenates: false,
+            widens: call.widens(),
+            is_uneven: false,
         };
         let pull_pieces = Self { gives: pieces, gives_alike: false, ..pull };
         let from_root = |plan| Self { gives_to: at_root(all), sources: root, ..plan };
@@ -168,7 +178,7 @@ impl Plan {
         let push_own = || Self { gives_to: own, sources: own, reads_peers: false, ..push(whole, pieces) };
         let to_root = |plan| Self { takes_from: at_root(all), destinations: root, ..plan };
 
-        match (call.collective, shots) {
+        let plan = match (call.collective, shots) {
             (AllReduce, Shots::One) => pull,
             (AllReduce, Shots::Two) => push(slices(), slices()),
             (Reduce, Shots::One) => only_root_pulls(pull),
@@ -181,15 +191,34 @@ impl Plan {
             (Gather, Shots::Two) => to_root(push_own()),
             (ReduceScatter, _) => pull_pieces,
             (Scatter, _) => from_root(side_by_side(pull_pieces, whole)),
-            (AllToAll, _) => side_by_side(pull_pieces, pieces),
+            (ReduceScatterV, _) => Self { is_uneven: true, ..pull_pieces },
+            (AllToAll | AllToAllCounted, _) => side_by_side(pull_pieces, pieces),
+            (AllGatherV | AllToAllV | Send | Receive, _) => Self::default(),
             (Barrier | Split | Attach | AllocateHost | AllocateGpu, _) => Self::default(),
+        };
+        if plan.widens { Self { takes: plan.takes.doubled(), ..plan } } else { plan }
+    }
+
+    /// The span of this rank's input that the move of `owner` reads. An uneven plan needs the `ends` of its pieces.
+    #[inline]
+    pub fn given(&self, owner: usize, ends: &[u64]) -> Span {
+        if !self.is_uneven {
+            return self.gives.of(owner);
         }
+        let start = owner.checked_sub(1).map_or(0, |before| ends[before]);
+        Span { start, len: ends[owner] - start }
     }
 
     /// The span of each source that the move of `me`, whose plan this is, reads.
     #[inline]
-    pub fn own_span(&self, me: usize) -> Span {
-        self.gives.of(me).part(0, if self.sources.iter().is_empty() { 0 } else { u64::MAX })
+    pub fn own_span(&self, me: usize, ends: &[u64]) -> Span {
+        self.given(me, ends).part(0, if self.sources.iter().is_empty() { 0 } else { u64::MAX })
+    }
+
+    /// The bytes of output that so many bytes of a move's sources become.
+    #[inline]
+    pub fn widened(&self, bytes: u64) -> u64 {
+        bytes << u8::from(self.widens)
     }
 
     /// Whether staging gives each peer a slot of its own. Otherwise a rank only shows one thing to all.

@@ -2,7 +2,7 @@
 //! a result's bits.
 
 use crate::text::named_enum;
-use crate::{ParseError, parse_bytes};
+use crate::{Call, Collective, LinkTuning, ParseError, parse_bytes};
 
 named_enum! {
     /// How data travels between the ranks of one host.
@@ -44,8 +44,8 @@ pub struct Tuning {
     pub inline_up_to: u64,
     /// The largest staged message that takes one shot.
     pub one_shot_up_to: u64,
-    /// Whether a root's own links would limit it in one shot. They do not where ranks share their memory.
-    pub spares_root: bool,
+    /// That limit for a broadcast, whose root's links are no bottleneck where ranks share their memory.
+    pub one_shot_broadcast_up_to: u64,
     /// Whether larger messages go direct when they can.
     pub direct: bool,
     /// The most lanes that a call uses.
@@ -58,6 +58,8 @@ pub struct Tuning {
     pub least_chunk: u64,
     /// What slices and chunks are multiples of: a power of two.
     pub grain: u64,
+    /// The part of the row that is for transfers.
+    pub links: LinkTuning,
 }
 
 impl Tuning {
@@ -91,10 +93,13 @@ impl Tuning {
             Some(Protocol::Inline) => overrides.inline_up_to.unwrap_or(u64::MAX),
             Some(_) => 0,
         };
+        let one_shot_up_to = overrides.one_shot_up_to.unwrap_or(one_shot_up_to);
+        let spares_root = placement == Placement::OwnGpu && ranks > 2;
         Self {
+            links: Self::for_links(placement, n, lanes, overrides),
             inline_up_to: inline_up_to.min(2 * MIB / n),
-            one_shot_up_to: overrides.one_shot_up_to.unwrap_or(one_shot_up_to),
-            spares_root: placement == Placement::OwnGpu && ranks > 2,
+            one_shot_up_to,
+            one_shot_broadcast_up_to: if spares_root { one_shot_up_to } else { u64::MAX },
             direct: matches!(overrides.protocol, None | Some(Protocol::Direct)),
             lanes,
             half,
@@ -103,6 +108,46 @@ impl Tuning {
             least_chunk: if on_host { u64::MAX } else { overrides.chunk.unwrap_or(least_chunk) },
             grain,
         }
+    }
+
+    fn for_links(placement: Placement, n: u64, lanes: u64, overrides: &Overrides) -> LinkTuning {
+        // Each row is (inline up to, scratch for all of a rank's links).
+        let (inline_up_to, scratch) = match placement {
+            Placement::Host => (if n <= 2 { 8 * KIB } else { 2 * KIB / n }, (256 * KIB * (n - 1)).min(MIB)),
+            Placement::OwnGpu => (256 * KIB / n.max(4), 8 * MIB),
+            Placement::SideBySide | Placement::Fused => (256 * KIB / n.max(4), 4 * MIB),
+            Placement::Turns => (64 * KIB / n.max(4), 32 * MIB),
+        };
+        let lanes = lanes.min(1024 / n).min(128);
+        let slot = overrides.scratch.unwrap_or(scratch) / (2 * lanes * (n - 1).max(1));
+        let is_staged = overrides.protocol.is_some_and(|protocol| protocol != Protocol::Inline);
+        let inline_up_to =
+            if is_staged { 0 } else { overrides.inline_up_to.unwrap_or(inline_up_to).min(inline_up_to) };
+        let inline_room = if placement == Placement::Host { inline_up_to } else { inline_up_to.min(2 * KIB) };
+        LinkTuning {
+            lanes: lanes as u32,
+            slot: (1 << slot.max(128).ilog2()) as u32,
+            least_share: overrides.chunk.unwrap_or(16 * KIB) as u32,
+            inline_up_to: inline_up_to.min(lanes * inline_room) as u32,
+            inline_room: inline_room.max(1).next_multiple_of(128) as u32,
+        }
+    }
+
+    /// What a call's slices and chunks are multiples of: whole elements, and whole vectors of 16 bytes.
+    #[inline]
+    pub fn grain_for(&self, call: &Call) -> u64 {
+        let size = call.element_bytes();
+        if size.is_power_of_two() && size <= self.grain {
+            self.grain
+        } else {
+            size << 4u32.saturating_sub(size.trailing_zeros())
+        }
+    }
+
+    /// The largest staged piece of a collective that takes one shot.
+    #[inline]
+    pub fn one_shot_limit(&self, collective: Collective) -> u64 {
+        if collective == Collective::Broadcast { self.one_shot_broadcast_up_to } else { self.one_shot_up_to }
     }
 
     /// The most lanes that an inline call uses.

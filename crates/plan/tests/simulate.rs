@@ -2,18 +2,23 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use tutti_plan::simulator::{Scene, simulate, simulate_with};
+use tutti_plan::simulator::{Scene, Sent, simulate, simulate_link, simulate_with};
 use tutti_plan::{
-    Call, Collective, DType, MAX_RANKS, Op, Overrides, Placement, Plan, Protocol, Schedule, Shots, Tuning,
+    Call, Collective, DType, LinkTuning, MAX_RANKS, Op, Overrides, Placement, Plan, Protocol, Reducer,
+    Schedule, Shots, Tuning, Way,
 };
+
+const LINKS: LinkTuning =
+    LinkTuning { lanes: 3, slot: 64, least_share: 200, inline_up_to: 300, inline_room: 128 };
 
 /// A table in miniature, so that a few hundred bytes take many lanes and rounds.
 fn miniature(ranks: usize) -> Tuning {
-    let half = 16 * ranks as u64;
+    let half = 48 * ranks as u64;
     Tuning {
         inline_up_to: 24,
         one_shot_up_to: 100,
-        spares_root: true,
+        one_shot_broadcast_up_to: 100,
+        links: LINKS,
         direct: true,
         lanes: 3,
         half,
@@ -24,19 +29,35 @@ fn miniature(ranks: usize) -> Tuning {
 }
 
 fn sum(count: u64, in_place: bool, reachable: &[bool]) -> Scene {
-    Scene { call: Call::all_reduce(count, DType::F32, Op::Sum), in_place, reachable: reachable.to_vec() }
+    Scene {
+        call: Call::all_reduce(count, DType::F32, Op::Sum),
+        in_place,
+        reachable: reachable.to_vec(),
+        ends: Vec::new(),
+    }
 }
 
-fn any_call(collective: Collective, root: usize, count: u64, ranks: usize) -> Call {
+fn any_call(collective: Collective, reducer: Reducer, root: usize, count: u64, ranks: usize) -> Call {
     use Collective::*;
     let has_pieces = collective.shapes().into_iter().flatten().any(|shape| shape.piece_for_each);
-    Call {
+    let call = Call {
         collective,
         count: if has_pieces { count / ranks as u64 } else { count },
         dtype: DType::F16,
-        op: matches!(collective, AllReduce | Reduce | ReduceScatter).then_some(Op::Sum),
+        op: matches!(collective, AllReduce | Reduce | ReduceScatter | ReduceScatterV).then_some(reducer),
         root: if collective.has_root() { root } else { 0 },
-    }
+    };
+    Call { count: (2 * call.count).div_ceil(call.element_bytes()), ..call }
+}
+
+/// Pieces of any length up to the call's count.
+fn uneven_ends(call: &Call, rolls: Vec<u64>) -> Vec<u64> {
+    let rolls = rolls.into_iter().filter(|_| call.collective == Collective::ReduceScatterV);
+    let end = |end: &mut u64, roll: u64| {
+        *end += (roll % (2 * call.count + 1)).min(call.count) * call.element_bytes();
+        Some(*end)
+    };
+    rolls.scan(0, end).collect()
 }
 
 fn program(
@@ -48,26 +69,32 @@ fn program(
             move |(inline, one_shot, direct, lanes)| Tuning {
                 inline_up_to: inline,
                 one_shot_up_to: one_shot,
-                spares_root: one_shot % 2 == 0,
+                one_shot_broadcast_up_to: one_shot * 2,
                 direct,
                 lanes,
                 ..miniature(ranks)
             },
         );
+        let reducer = prop_oneof![
+            (any::<bool>(), any::<bool>()).prop_map(|(scales, widens)| Reducer::Builtin { op: Op::Sum, scales, widens }),
+            prop::sample::select(&[1, 3, 8, 12, 16, 24][..]).prop_map(|size| Reducer::custom("any", size)),
+        ];
         let call = prop_oneof![
             4 => (0..most, prop::sample::select(DType::ALL))
                 .prop_map(|(bytes, dtype)| Call::all_reduce(bytes / dtype.size() as u64, dtype, Op::Sum)),
             2 => (0..8u64).prop_map(|count| Call::all_reduce(count, DType::I32, Op::Max)),
-            12 => (prop::sample::select(Collective::ALL), 0..ranks, prop_oneof![0..8u64, 0..most / 2])
-                .prop_map(move |(collective, root, count)| any_call(collective, root, count, ranks)),
+            20 => (prop::sample::select(Collective::ALL), reducer, 0..ranks, prop_oneof![0..8u64, 0..most / 2])
+                .prop_map(move |(collective, reducer, root, count)| any_call(collective, reducer, root, count, ranks)),
             1 => Just(Call::untyped(Collective::Barrier, 0)),
         ];
         let reachable = prop_oneof![
             any::<bool>().prop_map(move |all| vec![all; ranks]),
             prop::collection::vec(any::<bool>(), ranks)
         ];
-        let scene = (call, any::<bool>(), reachable);
-        let scene = scene.prop_map(|(call, in_place, reachable)| Scene { call, in_place, reachable });
+        let scene = (call, any::<bool>(), reachable, prop::collection::vec(any::<u64>(), ranks));
+        let scene = scene.prop_map(|(call, in_place, reachable, rolls)| {
+            Scene { call, in_place, reachable, ends: uneven_ends(&call, rolls) }
+        });
         (Just(ranks), tuning, prop::collection::vec(scene, 1..4))
     })
 }
@@ -97,6 +124,43 @@ proptest! {
     ) {
         prop_assert_eq!(simulate(ranks, &tuning, &scenes).err(), None);
     }
+}
+
+fn transfers(most: u64) -> impl Strategy<Value = Vec<Sent>> {
+    let sent = (prop_oneof![0..4u64, 0..400u64, 0..most], [0..3u64, 0..3u64]);
+    prop::collection::vec(sent.prop_map(|(bytes, offers)| Sent { bytes, offers }), 1..6)
+}
+
+proptest! {
+    #![proptest_config(seeded(300))]
+    #[test]
+    fn transfers_are_right(transfers in transfers(3000), lanes in 3..6u32) {
+        prop_assert_eq!(simulate_link(&LinkTuning { lanes, ..LINKS }, &transfers).err(), None);
+    }
+
+    #[test]
+    fn transfers_fit_every_row_of_the_real_table(
+        transfers in transfers(20_000),
+        placement in prop::sample::select(Placement::ALL),
+        ranks in 2..=MAX_RANKS,
+        lanes in 1..20u64,
+        inline_up_to in prop::option::of(0..9000u64),
+    ) {
+        let lanes = if placement == Placement::Host { 1 } else { lanes };
+        let tuning = Tuning::new(placement, ranks, lanes, &Overrides { inline_up_to, ..Overrides::default() });
+        prop_assert_eq!(simulate_link(&tuning.links, &transfers).err(), None);
+    }
+}
+
+#[test]
+fn a_transfer_goes_direct_only_if_both_ends_offer_the_same() {
+    let sent = [(300, [1, 1]), (301, [1, 1]), (301, [0, 1]), (301, [1, 0]), (301, [1, 2])];
+    let sent = sent.map(|(bytes, offers)| Sent { bytes, offers });
+    assert_eq!(
+        simulate_link(&LINKS, &sent),
+        Ok(vec![Way::Inline, Way::Direct, Way::Staged, Way::Late, Way::Late])
+    );
+    assert!(simulate_link(&LinkTuning { lanes: 2, ..LINKS }, &sent).unwrap_err().contains("may not copy"));
 }
 
 #[test]

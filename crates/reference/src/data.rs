@@ -12,6 +12,11 @@ pub fn random(dtype: DType, op: Op, seed: u64, rank: usize, count: usize) -> Vec
     let dice = Dice::new(seed, rank);
     buffer(dtype, count, |index| {
         let (own, shared) = dice.roll(index);
+        let op = match (dtype, op) {
+            (DType::Bool, Op::Sum | Op::Max) => Op::Or,
+            (DType::Bool, Op::Product | Op::Min) => Op::And,
+            _ => op,
+        };
         match (kind(dtype), op) {
             // Even factors would soon make every product zero.
             (Kind::Signed | Kind::Unsigned, Op::Product) => own | u64::from(mix(own) & 127 != 0),

@@ -16,7 +16,7 @@ pub(crate) enum Kind {
 pub(crate) fn kind(dtype: DType) -> Kind {
     match dtype {
         DType::I8 | DType::I16 | DType::I32 | DType::I64 => Kind::Signed,
-        DType::U8 | DType::U16 | DType::U32 | DType::U64 => Kind::Unsigned,
+        DType::U8 | DType::U16 | DType::U32 | DType::U64 | DType::Bool => Kind::Unsigned,
         DType::F16 => Kind::Narrow(Minifloat::F16),
         DType::BF16 => Kind::Narrow(Minifloat::BF16),
         DType::F8E4M3 => Kind::Narrow(Minifloat::E4M3),
@@ -32,8 +32,9 @@ pub(crate) fn buffer(dtype: DType, count: usize, mut bits_at: impl FnMut(usize) 
     let size = dtype.size();
     // Writing all eight bytes, for the next element to overwrite, is faster than a copy of variable length.
     let mut bytes = vec![0; count * size + 8];
+    let mask = if dtype == DType::Bool { 1 } else { u64::MAX };
     for index in 0..count {
-        bytes[index * size..][..8].copy_from_slice(&bits_at(index).to_le_bytes());
+        bytes[index * size..][..8].copy_from_slice(&(bits_at(index) & mask).to_le_bytes());
     }
     bytes.truncate(count * size);
     bytes

@@ -10,4 +10,4 @@ mod reduce;
 
 pub use data::{awkward, random};
 pub use element::{decode, differences, encode};
-pub use reduce::reduce;
+pub use reduce::{reduce, reduce_converting};

@@ -9,11 +9,17 @@ use crate::element::{Kind, bits, buffer, decode, integer, kind, nearest};
 /// # Panics
 /// If there are no inputs, or they do not all hold the same whole number of elements.
 pub fn reduce(dtype: DType, op: Op, inputs: &[&[u8]]) -> Vec<u8> {
+    reduce_converting(dtype, op, inputs, &[], dtype)
+}
+
+/// Like [`reduce`], with each input first multiplied by its element of `scalars`, if there are any, and with a
+/// result of type `output`.
+pub fn reduce_converting(dtype: DType, op: Op, inputs: &[&[u8]], scalars: &[u8], output: DType) -> Vec<u8> {
     let size = dtype.size();
     let count = inputs[0].len() / size;
     assert!(inputs.iter().all(|input| input.len() == count * size), "each input must be {count} of {dtype}");
     let element = |rank: usize, index: usize| &inputs[rank][index * size..][..size];
-    let ranks = inputs.len();
+    let (ranks, scalar) = (inputs.len(), |rank: usize| scalars.get(rank * size..(rank + 1) * size));
 
     macro_rules! reduce_as {
         ($wide:ty) => {{
@@ -26,10 +32,13 @@ pub fn reduce(dtype: DType, op: Op, inputs: &[&[u8]]) -> Vec<u8> {
                 _ => unreachable!("the reference does not know {op}"),
             };
             let mut values = Vec::new();
-            buffer(dtype, count, |index| {
-                values.extend((0..ranks).map(|rank| decode(dtype, element(rank, index)) as $wide));
+            let factor = |rank| scalar(rank).map_or(1.0, |scalar| decode(dtype, scalar) as $wide);
+            buffer(output, count, |index| {
+                values.extend(
+                    (0..ranks).map(|rank| decode(dtype, element(rank, index)) as $wide * factor(rank)),
+                );
                 let root = tree(&mut values, combine);
-                nearest(dtype, if op == Op::Average { root / ranks as $wide } else { root }.into())
+                nearest(output, if op == Op::Average { root / ranks as $wide } else { root }.into())
             })
         }};
     }
@@ -39,7 +48,8 @@ pub fn reduce(dtype: DType, op: Op, inputs: &[&[u8]]) -> Vec<u8> {
         Kind::F64 => reduce_as!(f64),
         Kind::Signed | Kind::Unsigned => {
             let combine = |a: i128, b: i128| match op {
-                Op::Sum | Op::Average => a + b,
+                Op::Sum if dtype == DType::Bool => (a + b).min(1),
+                Op::Sum | Op::Average => a.wrapping_add(b),
                 Op::Product => a.wrapping_mul(b),
                 Op::Min => a.min(b),
                 Op::Max => a.max(b),
@@ -49,8 +59,12 @@ pub fn reduce(dtype: DType, op: Op, inputs: &[&[u8]]) -> Vec<u8> {
                 _ => unreachable!("the reference does not know {op}"),
             };
             let mut values = Vec::new();
+            let factor = |rank| scalar(rank).map_or(1, |scalar| integer(dtype, bits(scalar)));
             buffer(dtype, count, |index| {
-                values.extend((0..ranks).map(|rank| integer(dtype, bits(element(rank, index)))));
+                values.extend(
+                    (0..ranks)
+                        .map(|rank| integer(dtype, bits(element(rank, index))).wrapping_mul(factor(rank))),
+                );
                 let wrapped = integer(dtype, tree(&mut values, combine) as u64);
                 (if op == Op::Average { wrapped / ranks as i128 } else { wrapped }) as u64
             })

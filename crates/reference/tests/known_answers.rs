@@ -107,7 +107,11 @@ fn random_results_stay_informative() {
                 // The least of 128 bytes, and their wrapped mean, cannot be varied.
                 let is_cramped = ranks == 128 && matches!(dtype, DType::I8 | DType::U8);
                 assert!(
-                    is_cramped || telling > 150 && distinct > 5,
+                    if dtype == DType::Bool {
+                        distinct == 2
+                    } else {
+                        is_cramped || telling > 150 && distinct > 5
+                    },
                     "{op} of {ranks} {dtype}: {telling}, {distinct}"
                 );
             }

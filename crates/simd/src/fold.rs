@@ -13,6 +13,26 @@ use crate::store::{self, Store};
 
 pub(crate) const MAX_SOURCES: usize = 128;
 
+/// A leaf of the tree.
+pub(crate) trait Source: Copy {
+    /// # Safety
+    /// The CPU supports `L`. From `offset`, the source is readable for `part` bytes, or else for a line.
+    unsafe fn load<L: Line, F: Format>(self, offset: usize, part: Option<usize>) -> F::Wide<L>;
+}
+
+impl Source for *const u8 {
+    #[inline(always)]
+    unsafe fn load<L: Line, F: Format>(self, offset: usize, part: Option<usize>) -> F::Wide<L> {
+        // SAFETY: the contract is the same.
+        F::widen(unsafe {
+            match part {
+                Some(bytes) => load_part(self.add(offset), bytes),
+                None => self.add(offset).cast::<L>().read_unaligned(),
+            }
+        })
+    }
+}
+
 pub(crate) struct Fold<L, F, O>(PhantomData<(L, F, O)>);
 
 impl<L: Line, F: Format, O: Operator> Fold<L, F, O> {
@@ -120,10 +140,10 @@ impl<L: Line, F: Format, O: Operator> Fold<L, F, O> {
     /// neighbours level by level, built depth first.
     ///
     /// # Safety
-    /// As for [`Self::load`], for each of 1 to [`MAX_SOURCES`] sources.
+    /// As for [`Source::load`], for each of 1 to [`MAX_SOURCES`] sources.
     #[inline(always)]
-    unsafe fn tree<const GROUP: usize>(
-        mut sources: &[*const u8],
+    pub(crate) unsafe fn tree<const GROUP: usize>(
+        mut sources: &[impl Source],
         offset: usize,
         part: Option<usize>,
     ) -> F::Wide<L> {
@@ -151,41 +171,28 @@ impl<L: Line, F: Format, O: Operator> Fold<L, F, O> {
     /// Combines the first `GROUP` (2 or 4) sources, or all if there are fewer.
     ///
     /// # Safety
-    /// As for [`Self::load`], for each source.
+    /// As for [`Source::load`], for each source.
     #[inline(always)]
     unsafe fn group<const GROUP: usize>(
-        sources: &[*const u8],
+        sources: &[impl Source],
         offset: usize,
         part: Option<usize>,
     ) -> F::Wide<L> {
         // SAFETY: the contract is the same.
         unsafe {
-            let mut left = Self::load(sources[0], offset, part);
+            let mut left = sources[0].load::<L, F>(offset, part);
             if sources.len() > 1 {
-                left = Self::combine(left, Self::load(sources[1], offset, part));
+                left = Self::combine(left, sources[1].load::<L, F>(offset, part));
             }
             if GROUP > 2 && sources.len() > 2 {
-                let mut right = Self::load(sources[2], offset, part);
+                let mut right = sources[2].load::<L, F>(offset, part);
                 if sources.len() > 3 {
-                    right = Self::combine(right, Self::load(sources[3], offset, part));
+                    right = Self::combine(right, sources[3].load::<L, F>(offset, part));
                 }
                 left = Self::combine(left, right);
             }
             left
         }
-    }
-
-    /// # Safety
-    /// The CPU supports `L`. From `offset`, `source` is readable for `part` bytes, or else for a line.
-    #[inline(always)]
-    unsafe fn load(source: *const u8, offset: usize, part: Option<usize>) -> F::Wide<L> {
-        // SAFETY: the contract is the same.
-        F::widen(unsafe {
-            match part {
-                Some(bytes) => load_part(source.add(offset), bytes),
-                None => source.add(offset).cast::<L>().read_unaligned(),
-            }
-        })
     }
 
     #[inline(always)]
@@ -195,11 +202,12 @@ impl<L: Line, F: Format, O: Operator> Fold<L, F, O> {
 
     #[inline(always)]
     fn finish(root: F::Wide<L>, sources: NonZeroU8) -> L {
-        F::narrow(if O::DIVIDES {
-            root.zip_lanes(root, |sum: F::Number, _| sum.divided(sources))
-        } else {
-            root
-        })
+        F::narrow(Self::divided(root, sources))
+    }
+
+    #[inline(always)]
+    pub(crate) fn divided(root: F::Wide<L>, sources: NonZeroU8) -> F::Wide<L> {
+        if O::DIVIDES { root.zip_lanes(root, |sum: F::Number, _| sum.divided(sources)) } else { root }
     }
 }
 

@@ -51,6 +51,7 @@ impl Kernel {
         match dtype {
             DType::I8 => Self::for_op::<L, i8, u8>(op),
             DType::U8 => Self::for_op::<L, u8, u8>(op),
+            DType::Bool => Self::for_op::<L, u8, u8>(op.on(dtype)),
             DType::I16 => Self::for_op::<L, i16, u16>(op),
             DType::U16 => Self::for_op::<L, u16, u16>(op),
             DType::I32 => Self::for_op::<L, i32, u32>(op),

@@ -3,7 +3,9 @@
 //! One generic body works on a cache line at a time, and is compiled once for each instruction set.
 //! Every instruction set gives the same bits.
 
+mod convert;
 mod copy;
+mod custom;
 mod float_mode;
 mod fold;
 mod format;
@@ -19,6 +21,10 @@ use std::fmt;
 
 use tutti_plan::{DType, Op};
 
+pub use crate::convert::Conversion;
+use crate::convert::Task;
+pub use crate::custom::Custom;
+use crate::float_mode::DefaultFloatMode;
 use crate::kernel::Kernels;
 use crate::line::Line;
 pub use crate::store::Store;
@@ -31,6 +37,7 @@ struct Level {
     name: &'static str,
     is_supported: fn() -> bool,
     kernels: Kernels,
+    convert: unsafe fn(&Task<'_>, DType, Op),
     stream_copy: unsafe fn(*const u8, *mut u8, usize),
 }
 
@@ -40,6 +47,7 @@ impl Level {
             name: L::NAME,
             is_supported: L::is_supported,
             kernels: Kernels::of::<L>(),
+            convert: L::convert,
             stream_copy: L::stream_copy,
         }
     }
@@ -91,6 +99,23 @@ impl Simd {
     ) {
         // SAFETY: a `Simd` exists only for a supported level, and the caller vouches for the buffers.
         unsafe { self.0.kernels.get(dtype, op).run(sources, destinations, bytes, store) }
+    }
+
+    /// Like [`Self::fold`], with a conversion.
+    ///
+    /// # Safety
+    /// As for that. If it widens, each destination is writable for twice `bytes`, and is no source.
+    pub unsafe fn convert(
+        self,
+        (dtype, op): (DType, Op),
+        conversion: Conversion<'_>,
+        sources: &[*const u8],
+        destinations: &[*mut u8],
+        bytes: usize,
+    ) {
+        let _mode = DefaultFloatMode::enter();
+        // SAFETY: as in `fold`.
+        unsafe { (self.0.convert)(&Task { conversion, sources, destinations, bytes }, dtype, op) }
     }
 
     /// Copies `bytes` from `source` to `destination`.

@@ -2,6 +2,9 @@
 //!
 //! Whatever handles a line is `#[inline(always)]`, so that it is compiled with its entry point's features.
 
+use tutti_plan::{DType, Op};
+
+use crate::convert::Task;
 use crate::format::Format;
 use crate::operator::Operator;
 use crate::store::Store;
@@ -65,6 +68,9 @@ pub(crate) unsafe trait Line: Copy {
         bytes: usize,
     );
 
+    /// [`Task::run`], compiled for this instruction set.
+    unsafe fn convert(task: &Task<'_>, dtype: DType, op: Op);
+
     /// [`crate::copy::stream`], compiled for this instruction set.
     unsafe fn stream_copy(source: *const u8, destination: *mut u8, bytes: usize);
 
@@ -114,6 +120,12 @@ macro_rules! entry_points {
         ) {
             // SAFETY: the contract is the same.
             unsafe { $crate::fold::Fold::<Self, F, O>::part(sources, destinations, offset, bytes) }
+        }
+
+        $(#[$features])?
+        unsafe fn convert(task: &$crate::convert::Task<'_>, dtype: tutti_plan::DType, op: tutti_plan::Op) {
+            // SAFETY: the contract is the same.
+            unsafe { task.run::<Self>(dtype, op) }
         }
 
         $(#[$features])?

@@ -4,8 +4,8 @@ use std::arch::asm;
 use std::{ptr, slice};
 
 use tutti_plan::{DType, Op};
-use tutti_reference::{awkward, decode, differences, encode, random, reduce};
-use tutti_simd::{Simd, Store};
+use tutti_reference::{awkward, decode, differences, encode, random, reduce, reduce_converting};
+use tutti_simd::{Conversion, Custom, Simd, Store};
 
 const STORES: [Store; 3] = [Store::Cached, Store::Streaming, Store::StreamingAll];
 const SOURCE_COUNTS: [usize; 14] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 11, 16, 17, 100, 128];
@@ -347,5 +347,88 @@ fn names_follow_the_cpu() {
     for name in ["portable", "avx2", "avx512", "mmx", ""] {
         let found = Simd::named(name).map(|simd| simd.to_string());
         assert_eq!(found.as_deref(), expected.contains(&name).then_some(name));
+    }
+}
+
+/// Runs `fold` from fenced sources into two fenced destinations, of which the first is source 0 if `in_place`.
+fn fenced_fold(
+    inputs: &[Vec<u8>],
+    len: usize,
+    in_place: bool,
+    fold: impl Fn(&[*const u8], &[*mut u8]),
+) -> Vec<u8> {
+    let mut buffers: Vec<_> = (0..inputs.len() + 2).map(|_| Fenced::new(len)).collect();
+    let poison = vec![POISON; len];
+    let contents = inputs.iter().chain([&poison, &poison]);
+    let starts: Vec<_> =
+        buffers.iter_mut().zip(contents).map(|(buffer, bytes)| buffer.put(Place::End, bytes)).collect();
+    let sources: Vec<_> = starts[..inputs.len()].iter().map(|start| start.cast_const()).collect();
+    let destinations = [if in_place { 0 } else { inputs.len() }, inputs.len() + 1];
+    fold(&sources, &destinations.map(|index| starts[index]));
+    let [first, second] = destinations.map(|index| buffers[index].get(Place::End, len).to_vec());
+    assert!(first == second);
+    first
+}
+
+#[test]
+fn scalars_and_wide_results() {
+    let scaled =
+        DType::ALL.iter().filter(|dtype| **dtype != DType::Bool).map(|&dtype| (dtype, Op::Sum, true, false));
+    let halves = [DType::F16, DType::BF16];
+    let widened =
+        halves.into_iter().flat_map(|dtype| dtype.ops().iter().map(move |&op| (dtype, op, false, true)));
+    for (dtype, op, scales, widens) in
+        scaled.chain(widened).chain(halves.map(|dtype| (dtype, Op::Sum, true, true)))
+    {
+        for (ranks, count) in [(1, 5), (2, 64), (3, 333), (8, 1), (11, 130), (128, 70)] {
+            let input = |rank| {
+                [random(dtype, op, 1, rank, count - count / 3), awkward(dtype, 1, rank, count / 3)].concat()
+            };
+            let (inputs, output): (Vec<_>, _) =
+                ((0..ranks).map(input).collect(), if widens { DType::F32 } else { dtype });
+            let scalars = random(dtype, Op::Product, 2, 0, if scales { ranks } else { 0 });
+            let slices: Vec<_> = inputs.iter().map(Vec::as_slice).collect();
+            let expected = reduce_converting(dtype, op, &slices, &scalars, output);
+            let bits = |scalar: &[u8]| scalar.iter().rfold(0, |bits, byte| bits << 8 | u64::from(*byte));
+            let conversion =
+                Conversion { scalars: &scalars.chunks(dtype.size()).map(bits).collect::<Vec<_>>(), widens };
+            for simd in Simd::available() {
+                let actual = fenced_fold(&inputs, expected.len(), !widens && ranks % 2 == 1, |from, to| {
+                    // SAFETY: the buffers have the sizes that the call needs.
+                    unsafe { simd.convert((dtype, op), conversion, from, to, inputs[0].len()) }
+                });
+                assert_eq!(
+                    differences(output, &actual, &expected).next(),
+                    None,
+                    "{simd} {dtype} {op} {ranks}"
+                );
+            }
+        }
+    }
+}
+
+/// A sum of floats shows the shape of the tree, and a difference of integers the order of its operands.
+#[test]
+fn a_closure_is_applied_in_the_fixed_tree() {
+    let (sum, difference) =
+        (Custom::new(|a: [f32; 3], b| [0, 1, 2].map(|at| a[at] + b[at])), Custom::new(u8::wrapping_sub));
+    for (ranks, count) in SOURCE_COUNTS.into_iter().zip([3, 3000].into_iter().cycle()) {
+        let inputs: Vec<_> = (0..ranks).map(|rank| random(DType::F32, Op::Sum, 3, rank, count)).collect();
+        // SAFETY: the buffers hold whole elements of either operator.
+        let run = |custom: &Custom| {
+            fenced_fold(&inputs, 4 * count, ranks % 3 == 0, |from, to| unsafe {
+                custom.fold(from, to, 4 * count)
+            })
+        };
+        assert!(
+            run(&sum) == reduce(DType::F32, Op::Sum, &inputs.iter().map(Vec::as_slice).collect::<Vec<_>>())
+        );
+        // A leaf is negated once for each right turn on the way down to it.
+        let signed = |at: usize, rank: usize| {
+            if rank.count_ones() % 2 == 1 { inputs[rank][at].wrapping_neg() } else { inputs[rank][at] }
+        };
+        let expected =
+            (0..4 * count).map(|at| (0..ranks).fold(0u8, |all, rank| all.wrapping_add(signed(at, rank))));
+        assert!(run(&difference).into_iter().eq(expected), "{ranks} ranks");
     }
 }

@@ -6,8 +6,9 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use tutti_plan::{Collective, MAX_RANKS, Placement, Protocol};
 
+use crate::api::Background;
 use crate::config::Settings;
-use crate::cpu::HostRank;
+use crate::cpu::{self, Channel, HostRank, Links};
 use crate::error::{Doing, lock};
 use crate::gpu::GpuRank;
 use crate::job::{Control, Founding, Job, Roster};
@@ -18,7 +19,7 @@ use crate::{Config, Error, Queue, Result, UniqueId, raw, rendezvous};
 ///
 /// All ranks must make the same calls in the same order. If they disagree, or one dies, leaves, aborts or is too
 /// late, the communicator fails: every rank gets the same [`Error`], from then on. Dropping it waits for this
-/// rank's GPU calls, and for no peer.
+/// rank's GPU calls and non-blocking calls, and otherwise for no peer.
 pub struct Communicator {
     rank: usize,
     pub(crate) settings: Settings,
@@ -30,7 +31,10 @@ pub struct Communicator {
 
 struct Parts {
     job: Arc<Job>,
-    host: Mutex<HostRank>,
+    host: Arc<Mutex<HostRank>>,
+    /// Sends and receives have a lock of their own, since they go on beside collectives.
+    links: Arc<Mutex<Links>>,
+    background: Background,
     gpu: OnceLock<Arc<GpuRank>>,
 }
 
@@ -60,6 +64,10 @@ impl Health {
     /// See [`Communicator::abort`].
     pub fn abort(&self) {
         self.control.abort(self.rank);
+    }
+
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.control.is_inherited()
     }
 }
 
@@ -176,8 +184,11 @@ impl Communicator {
     pub(crate) fn new(job: Arc<Job>, rank: usize, settings: Settings) -> Result<Self> {
         job.control.desks()[rank].timeout_ms.store(settings.timeout.as_millis() as u64, Relaxed);
         let host = job.watch().and_then(|()| HostRank::new(job.clone(), rank, &settings));
-        let host = Mutex::new(host.map_err(|error| job.control.fail(error.on_rank(rank), 0))?);
-        let parts = ManuallyDrop::new(Parts { job, host, gpu: OnceLock::new() });
+        let host = host.map_err(|error| job.control.fail(error.on_rank(rank), 0))?;
+        let links =
+            Arc::new(Mutex::new(Links::new(job.clone(), rank, Channel::Transfers, host.simd, &settings)));
+        let (host, background) = (Arc::new(Mutex::new(host)), Background::default());
+        let parts = ManuallyDrop::new(Parts { job, host, links, background, gpu: OnceLock::new() });
         Ok(Self { rank, settings, parts, route: AtomicU32::new(u32::MAX) })
     }
 
@@ -264,7 +275,7 @@ impl Communicator {
     /// The pointers must be valid for the call's sizes, and the stream must be live. Until the call completes, in
     /// every replay of a graph too, nothing else may free or write the buffers, or read the output.
     #[inline]
-    pub unsafe fn submit(&self, call: &raw::Call, queue: raw::Queue) -> Result<()> {
+    pub unsafe fn submit(&self, call: &raw::Call<'_>, queue: raw::Queue) -> Result<()> {
         // SAFETY: passed on.
         unsafe { self.submit_as(call, queue, true) }
     }
@@ -272,13 +283,22 @@ impl Communicator {
     #[inline]
     pub(crate) unsafe fn submit_as(
         &self,
-        call: &raw::Call,
+        call: &raw::Call<'_>,
         queue: raw::Queue,
         may_capture: bool,
     ) -> Result<()> {
         let request = call.request(self.rank, self.size())?;
         match queue {
+            raw::Queue::Host if request.call.collective.is_transfer() => {
+                self.check()?;
+                cpu::check_self_transfers(self.links(), [&request].into_iter())?;
+                // SAFETY: passed on, and it is complete before this returns.
+                let ticket = [unsafe { cpu::post(self.links(), &request) }];
+                cpu::complete(&ticket)?;
+                self.took(ticket[0].protocol(), Placement::Host, false);
+            }
             raw::Queue::Host => {
+                cpu::check_operator(&request, self.rank)?;
                 // SAFETY: passed on.
                 let protocol = unsafe { self.host()?.call(&request) }?;
                 self.took(protocol, Placement::Host, false);
@@ -286,7 +306,7 @@ impl Communicator {
             raw::Queue::Stream(stream) => {
                 // SAFETY: passed on.
                 let (protocol, placement) =
-                    unsafe { self.gpu_for(stream)?.call(&request, stream, may_capture) }?;
+                    unsafe { self.gpu_for(stream)?.call(request, stream, may_capture) }?;
                 self.took(protocol, placement, true);
             }
         }
@@ -300,7 +320,21 @@ impl Communicator {
 
     #[inline]
     pub(crate) fn host(&self) -> Result<std::sync::MutexGuard<'_, HostRank>> {
-        self.check().map(|()| lock(&self.parts.host))
+        self.check()?;
+        self.parts.background.catch_up();
+        Ok(lock(&self.parts.host))
+    }
+
+    pub(crate) fn shared_host(&self) -> &Arc<Mutex<HostRank>> {
+        &self.parts.host
+    }
+
+    pub(crate) fn links(&self) -> &Arc<Mutex<Links>> {
+        &self.parts.links
+    }
+
+    pub(crate) fn background(&self) -> &Background {
+        &self.parts.background
     }
 
     pub(crate) fn gpu(&self) -> Result<&Arc<GpuRank>> {
@@ -347,6 +381,7 @@ impl Drop for Communicator {
         if self.parts.job.control.is_inherited() {
             return;
         }
+        self.parts.background.finish();
         if let Some(gpu) = self.parts.gpu.get() {
             gpu.close();
         }

@@ -10,7 +10,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// A bad argument or setting. Nothing was written, and the communicator still works.
+    /// A bad argument or setting. Nothing was written, and the communicator still works, unless the argument is a
+    /// list of counts that was read when the call ran.
     InvalidArgument,
     /// A call at a time or in an order that is not allowed.
     InvalidUsage,
@@ -24,7 +25,7 @@ pub enum ErrorKind {
     Left,
     /// A rank did not come in time.
     Timeout,
-    /// A rank aborted the communicator.
+    /// A rank aborted the communicator, or its operator panicked.
     Aborted,
     /// The operating system refused a request.
     System,
@@ -59,7 +60,8 @@ impl Error {
         &self.0.ranks
     }
 
-    /// The number of the call that failed, from 1. Host calls and GPU calls are counted apart.
+    /// The number of the call that failed, from 1. Host calls and GPU calls are counted apart, and so are the
+    /// transfers of each pair of ranks.
     pub fn call(&self) -> Option<u64> {
         self.0.call
     }
@@ -73,6 +75,17 @@ impl Error {
         Self::new(ErrorKind::InvalidArgument, message)
     }
 
+    /// Says why a rank's call is refused.
+    #[cold]
+    pub(crate) fn refusal(call: impl fmt::Display, rank: usize, why: impl fmt::Display) -> Self {
+        Self::argument(format!("{call} on rank {rank}: {why}"))
+    }
+
+    pub(crate) fn about(mut self, subject: impl fmt::Display) -> Self {
+        self.0.message = format!("{subject}: {}", self.0.message);
+        self
+    }
+
     pub(crate) fn usage(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::InvalidUsage, message)
     }
@@ -83,9 +96,8 @@ impl Error {
     }
 
     pub(crate) fn in_call(mut self, call: CallName) -> Self {
-        self.0.call = Some(call.number);
-        self.0.message = format!("{call}: {}", self.0.message);
-        self
+        self.0.call = Some(call.ordinal());
+        self.about(call)
     }
 
     /// One rank's own error, as all ranks should hear it.
@@ -158,12 +170,37 @@ impl std::error::Error for Error {}
 #[derive(Clone, Copy)]
 pub(crate) struct CallName {
     pub(crate) on_gpu: bool,
+    /// A collective's number, or what [`Self::of_transfer`] gave.
     pub(crate) number: u64,
+}
+
+impl CallName {
+    /// A number that is above every collective's, and also holds the two ranks.
+    pub(crate) fn of_transfer(from: usize, to: usize, ordinal: u64) -> u64 {
+        1 << 63 | (from as u64) << 55 | (to as u64) << 48 | ordinal & ((1 << 48) - 1)
+    }
+
+    pub(crate) fn is_transfer(self) -> bool {
+        self.number >> 63 == 1
+    }
+
+    fn ordinal(self) -> u64 {
+        if self.is_transfer() { self.number & ((1 << 48) - 1) } else { self.number }
+    }
 }
 
 impl fmt::Display for CallName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}call {}", if self.on_gpu { "GPU " } else { "" }, self.number)
+        let (side, ordinal) = (if self.on_gpu { "GPU " } else { "" }, self.ordinal());
+        if !self.is_transfer() {
+            return write!(f, "{side}call {ordinal}");
+        }
+        write!(
+            f,
+            "{side}transfer {ordinal} from rank {} to rank {}",
+            self.number >> 55 & 127,
+            self.number >> 48 & 127
+        )
     }
 }
 
@@ -183,7 +220,7 @@ impl<T, E: Into<std::io::Error>> Doing<T> for Result<T, E> {
     }
 }
 
-/// Locks without passing on another thread's panic. No user code runs under our locks.
+/// Locks without passing on another thread's panic. A panic of a user's operator is caught under the lock.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -34,13 +34,16 @@ mod rendezvous;
 
 #[cfg(feature = "cudarc")]
 pub use api::cudarc::GpuSymmetric;
-pub use api::{Element, Group, Host, Input, On, Output, Queue, Symmetric, raw};
+pub use api::{
+    Element, Group, Host, Input, On, Operator, Output, Pending, Premultiplied, PremultipliedBy, Queue,
+    Reduction, Symmetric, ToF32, packed, raw,
+};
 pub use communicator::{Communicator, Health, Route, spawn};
 pub use config::Config;
 pub use cpu::simd;
 pub use error::{Error, ErrorKind, Result};
 #[doc(hidden)]
-pub use gpu::compile_all_kernels;
+pub use gpu::compile_kernels;
 pub use gpu::{GpuInfo, check_kernels, gpus};
 pub use rendezvous::{Launched, UniqueId, launched};
 pub use tutti_plan::{DType, Op, ParseError, Placement, Protocol};

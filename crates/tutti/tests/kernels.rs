@@ -1,21 +1,49 @@
-//! Every kernel compiles, which also checks that its arguments have the sizes of their Rust twins. No GPU is needed.
+//! The kernels compile, which also checks that their arguments have the sizes of their Rust twins. No GPU is needed.
 
-fn compiles(arch: u32) {
-    let sizes = tutti::compile_all_kernels(arch).unwrap();
-    assert!(sizes.len() == 12 && sizes.iter().all(|bytes| *bytes > 1000), "{sizes:?}");
+use tutti::{ErrorKind, compile_kernels};
+
+fn compiles(arch: u32, ranks: &[usize]) {
+    let sizes = compile_kernels(arch, ranks, None).unwrap();
+    assert!(sizes.len() == 4 * ranks.len() + 3 && sizes.iter().all(|bytes| *bytes > 1000), "{sizes:?}");
 }
 
+/// Architectures differ in instructions, which every size of communicator uses alike.
 #[test]
 fn for_sm_80() {
-    compiles(80);
+    compiles(80, &[2]);
 }
 
 #[test]
 fn for_sm_90() {
-    compiles(90);
+    compiles(90, &[2, 4, 8, 128]);
 }
 
 #[test]
 fn for_sm_100() {
-    compiles(100);
+    compiles(100, &[2]);
+}
+
+fn product_of(words: usize) -> String {
+    format!(
+        "struct Element {{ int at[{words}]; }};
+         __device__ Element combine(Element a, Element b) {{ for (int i = 0; i < {words}; ++i) a.at[i] *= b.at[i]; return a; }}"
+    )
+}
+
+#[test]
+fn an_operator_compiles_whether_or_not_it_tiles_a_vector() {
+    for (words, ranks) in [(2, 128), (3, 128), (8, 2)] {
+        assert_eq!(compile_kernels(90, &[ranks], Some((&product_of(words), 4 * words))).unwrap().len(), 2);
+    }
+}
+
+#[test]
+fn a_bad_operator_is_refused_with_the_compilers_words() {
+    let typo = product_of(1).replace("return a", "return c");
+    for (source, size, words) in
+        [(typo, 4, "operator.cu(2): error: identifier \"c\""), (product_of(1), 8, "size of the operator's")]
+    {
+        let error = compile_kernels(90, &[2], Some((&source, size))).unwrap_err();
+        assert!(error.kind() == ErrorKind::InvalidArgument && error.to_string().contains(words), "{error}");
+    }
 }

@@ -12,7 +12,7 @@ use std::rc::Rc;
 
 use loom::cell::Cell;
 use loom::sync::{Condvar, Mutex};
-use rounds::{Board, Interrupt, Rounds};
+use rounds::{Board, Interrupt, LinkBell, Rounds};
 use sync::Ordering::{Relaxed, SeqCst};
 use sync::{AtomicU32, AtomicU64, fence};
 
@@ -61,7 +61,7 @@ impl Board for Job {
         &self.stop_from
     }
 
-    fn spin(&self, ready: impl Fn() -> bool) -> bool {
+    fn spin(&self, mut ready: impl FnMut() -> bool) -> bool {
         self.doomed || ready()
     }
 
@@ -78,7 +78,7 @@ impl Board for Job {
         if !self.doomed {
             let (lock, queue) = &self.desks[rank].futex;
             let _held = lock.lock().unwrap();
-            queue.notify_one();
+            queue.notify_all();
         }
     }
 
@@ -225,6 +225,25 @@ fn a_buffer_is_its_owners_again_however_the_call_ends() {
                 Err(_) => rank.reclaim(job, |_| true),
             }
             buffer.set(2);
+        }
+    });
+}
+
+/// Two threads of rank 0 each wait for a link of their own, which rank 1 signals in turn.
+#[test]
+fn no_sleeper_on_a_link_is_missed() {
+    model(2, 3, Some(3), |job, thread| {
+        let flag = |link| job.flag(1, 0, link as u64);
+        for link in (0..2).filter(|_| thread == 2) {
+            flag(link).store(1, Relaxed);
+            LinkBell::ring([LinkBell(job.bell(0))].into_iter(), |_| job.wake(0));
+        }
+        while thread < 2 {
+            LinkBell(job.bell(0)).set();
+            if flag(thread).load(Relaxed) == 1 {
+                break;
+            }
+            job.sleep(0, LinkBell::SET);
         }
     });
 }

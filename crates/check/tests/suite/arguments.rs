@@ -7,7 +7,8 @@ use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use tutti::raw::Call;
 use tutti::{DType, ErrorKind, GpuSymmetric, Op, Protocol};
-use tutti_check::{Case, Rig};
+use tutti_check::memory::Buffers;
+use tutti_check::{Arguments, Case, Collective, Kind, Rig};
 
 use crate::setups::Setup;
 
@@ -15,7 +16,8 @@ pub(crate) fn bad_buffers_are_refused(rig: &mut Rig, _: &Setup) -> Result<()> {
     let trial = rig.load(Case::sum(DType::F32, 1000))?;
     let mut on_host = [0f32; 1000];
     let on_host: *mut c_void = on_host.as_mut_ptr().cast();
-    let (input, output) = (trial.parts[0].buffers.input.address(), trial.parts[0].buffers.output.address());
+    let (input, output) =
+        (trial.parts[0].arguments.buffers.input.address(), trial.parts[0].arguments.buffers.output.address());
     let mut bad = vec![
         (input, input.wrapping_byte_add(4), 999, "partly overlap"),
         (output.wrapping_byte_add(4), output, 999, "partly overlap"),
@@ -81,4 +83,43 @@ pub(crate) fn cudarc_slices(rig: &mut Rig, _: &Setup) -> Result<()> {
     comm.check()?;
     assert!(stream.clone_dtoh(&data)? == values(3));
     rig.meet()
+}
+
+/// Nothing may be remembered about an address, since other memory can come to have it.
+pub(crate) fn memory_is_freed_and_allocated_again(rig: &mut Rig, _: &Setup) -> Result<()> {
+    for kind in [Kind::Plain, Kind::Virtual, Kind::Pool, Kind::Managed, Kind::Pinned] {
+        let mut addresses = Vec::new();
+        for (collective, graph) in [
+            (Collective::AllReduce, false),
+            (Collective::SendReceive, true),
+            (Collective::AllReduce, true),
+            (Collective::SendReceive, false),
+        ] {
+            let (case, seed) =
+                (Case { collective, graph, ..Case::sum(DType::F32, 400_000) }, rig.next_seed());
+            let len = Arguments::room(&case, rig.size);
+            // Ranks take turns, so that each gets back the address that it freed.
+            let in_turn = |rig: &Rig, act: &mut dyn FnMut() -> Result<()>| {
+                (0..rig.size).try_for_each(|rank| {
+                    rig.meet().and_then(|()| if rank == rig.ranks.start { act() } else { Ok(()) })
+                })
+            };
+            let mut memory = None;
+            in_turn(rig, &mut || rig.places[0].allocate_as(kind, 2 * len).map(|span| memory = Some(span)))?;
+            let memory = memory.context("every rank has a turn")?;
+            addresses.push(memory.address());
+            let room = Buffers { input: memory.part(0, len), output: memory.part(len, len) };
+            let trial = rig.load_into(case, |rank, _| case.random_tile(seed, rank), vec![room])?;
+            rig.run(&trial)?;
+            // SAFETY: the trial is over.
+            in_turn(rig, &mut || unsafe {
+                rig.places[0].stream()?.free(kind, memory.address(), memory.len())
+            })?;
+        }
+        ensure!(
+            (1..addresses.len()).any(|at| addresses[..at].contains(&addresses[at])),
+            "no {kind:?} address came again"
+        );
+    }
+    Ok(())
 }

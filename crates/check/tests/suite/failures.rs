@@ -10,7 +10,7 @@ use tutti_check::{Case, Collective, Kind, Rig};
 use crate::setups::Setup;
 
 /// The error of a call: at once on the host, and once it has completed on a GPU.
-fn error_of(rig: &Rig, submitted: tutti::Result<()>) -> Result<Error> {
+pub(crate) fn error_of(rig: &Rig, submitted: tutti::Result<()>) -> Result<Error> {
     rig.places.iter().try_for_each(|place| place.wait())?;
     let outcome = submitted.and_then(|()| if rig.on_gpu() { rig.comms[0].check() } else { Ok(()) });
     let error = outcome.err().context("the call succeeded")?;
@@ -31,7 +31,7 @@ fn expect(error: &Error, kind: ErrorKind, rank: usize, words: &[&str]) -> Result
 }
 
 /// A new communicator works in the same process and context.
-fn recover(rig: &mut Rig, config: &Config) -> Result<()> {
+pub(crate) fn recover(rig: &mut Rig, config: &Config) -> Result<()> {
     rig.connect(config)?;
     rig.check(Case::sum(DType::F32, 100_000)).map(drop)
 }

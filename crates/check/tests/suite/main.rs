@@ -6,9 +6,11 @@
 mod arguments;
 mod failures;
 mod guest;
+mod operators;
 mod results;
 mod sequences;
 mod setups;
+mod transfers;
 
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, ExitCode, Stdio};

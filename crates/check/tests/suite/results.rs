@@ -6,7 +6,7 @@ use tutti::{Config, DType, Op, Placement, Protocol};
 use tutti_check::matrix::{self, Matrix};
 use tutti_check::memory::Buffers;
 use tutti_check::tile::{GUARD, PERIOD};
-use tutti_check::{Case, Collective, Kind, Rig};
+use tutti_check::{Case, Collective, Kind, Pattern, Rig, Variant};
 use tutti_reference::{awkward, decode, encode, random};
 
 use crate::sequences::dawdle;
@@ -42,13 +42,46 @@ pub(crate) fn every_collective_at_length(rig: &mut Rig, setup: &Setup) -> Result
     in_each_protocol(rig, setup, |rig, protocol| {
         for (turn, &collective) in Collective::value_variants().iter().enumerate() {
             let pieces = collective.most_pieces(rig.size);
-            let count = if protocol == Protocol::Inline { 20_000 } else { 5_000_004 / pieces };
-            let in_place = collective != Collective::AllToAll && (turn + rig.size) % 2 == 0;
-            let case = Case { collective, in_place, root: rig.size - 1, ..reachable(DType::F32, count) };
-            assert_eq!(rig.check(case)?.protocol, protocol, "{case:?}");
+            let is_even = Collective::even().contains(&collective);
+            let count = if protocol == Protocol::Inline {
+                if is_even { 20_000 } else { 50 }
+            } else {
+                5_000_004 / pieces
+            };
+            let (in_place, root) = (collective.can_be_in_place() && (turn + rig.size) % 2 == 0, rig.size - 2);
+            let case =
+                Case { collective, in_place, root, pattern: Pattern::Skewed, ..reachable(DType::F32, count) };
+            let route = rig.check(case)?;
+            // These cannot be inline, or are not known to be, or always are.
+            let is_free = protocol == Protocol::Inline
+                && matches!(collective, Collective::ReduceScatterV | Collective::AllToAllCounted)
+                || matches!(collective, Collective::Barrier);
+            assert!(is_free || route.protocol == protocol, "{route:?} for {case:?}");
         }
         Ok(())
     })
+}
+
+/// These take many steps, and change what a step holds.
+pub(crate) fn every_variant_at_length(rig: &mut Rig, _: &Setup) -> Result<()> {
+    for (turn, &variant) in Variant::value_variants().iter().enumerate() {
+        let dtype = if variant == Variant::Custom { DType::F32 } else { DType::BF16 };
+        for (collective, kind) in [
+            (Collective::AllReduce, Kind::Plain),
+            (Collective::ReduceScatterV, Kind::Mixed),
+            (Collective::Reduce, Kind::Symmetric),
+        ] {
+            let count = (5_000_000 + turn) / collective.most_pieces(rig.size);
+            rig.check(Case {
+                collective,
+                kind,
+                variant,
+                pattern: Pattern::Skewed,
+                ..Case::sum(dtype, count)
+            })?;
+        }
+    }
+    Ok(())
 }
 
 pub(crate) fn every_type_and_operator(rig: &mut Rig, setup: &Setup) -> Result<()> {
@@ -60,8 +93,14 @@ pub(crate) fn every_type_and_operator(rig: &mut Rig, setup: &Setup) -> Result<()
             let tile = |rank, _| {
                 [random(dtype, op, seed, rank, half), awkward(dtype, seed, rank, PERIOD - half)].concat()
             };
-            let trial = rig.load_with(case, tile)?;
-            assert_eq!(rig.run(&trial)?.protocol, protocol, "{case:?}");
+            for &variant in Variant::value_variants().iter().filter(|variant| variant.takes(dtype, op)) {
+                let can_inline = matches!(variant, Variant::Plain | Variant::Custom) && dtype != DType::Bool;
+                let (trial, expected) = (
+                    rig.load_with(Case { variant, ..case }, tile)?,
+                    if protocol == Protocol::Inline && !can_inline { Protocol::Staged } else { protocol },
+                );
+                assert_eq!(rig.run(&trial)?.protocol, expected, "{:?}", trial.case);
+            }
         }
         Ok(())
     })
@@ -95,21 +134,34 @@ pub(crate) fn every_route(rig: &mut Rig, setup: &Setup) -> Result<()> {
         Ok(())
     };
     sweep(rig, None)?;
-    let limit = if placement == Placement::Turns { 128 << 20 } else { 32 << 20 };
+    let limit = if placement == Placement::Turns { 160 << 20 } else { 32 << 20 };
     ensure!(rig.comms[0].scratch_bytes() <= limit, "{} bytes of scratch", rig.comms[0].scratch_bytes());
     in_each_protocol(rig, setup, |rig, protocol| sweep(rig, Some(protocol)))
 }
 
-pub(crate) fn many_ranks(rig: &mut Rig, _: &Setup) -> Result<()> {
+pub(crate) fn many_ranks(rig: &mut Rig, setup: &Setup) -> Result<()> {
     for (count, kind) in
         [(3, Kind::Plain), (1000, Kind::Plain), (100_003, Kind::Plain), (100_003, Kind::Symmetric)]
     {
         rig.check(Case { kind, ..Case::sum(DType::F32, count) })?;
         rig.check(Case { kind, op: Op::Average, in_place: true, ..Case::sum(DType::BF16, count) })?;
+        for variant in [Variant::Premultiplied, Variant::ToF32] {
+            rig.check(Case { kind, variant, ..Case::sum(DType::BF16, count) })?;
+        }
     }
     for &collective in Collective::value_variants() {
+        // So many threads' own kernels cannot all have a hardware queue.
+        if collective == Collective::SendReceive && setup.name == "gpu::crew" {
+            continue;
+        }
         for (count, kind) in [(3, Kind::Plain), (1001, Kind::Plain), (1001, Kind::Symmetric)] {
-            rig.check(Case { collective, kind, root: 33, ..Case::sum(DType::F32, count) })?;
+            rig.check(Case {
+                collective,
+                kind,
+                root: 33,
+                pattern: Pattern::Skewed,
+                ..Case::sum(DType::F32, count)
+            })?;
         }
     }
     Ok(())
@@ -187,7 +239,9 @@ pub(crate) fn narrow_floats_round_once(rig: &mut Rig, setup: &Setup) -> Result<(
 
 pub(crate) fn bits_combine_and_integers_wrap(rig: &mut Rig, setup: &Setup) -> Result<()> {
     in_each_protocol(rig, setup, |rig, _| {
-        for &dtype in DType::ALL.iter().filter(|dtype| dtype.ops().contains(&Op::Xor)) {
+        for &dtype in
+            DType::ALL.iter().filter(|dtype| dtype.ops().contains(&Op::Xor) && **dtype != DType::Bool)
+        {
             for (op, result) in [(Op::And, 1.0), (Op::Or, 7.0), (Op::Xor, 1.0)] {
                 assert_eq!(reduce_columns(rig, dtype, op, &[vec![3.0, 5.0, 7.0]])?, [result]);
             }

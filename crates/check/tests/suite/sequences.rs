@@ -1,21 +1,19 @@
 //! Many calls in flight, with no wait between them. Each works on its own piece of one trial.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::Hash;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use tutti::{Config, DType, ErrorKind};
 use tutti_check::memory::Place;
-use tutti_check::{Case, Collective, Kind, Rig};
+use tutti_check::{Case, Collective, Kind, Pattern, Rig, hash};
 
 use crate::setups::Setup;
 
 /// A number below `sides` that all ranks get alike.
 fn roll(seed: impl Hash, sides: usize) -> usize {
-    let mut hasher = DefaultHasher::new();
-    seed.hash(&mut hasher);
-    hasher.finish() as usize % sides
+    hash(seed) as usize % sides
 }
 
 /// Now and then, delays one rank.
@@ -58,13 +56,14 @@ pub(crate) fn collectives_in_flight(rig: &mut Rig, _: &Setup) -> Result<()> {
     let case = |turn: usize, ranks| Case {
         collective: all[roll((turn, "collective"), all.len())],
         root: roll((turn, "root"), ranks),
+        pattern: Pattern::Ragged,
         kind: if turn.is_multiple_of(3) { Kind::Symmetric } else { Kind::Plain },
         ..Case::sum(DType::F32, [2, 100, 1000, 30_000][roll(turn, 4)])
     };
     let trials = (0..80).map(|turn| rig.load(case(turn, rig.size))).collect::<Result<Vec<_>>>()?;
     for (turn, trial) in trials.iter().enumerate() {
         dawdle(rig, turn);
-        rig.call(trial, 0..trial.case.count)?;
+        rig.call_all(&[trial])?;
     }
     trials.iter().try_for_each(|trial| rig.verify(trial))
 }
@@ -117,6 +116,17 @@ pub(crate) fn counters_wrap(rig: &mut Rig, _: &Setup) -> Result<()> {
     for wrap in [1 << 31, 1 << 32] {
         let (config, case) = (Config::new().first_epoch(wrap - 100), Case::sum(DType::F32, 0));
         rig.connect(&config)?;
+        let ring = |turn| Case {
+            collective: Collective::SendReceive,
+            count: [1, 40, 3000, 40_000][roll(turn, 4)],
+            ..case
+        };
+        let trials = (0..120).map(|turn| rig.load(ring(turn))).collect::<Result<Vec<_>>>()?;
+        for (turn, trial) in trials.iter().enumerate() {
+            dawdle(rig, turn);
+            rig.call_all(&[trial])?;
+        }
+        trials.iter().try_for_each(|trial| rig.verify(trial))?;
         let counts: Vec<_> = (0..1000).map(|turn| 1 + roll((turn, "count"), 1 << roll(turn, 16))).collect();
         calls_in_a_row(rig, case, &counts, dawdle)?;
 
@@ -206,11 +216,11 @@ pub(crate) fn graphs_replay_among_eager_calls(rig: &mut Rig, setup: &Setup) -> R
             } else {
                 let mut ranks = rig.places.iter().zip(&fixed).enumerate();
                 ranks.clone().try_for_each(|(at, (place, fixed))| {
-                    place.copy(piece(trial.parts[at].buffers.input), fixed[0])
+                    place.copy(piece(trial.parts[at].arguments.buffers.input), fixed[0])
                 })?;
                 rig.replay(&graphs[which])?;
                 ranks.try_for_each(|(at, (place, fixed))| {
-                    place.copy(fixed[1].part(0, 2 * count), piece(trial.parts[at].buffers.output))
+                    place.copy(fixed[1].part(0, 2 * count), piece(trial.parts[at].arguments.buffers.output))
                 })?;
             }
             start += count;

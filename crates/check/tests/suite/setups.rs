@@ -5,7 +5,7 @@ use tutti::Placement;
 use tutti_check::Rig;
 use tutti_check::cuda::is_under_mps;
 
-use crate::{arguments, failures, guest, results, sequences};
+use crate::{arguments, failures, guest, operators, results, sequences, transfers};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Layout {
@@ -109,7 +109,7 @@ pub(crate) fn all() -> Vec<Test> {
 
     let usual = [cpu_threads, cpu_processes, cpu_group, threads, processes, group];
     let one_rank_each = [cpu_threads, cpu_processes, threads, processes];
-    let small = |setup: &Setup| Setup { arena: 2 << 20, ..setup.clone() };
+    let small = |setup: &Setup| Setup { arena: 3 << 20, ..setup.clone() };
     add!(results::every_type_and_operator, [cpu_processes, cpu_group, portable, processes, ampere], [3]);
     add!(results::every_type_and_operator, [cpu_threads, threads, group], [2, 3, 7, 11]);
     add!(results::the_matrix, usual, [1, 2, 3, 8]);
@@ -117,6 +117,7 @@ pub(crate) fn all() -> Vec<Test> {
     add!(results::the_matrix, [cpu_threads, threads], [11]);
     add!(results::every_collective_at_length, usual, [2, 5]);
     add!(results::every_collective_at_length, [peer_link], [3]);
+    add!(results::every_variant_at_length, usual, [3]);
     add!(results::every_route, usual, [1, 2, 3, 8]);
     add!(results::every_route, [meeting, peer_link, host_link, host_link_processes, crew], [2, 3]);
     add!(
@@ -166,6 +167,33 @@ pub(crate) fn all() -> Vec<Test> {
         [3]
     );
 
+    add!(
+        transfers::a_group_progresses_together,
+        [cpu_threads, cpu_processes, threads, processes, meeting, peer_link],
+        [3]
+    );
+    add!(transfers::hundreds_in_one_group, [cpu_threads, cpu_group, threads, processes, group, meeting], [2]);
+    add!(transfers::small_calls_in_one_group, [cpu_threads, threads, processes, group, meeting, crew], [3]);
+    add!(
+        transfers::unequal_ends,
+        [cpu_threads, cpu_processes, cpu_group, threads, processes, group, meeting],
+        [3]
+    );
+    add!(transfers::an_absent_peer_is_named, [cpu_threads, cpu_processes, threads, processes, meeting], [3]);
+    add!(
+        transfers::routing_changes_between_replays,
+        [cpu_threads, cpu_group, threads, processes, group],
+        [4]
+    );
+    add!(transfers::a_nested_scatter_is_read_on_another_stream, [threads, processes, meeting], [3]);
+    add!(
+        operators::types_of_the_users_own,
+        [cpu_threads, cpu_processes, cpu_group, threads, processes, group],
+        [4]
+    );
+    add!(operators::types_of_the_users_own, [cpu_threads, threads], [11]);
+    add!(operators::bad_operators_are_refused, [cpu_threads, threads], [2]);
+    add!(arguments::memory_is_freed_and_allocated_again, [threads, processes], [2]);
     add!(arguments::bad_buffers_are_refused, [cpu_threads, cpu_group, threads, group], [2]);
     add!(arguments::cudarc_slices, [threads, processes], [2]);
     add!(guest::calls_allocate_nothing, [cpu_threads, cpu_processes, threads, processes], [2]);

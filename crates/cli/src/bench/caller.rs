@@ -8,10 +8,10 @@ use std::mem::ManuallyDrop;
 
 use anyhow::{Context as _, Result};
 use tutti::raw::Allocation;
-use tutti::{Communicator, Group};
+use tutti::{Communicator, Operator};
 use tutti_check::cuda::Graph;
 use tutti_check::memory::{Buffers, PAGE, Place, Span, allocate_symmetric};
-use tutti_check::{Case, Kind, Part, Team};
+use tutti_check::{Arguments, Case, Kind, Part, Team, Variant, custom_sum, submit};
 
 use super::nccl::{Member, Nccl};
 use super::settings::Settings;
@@ -31,21 +31,18 @@ pub(super) struct Batch {
     work: Work,
     case: Case,
     pub(super) calls: u32,
+    /// Each rank's.
+    arguments: Vec<Arguments>,
     busy: bool,
     /// One for each rank, or none if the calls are made anew each time.
     graphs: Vec<Graph>,
-}
-
-impl Batch {
-    pub(super) fn new(work: Work, case: &Case, calls: u32, busy: bool) -> Self {
-        Self { work, case: *case, calls, busy, graphs: Vec::new() }
-    }
 }
 
 pub(super) struct Rank<'a> {
     pub(super) comm: &'a Communicator,
     pub(super) place: Place,
     buffers: Buffers,
+    operator: Option<Operator<f32>>,
 }
 
 pub(super) struct Caller<'a> {
@@ -82,7 +79,11 @@ impl<'a> Caller<'a> {
             _ => places.iter().map(|place| place.allocate_as(kind, len)).collect(),
         })?;
         let ranks = comms.iter().zip(places).zip(buffers);
-        let ranks = ranks.map(|((comm, place), buffers)| Rank { comm, place, buffers }).collect();
+        let operator =
+            |comm| (settings.flags.variant == Variant::Custom).then(|| custom_sum(comm)).transpose();
+        let ranks = ranks
+            .map(|((comm, place), buffers)| Ok(Rank { comm, place, buffers, operator: operator(comm)? }));
+        let ranks = ranks.collect::<Result<_>>()?;
 
         let mut caller = Self { settings, team, ranks, nccl: None, allocations };
         caller.nccl = nccl.map(|nccl| caller.join(nccl, len).map(|members| (nccl, members))).transpose()?;
@@ -153,6 +154,17 @@ impl<'a> Caller<'a> {
         self.team.sum(wrong.sum::<Result<_>>()?)
     }
 
+    pub(super) fn batch(&self, work: Work, case: &Case, calls: u32, busy: bool) -> Batch {
+        let arguments = |(index, rank): (usize, &Rank)| {
+            let mut arguments =
+                Arguments::new(case, rank.comm.rank(), self.settings.ranks, self.room(work, index));
+            arguments.operator.clone_from(&rank.operator);
+            arguments
+        };
+        let arguments = self.ranks.iter().enumerate().map(arguments).collect();
+        Batch { work, case: *case, calls, arguments, busy, graphs: Vec::new() }
+    }
+
     /// Turns the batch into a graph for each rank, each stream being its own capture.
     pub(super) fn capture(&self, batch: &mut Batch) -> Result<()> {
         self.meet()?;
@@ -180,10 +192,7 @@ impl<'a> Caller<'a> {
                 .zip(&batch.graphs)
                 .try_for_each(|(rank, graph)| rank.place.stream()?.replay(graph));
         }
-        let locate = |(index, rank): (usize, &Rank)| {
-            Part::locate(case, rank.comm.rank(), self.settings.ranks, self.room(batch.work, index))
-        };
-        let calls = || ranks.iter().enumerate().map(|(index, rank)| (rank, locate((index, rank))));
+        let calls = || ranks.iter().zip(&batch.arguments).map(|(rank, arguments)| (rank, arguments.buffers));
         // The timed loop.
         let repeat = |call: &mut dyn FnMut() -> Result<()>| {
             for _ in 0..batch.calls {
@@ -194,35 +203,37 @@ impl<'a> Caller<'a> {
             }
             Ok(())
         };
-        match (batch.work, ranks) {
-            (Work::Tutti, [rank]) if self.settings.layout != Layout::Group => {
-                let (call, queue) = (case.call(locate((0, rank))), rank.place.queue());
-                // SAFETY: the buffers hold the largest case, and are left alone until the calls are done.
-                repeat(&mut || Ok(unsafe { rank.comm.submit(&call, queue) }?))
-            }
-            (Work::Tutti, _) => repeat(&mut || {
-                let mut group = Group::new();
-                for (rank, buffers) in calls() {
-                    // SAFETY: as above.
-                    unsafe { group.submit(rank.comm, &case.call(buffers), rank.place.queue())? };
+        match batch.work {
+            Work::Tutti => {
+                let mut all = Vec::new();
+                for (rank, (call, more)) in ranks.iter().zip(batch.arguments.iter().map(Arguments::calls)) {
+                    all.extend(
+                        [call].into_iter().chain(more).map(|call| (rank.comm, call, rank.place.queue())),
+                    );
                 }
-                Ok(group.launch()?)
-            }),
-            (Work::Nccl, _) => {
+                // SAFETY: the buffers hold the largest case, and are left alone until the calls are done.
+                repeat(&mut || Ok(unsafe { submit(&all, self.settings.layout == Layout::Group) }?))
+            }
+            Work::Nccl => {
                 let (nccl, members) = self.nccl.as_ref().context("NCCL is not loaded")?;
                 repeat(&mut || {
-                    nccl.for_each(members.iter().zip(calls()), |(member, (rank, buffers))| {
-                        // SAFETY: as above, and a member is on its rank's GPU.
-                        unsafe { nccl.call(case, buffers, member, rank.place.stream()?.handle()) }
-                    })
+                    nccl.for_each(
+                        members.iter().zip(ranks).zip(&batch.arguments),
+                        |((member, rank), arguments)| {
+                            // SAFETY: as above, and a member is on its rank's GPU.
+                            unsafe {
+                                nccl.call(case, rank.comm, arguments, member, rank.place.stream()?.handle())
+                            }
+                        },
+                    )
                 })
             }
-            (Work::Copy, _) => repeat(&mut || {
+            Work::Copy => repeat(&mut || {
                 calls().try_for_each(|(rank, Buffers { input, output })| {
                     rank.place.copy(input.part(0, input.len().min(output.len())), output)
                 })
             }),
-            (Work::EmptyKernel, _) => {
+            Work::EmptyKernel => {
                 repeat(&mut || ranks.iter().try_for_each(|rank| rank.place.stream()?.launch_empty_kernel()))
             }
         }

@@ -12,7 +12,7 @@ pub(super) fn bus_factor(collective: Collective, ranks: usize) -> f64 {
     let from_peers = (ranks - 1) as f64 / ranks as f64;
     match collective {
         Collective::AllReduce => 2.0 * from_peers,
-        Collective::Reduce | Collective::Broadcast => 1.0,
+        Collective::Reduce | Collective::Broadcast | Collective::SendReceive => 1.0,
         _ => from_peers,
     }
 }

@@ -38,7 +38,7 @@ mod tests {
 
     #[test]
     fn exact_data_gives_the_same_result_around_a_ring() {
-        for &dtype in DType::ALL {
+        for &dtype in DType::ALL.iter().filter(|dtype| **dtype != DType::Bool) {
             for op in [Op::Sum, Op::Product, Op::Min, Op::Max] {
                 for ranks in [2, 3, 8, 37] {
                     let case = case(dtype, op);

@@ -1,7 +1,7 @@
 //! What the results say, as named values that any format can print.
 
 use serde_json::{Map, Value};
-use tutti_check::{Case, spelling};
+use tutti_check::{Case, Variant, spelling};
 
 use super::collective;
 use super::job::Job;
@@ -35,7 +35,9 @@ pub(super) fn header(settings: &Settings, job: &Job, nccl: Option<&Nccl>) -> Hea
     let scratch_bytes = job.comms[0].scratch_bytes();
 
     let modes = [(flags.in_place, ", in place"), (flags.graph, ", from a graph"), (flags.busy, ", busy")];
-    let modes: String = modes.into_iter().filter_map(|(on, mode)| on.then_some(mode)).collect();
+    let mut modes: String = modes.into_iter().filter_map(|(on, mode)| on.then_some(mode)).collect();
+    modes.extend(flags.collective.is_uneven().then(|| format!(", {} pieces", spelling(flags.pattern))));
+    modes.extend((flags.variant != Variant::Plain).then(|| format!(", {}", spelling(flags.variant))));
     let mut prose = vec![
         format!("tutti {version} {name}: {ranks} ranks ({layout}), {buffers} buffers{modes}"),
         format!("on {hardware}"),
@@ -56,6 +58,8 @@ pub(super) fn header(settings: &Settings, job: &Job, nccl: Option<&Nccl>) -> Hea
         "in_place": flags.in_place,
         "graph": flags.graph,
         "busy": flags.busy,
+        "variant": spelling(flags.variant),
+        "pattern": spelling(flags.pattern),
     };
     let system = fields! {
         "version": version,

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use clap::{ValueEnum, value_parser};
 use tutti::{DType, Op};
 use tutti_check::matrix::{Names, parse_names};
-use tutti_check::{Collective, Kind};
+use tutti_check::{Collective, Kind, Pattern, Variant};
 
 use crate::launch::parse_ranks;
 use crate::placing::{Device, Layout};
@@ -53,7 +53,13 @@ pub(crate) struct Flags {
     #[arg(short = 'o', long = "op", value_name = "LIST", default_value = "sum")]
     #[arg(value_parser = |text: &str| parse_names(text, Op::ALL), help_heading = "Calls")]
     pub(super) ops: Names<Op>,
-    /// The root, where there is one
+    /// What a reduction does beyond its operator
+    #[arg(long, default_value = "plain", help_heading = "Calls")]
+    pub(super) variant: Variant,
+    /// The lengths of an uneven collective's pieces
+    #[arg(long, default_value = "even", help_heading = "Calls")]
+    pub(super) pattern: Pattern,
+    /// The root, where there is one; for send-receive, the ranks to skip
     #[arg(short, long, value_name = "RANK", default_value_t = 0, help_heading = "Calls")]
     pub(super) root: usize,
     /// Use one buffer as both input and output

@@ -119,7 +119,7 @@ impl<'a> Meter<'a> {
     }
 
     fn eager(&self, work: Work, case: &Case, calls: u32) -> Batch {
-        Batch::new(work, case, calls, self.caller.settings.flags.busy)
+        self.caller.batch(work, case, calls, self.caller.settings.flags.busy)
     }
 
     /// A batch in the mode that the user asked for.
@@ -167,7 +167,7 @@ impl<'a> Meter<'a> {
     }
 
     fn time_enqueueing(&self, work: Work, case: &Case, calls: u32) -> Result<f64> {
-        let burst = Batch::new(work, case, calls, false);
+        let burst = self.caller.batch(work, case, calls, false);
         median_of_batches(|| {
             self.caller.meet()?;
             let start = Instant::now();

@@ -3,15 +3,16 @@
 //! Nothing of NCCL's is torn down: that is slow and collective, and the end of the process does it too.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ops::Range;
 use std::path::Path;
 use std::ptr::null_mut;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
-use tutti::{DType, Op};
+use tutti::{Communicator, DType, Op};
 use tutti_check::cuda::Context;
 use tutti_check::memory::{Buffers, Span};
-use tutti_check::{Case, Team};
+use tutti_check::{Arguments, Case, Collective, Team, Variant};
 
 use crate::process::set_if_unset;
 
@@ -22,7 +23,8 @@ type Handle = *mut c_void;
 #[repr(C)]
 struct UniqueId([u8; 128]);
 
-const FUNCTIONS: [&str; 8] = [
+/// What each `Collective` is made of. Uneven ones are groups, as NCCL's users write them.
+const FUNCTIONS: [&str; 14] = [
     "ncclAllReduce",
     "ncclReduce",
     "ncclBroadcast",
@@ -31,6 +33,12 @@ const FUNCTIONS: [&str; 8] = [
     "ncclGather",
     "ncclScatter",
     "ncclAlltoAll",
+    "ncclReduce",
+    "ncclBroadcast",
+    "ncclSend",
+    "ncclSend",
+    "ncclSend",
+    "ncclBarrier",
 ];
 const SYMMETRIC_WINDOW: c_int = 1;
 const FIRST_WITH_FP8: c_int = 22400;
@@ -43,7 +51,8 @@ pub(super) struct Nccl {
     group_start: unsafe extern "C" fn() -> Status,
     group_end: unsafe extern "C" fn() -> Status,
     /// By the order of `Collective`. Old versions lack some.
-    collectives: [Option<unsafe extern "C" fn()>; 8],
+    collectives: [Option<unsafe extern "C" fn()>; FUNCTIONS.len()],
+    receive: unsafe extern "C" fn(),
 }
 
 /// NCCL's side of one rank.
@@ -90,6 +99,7 @@ impl Nccl {
                 error_string: function(library, "ncclGetErrorString")?,
                 group_start: function(library, "ncclGroupStart")?,
                 group_end: function(library, "ncclGroupEnd")?,
+                receive: function(library, "ncclRecv")?,
                 collectives: FUNCTIONS.map(|name| function(library, name).ok()),
             }
         };
@@ -119,29 +129,61 @@ impl Nccl {
     pub(super) unsafe fn call(
         &self,
         case: &Case,
-        buffers: Buffers,
+        comm: &Communicator,
+        Arguments { buffers, pieces, .. }: &Arguments,
         member: &Member,
         stream: Handle,
     ) -> Result<()> {
         let function = self.collectives[case.collective as usize].context("NCCL lacks this collective")?;
-        let ((dtype, op), root) = (codes(case)?, case.root as c_int);
+        let ((dtype, op), root, count) = (codes(case)?, case.root as c_int, case.count);
         let (input, output) = (buffers.input.address(), buffers.output.address());
         macro_rules! call {
-            ($($extra:expr => $type:ty),*) => {{
-                type Function = unsafe extern "C" fn(Handle, Handle, usize, c_int, $($type,)* Handle, Handle) -> Status;
+            ($function:expr, $($argument:expr => $type:ty),*) => {{
+                type Function = unsafe extern "C" fn($($type,)* Handle, Handle) -> Status;
                 // SAFETY: that is its type in nccl.h, and the caller vouches for the buffers and the stream.
-                unsafe {
-                    let function = std::mem::transmute::<unsafe extern "C" fn(), Function>(function);
-                    function(input, output, case.count, dtype, $($extra,)* member.comm, stream)
-                }
+                self.check(unsafe {
+                    std::mem::transmute::<unsafe extern "C" fn(), Function>($function)($($argument,)* member.comm, stream)
+                })
             }};
         }
-        self.check(match (case.collective.reduces(), case.collective.has_root()) {
-            (true, true) => call!(op => c_int, root => c_int),
-            (true, false) => call!(op => c_int),
-            (false, true) => call!(root => c_int),
-            (false, false) => call!(),
-        })
+        let reduce = |input, output, count, root| call!(function, input => Handle, output => Handle, count => usize, dtype => c_int, op => c_int, root => c_int);
+        let with_one = |input, output, count, extra| call!(function, input => Handle, output => Handle, count => usize, dtype => c_int, extra => c_int);
+        let at =
+            |buffer: Handle, piece: &Range<usize>| buffer.wrapping_byte_add(piece.start * case.dtype.size());
+        let swap = |[sent, received]: [&Range<usize>; 2], [to, from]: [usize; 2]| {
+            call!(function, at(input, sent) => Handle, sent.len() => usize, dtype => c_int, to as c_int => c_int)?;
+            call!(self.receive, at(output, received) => Handle, received.len() => usize, dtype => c_int, from as c_int => c_int)
+        };
+        let for_each_peer =
+            |call: &dyn Fn(usize) -> Result<()>| self.grouped(|| (0..comm.size()).try_for_each(call));
+        match case.collective {
+            Collective::Reduce => reduce(input, output, count, root),
+            Collective::AllReduce | Collective::ReduceScatter => with_one(input, output, count, op),
+            Collective::Broadcast | Collective::Gather | Collective::Scatter => {
+                with_one(input, output, count, root)
+            }
+            Collective::ReduceScatterV => for_each_peer(&|peer| {
+                reduce(at(input, &pieces[0][peer]), output, pieces[0][peer].len(), peer as c_int)
+            }),
+            Collective::AllGatherV => for_each_peer(&|peer| {
+                with_one(input, at(output, &pieces[1][peer]), pieces[1][peer].len(), peer as c_int)
+            }),
+            Collective::AllToAllV => {
+                for_each_peer(&|peer| swap([&pieces[0][peer], &pieces[1][peer]], [peer; 2]))
+            }
+            Collective::SendReceive => {
+                self.grouped(|| swap([&(0..count); 2], case.neighbours(comm.rank(), comm.size())))
+            }
+            _ => call!(function, input => Handle, output => Handle, count => usize, dtype => c_int),
+        }
+    }
+
+    fn grouped(&self, calls: impl FnOnce() -> Result<()>) -> Result<()> {
+        // SAFETY: the call has no preconditions.
+        self.check(unsafe { (self.group_start)() })?;
+        calls()?;
+        // SAFETY: as above.
+        self.check(unsafe { (self.group_end)() })
     }
 
     /// Calls for each of a thread's ranks: in a group, if there are several.
@@ -150,14 +192,7 @@ impl Nccl {
         mut ranks: I,
         call: impl FnMut(I::Item) -> Result<()>,
     ) -> Result<()> {
-        if ranks.len() == 1 {
-            return ranks.try_for_each(call);
-        }
-        // SAFETY: the call has no preconditions.
-        self.check(unsafe { (self.group_start)() })?;
-        ranks.try_for_each(call)?;
-        // SAFETY: as above.
-        self.check(unsafe { (self.group_end)() })
+        if ranks.len() == 1 { ranks.try_for_each(call) } else { self.grouped(|| ranks.try_for_each(call)) }
     }
 
     /// Makes a communicator of `size` ranks, of which this thread holds `mine`. Collective.
@@ -219,6 +254,11 @@ impl Nccl {
 
     /// Why NCCL cannot run this case on the member's GPU, if it cannot.
     pub(super) fn lacks(&self, case: &Case, member: &Member) -> Result<Option<String>> {
+        if case.variant != Variant::Plain
+            || matches!(case.collective, Collective::AllToAllCounted | Collective::Barrier)
+        {
+            return Ok(Some("NCCL is not timed on such a call".to_owned()));
+        }
         if self.collectives[case.collective as usize].is_none() {
             return Ok(Some(format!("this NCCL has no {}", FUNCTIONS[case.collective as usize])));
         }

@@ -4,7 +4,7 @@ use std::iter::successors;
 
 use anyhow::{Result, bail, ensure};
 use tutti::Launched;
-use tutti_check::{Case, Collective, Kind, Part, spelling};
+use tutti_check::{Arguments, Case, Collective, Kind, Pattern, Variant, spelling};
 
 use super::flags::Flags;
 use super::machine;
@@ -66,7 +66,7 @@ impl<'a> Settings<'a> {
     }
 
     pub(super) fn largest_room(&self) -> usize {
-        self.cases.iter().map(|case| Part::room(case, self.ranks)).max().unwrap_or(0)
+        self.cases.iter().map(|case| Arguments::room(case, self.ranks)).max().unwrap_or(0)
     }
 
     /// Linux grants more memory than it has, and later kills a process without a word.
@@ -122,9 +122,14 @@ fn sizes(flags: &Flags, ranks: usize) -> Result<Vec<usize>> {
 
 /// A size is that of the larger buffer, as in nccl-tests.
 fn cases(flags: &Flags, ranks: usize, sizes: &[usize]) -> Result<Vec<Case>> {
-    let Flags { collective, root, in_place, .. } = *flags;
+    let Flags { collective, root, in_place, variant, pattern, .. } = *flags;
+    let name = spelling(collective);
     ensure!(root < ranks, "--root {root} is not one of the {ranks} ranks; they count from 0");
-    ensure!(!in_place || collective != Collective::AllToAll, "all-to-all cannot be in place");
+    ensure!(!in_place || collective.can_be_in_place(), "{name} cannot be in place");
+    ensure!(!in_place || variant != Variant::ToF32, "a reduction into f32 cannot be in place");
+    ensure!(variant == Variant::Plain || collective.reduces(), "{name} reduces nothing; drop --variant");
+    ensure!(pattern == Pattern::Even || collective.is_uneven(), "{name} has even pieces; drop --pattern");
+    let sizes = if collective == Collective::Barrier { &[0] } else { sizes };
     ensure!(
         flags.buffers != Kind::Mixed,
         "mixed buffers are for `tutti check`; time plain or symmetric ones"
@@ -132,14 +137,22 @@ fn cases(flags: &Flags, ranks: usize, sizes: &[usize]) -> Result<Vec<Case>> {
     let ops = if collective.reduces() { &flags.ops[..] } else { &[tutti::Op::Sum] };
     let mut cases = Vec::new();
     for &dtype in &flags.dtypes {
-        let one = Case { collective, root, in_place, ..Case::sum(dtype, 1) };
+        let one = Case { collective, root, in_place, variant, pattern, ..Case::sum(dtype, 1) };
         // Whole elements, and none only when none were asked for.
         let mut counts: Vec<_> =
             sizes.iter().map(|&size| (size / one.bytes(ranks)).max(size.min(1))).collect();
         counts.dedup();
-        let ops = ops.iter().filter(|op| dtype.ops().contains(op));
+        let ops = ops.iter().filter(|op| variant.takes(dtype, **op));
         cases.extend(ops.flat_map(|&op| counts.iter().map(move |&count| Case { op, count, ..one })));
     }
-    ensure!(!cases.is_empty(), "and, or and xor are for integers only; choose such a type with -d");
+    ensure!(
+        !cases.is_empty() || variant == Variant::Plain,
+        "--variant {} does not go with that -d and -o",
+        spelling(variant)
+    );
+    ensure!(
+        !cases.is_empty(),
+        "and, or and xor are for integers only, and bool has no average; choose such a type with -d"
+    );
     Ok(cases)
 }

@@ -4,14 +4,20 @@ use tutti_plan::DType;
 
 use super::raw;
 
-/// A type that collectives can combine: the integers of 8 to 64 bits, `f32`, `f64`, and the floats of the `half`
-/// and `float8` crates.
+/// A type that calls can carry: the integers of 8 to 64 bits, `bool`, `f32`, `f64`, and the floats of the `half`
+/// and `float8` crates. Implement it, with an empty body, for a plain type of your own. That travels as bytes, and
+/// an [`Operator`](crate::Operator) combines it.
 ///
 /// # Safety
-/// The type must have the size and layout of `DTYPE`, with every bit pattern valid.
+/// The type must be laid out as one or more of `DTYPE`, with no padding, and with every value of those valid.
 pub unsafe trait Element: Copy + Send + Sync + 'static {
     /// The type, as a value.
-    const DTYPE: DType;
+    const DTYPE: DType = DType::U8;
+}
+
+/// How many of its `DTYPE` an element is.
+pub(super) const fn units<T: Element>() -> usize {
+    size_of::<T>() / T::DTYPE.size()
 }
 
 macro_rules! elements {
@@ -25,7 +31,7 @@ macro_rules! elements {
 
 elements!(i8 => I8, u8 => U8, i16 => I16, u16 => U16, i32 => I32, u32 => U32, i64 => I64, u64 => U64);
 elements!(half::f16 => F16, half::bf16 => BF16, f32 => F32, f64 => F64);
-elements!(float8::F8E4M3 => F8E4M3, float8::F8E5M2 => F8E5M2);
+elements!(float8::F8E4M3 => F8E4M3, float8::F8E5M2 => F8E5M2, bool => Bool);
 
 /// Where calls run: [`Host`], or a CUDA stream.
 ///

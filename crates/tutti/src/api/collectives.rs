@@ -2,36 +2,50 @@
 
 use std::ffi::c_void;
 
-use tutti_plan::{Call, Collective, Op, Shape};
+use tutti_plan::{Collective, Reducer, Shape};
 
-use super::{Element, Group, Host, Input, Output, Queue, raw};
+use super::buffer::units;
+use super::raw::{self, Kind};
+use super::{Element, Group, Host, Input, Output, Queue, Reduction, Request};
 use crate::{Communicator, Error, Result};
-
-/// A collective, its operator and its root.
-type Kind = (Collective, Option<Op>, usize);
 
 const NAMES: [&str; 2] = ["input", "output"];
 
 #[inline]
-fn shapes((collective, ..): Kind) -> Result<[Shape; 2]> {
+fn shapes((collective, ..): Kind<'_>) -> Result<[Shape; 2]> {
     collective.shapes().ok_or_else(|| Error::argument(format!("{collective} takes no buffers")))
 }
 
-/// A call about to be made on a queue. It comes from [`Communicator::on`] or [`Group::on`].
+/// The count of a call on `len` elements, which is in their `DTYPE` unless a user's operator knows them.
+#[inline]
+pub(super) fn count_of<T: Element>(how: Option<raw::Reduction<'_>>, len: usize) -> usize {
+    if matches!(how.map(|how| how.reducer), Some(Reducer::Custom { .. })) { len } else { len * units::<T>() }
+}
+
+/// What becomes of a call.
+pub(super) enum Sink<'group, 'a> {
+    Now,
+    Group(&'group mut Group<'a>),
+    /// It is left here, to be started in the background.
+    Later(&'group mut Option<Request>),
+}
+
+/// A call about to be made on a queue. It comes from [`Communicator::on`], [`Group::on`] or
+/// [`Communicator::start`].
 ///
 /// A buffer of *pieces* has an equal one for each rank, in rank order. An input is never changed. Where only the
 /// root has some buffer, the other ranks' are ignored, and may be empty.
 #[must_use = "nothing happens until a collective is called on this"]
 pub struct On<'group, 'a, Q> {
-    comm: &'a Communicator,
-    queue: &'a Q,
-    group: Option<&'group mut Group<'a>>,
+    pub(super) comm: &'a Communicator,
+    pub(super) queue: &'a Q,
+    sink: Sink<'group, 'a>,
     may_capture: bool,
 }
 
 impl<'group, 'a, Q: Queue> On<'group, 'a, Q> {
-    pub(super) fn new(comm: &'a Communicator, queue: &'a Q, group: Option<&'group mut Group<'a>>) -> Self {
-        Self { comm, queue, group, may_capture: false }
+    pub(super) fn new(comm: &'a Communicator, queue: &'a Q, sink: Sink<'group, 'a>) -> Self {
+        Self { comm, queue, sink, may_capture: false }
     }
 
     /// Lets this call be captured in a CUDA graph. Without it, a call on a capturing stream is refused, since the
@@ -48,70 +62,84 @@ impl<'group, 'a, Q: Queue> On<'group, 'a, Q> {
         self.submit(raw::Call::barrier(), ())
     }
 
-    /// A call with as many elements in each piece as a buffer of this shape and length has.
+    #[cold]
+    pub(super) fn refuse<T>(&self, collective: Collective, why: String) -> Result<T> {
+        Err(Error::refusal(collective, self.comm.rank(), why))
+    }
+
+    /// The elements in each piece of a buffer of this shape and length.
     #[inline]
-    fn sized<T: Element>(
-        &self,
-        (collective, op, root): Kind,
-        shape: Shape,
-        name: &str,
-        len: usize,
-    ) -> Result<Call> {
-        let (ranks, mut count) = (self.comm.size(), len);
-        if shape.piece_for_each {
-            count = len / ranks;
-            if count * ranks != len {
-                let why = format!(
-                    "the {name} has {len} elements; it needs an equal piece for each of {ranks} ranks"
-                );
-                return Err(Error::argument(format!("{collective}: {why}")));
-            }
+    fn piece(&self, (collective, ..): Kind<'_>, shape: Shape, name: &str, len: usize) -> Result<usize> {
+        match self.comm.size() {
+            _ if !shape.piece_for_each => Ok(len),
+            ranks if len.is_multiple_of(ranks) => Ok(len / ranks),
+            ranks => self.refuse(
+                collective,
+                format!("the {name} has {len} elements; it needs an equal piece for each of {ranks} ranks"),
+            ),
         }
-        Ok(Call { collective, count: count as u64, dtype: T::DTYPE, op, root })
     }
 
     #[inline]
-    fn separate<T: Element>(
+    fn separate<T: Element, U: Element>(
         self,
-        kind: Kind,
+        kind: Kind<'_>,
         input: &'a (impl Input<T, Q> + ?Sized),
-        output: &'a mut (impl Output<T, Q> + ?Sized),
+        output: &'a mut (impl Output<U, Q> + ?Sized),
+        guard: impl Sized + 'a,
     ) -> Result<()> {
         let ((input, reading), (output, writing)) = (input.lend(self.queue), output.lend_mut(self.queue));
         let (shapes, lens) = (shapes(kind)?, [input.len(), output.len()]);
         // One buffer that every rank has gives the count, and the other must fit it.
         let (measured, other) = if shapes[0].root_only { (1, 0) } else { (0, 1) };
-        let call = self.sized::<T>(kind, shapes[measured], NAMES[measured], lens[measured])?;
-        let needed =
-            call.count.saturating_mul(if shapes[other].piece_for_each { self.comm.size() as u64 } else { 1 });
-        if lens[other] as u64 != needed && (!shapes[other].root_only || self.comm.rank() == call.root) {
+        let piece = self.piece(kind, shapes[measured], NAMES[measured], lens[measured])?;
+        let needed = piece.saturating_mul(if shapes[other].piece_for_each { self.comm.size() } else { 1 });
+        if lens[other] != needed && (!shapes[other].root_only || self.comm.rank() == kind.2) {
             let ([input, output], other) = (lens, NAMES[other]);
-            let why =
-                format!("the input has {input} elements and the output {output}; give the {other} {needed}");
-            return Err(Error::argument(format!("{}: {why}", call.collective)));
+            return self.refuse(
+                kind.0,
+                format!("the input has {input} elements and the output {output}; give the {other} {needed}"),
+            );
         }
-        self.submit(raw::Call::new(call, input.cast(), output.cast()), (reading, writing))
+        let call = raw::Call::new(kind, input.cast(), output.cast(), count_of::<T>(kind.1, piece), T::DTYPE);
+        self.submit(call, (reading, writing, guard))
     }
 
     #[inline]
-    fn in_place<T: Element>(self, kind: Kind, data: &'a mut (impl Output<T, Q> + ?Sized)) -> Result<()> {
-        let ((data, writing), [input, output]) = (data.lend_mut(self.queue), shapes(kind)?);
-        let call =
-            self.sized::<T>(kind, if input.piece_for_each { input } else { output }, "buffer", data.len())?;
-        let offsets = call.in_place_offsets(self.comm.rank()).unwrap_or_default();
-        let [input, output] = offsets.map(|offset| data.cast::<c_void>().wrapping_byte_add(offset as usize));
-        self.submit(raw::Call::new(call, input, output), writing)
+    fn in_place<T: Element>(
+        self,
+        kind: Kind<'_>,
+        data: &'a mut (impl Output<T, Q> + ?Sized),
+        guard: impl Sized + 'a,
+    ) -> Result<()> {
+        let ((data, writing), shapes) = (data.lend_mut(self.queue), shapes(kind)?);
+        let piece = self.piece(kind, shapes[usize::from(!shapes[0].piece_for_each)], "buffer", data.len())?;
+        let has_pieces = shapes[0].piece_for_each || shapes[1].piece_for_each;
+        let start =
+            |shape: Shape| if has_pieces && !shape.piece_for_each { self.comm.rank() * piece } else { 0 };
+        let [input, output] =
+            shapes.map(|shape| data.cast::<T>().wrapping_add(start(shape)).cast::<c_void>());
+        self.submit(
+            raw::Call::new(kind, input, output, count_of::<T>(kind.1, piece), T::DTYPE),
+            (writing, guard),
+        )
     }
 
     #[inline]
-    fn submit(self, call: raw::Call, guards: impl Sized + 'a) -> Result<()> {
-        self.comm.accept(self.queue, self.group.is_none())?;
+    pub(super) fn submit<Guards: 'a>(self, call: raw::Call<'_>, guards: Guards) -> Result<()> {
+        self.comm.accept(self.queue, matches!(self.sink, Sink::Now))?;
         // SAFETY: the buffer traits keep the memory for as long as the guards live, and for work enqueued by then.
         // A group holds the borrows and the guards until it has launched.
         unsafe {
-            match self.group {
-                None => self.comm.submit_as(&call, self.queue.raw(), self.may_capture),
-                Some(group) => group.add(self.comm, &call, self.queue.raw(), self.may_capture, guards),
+            match self.sink {
+                Sink::Now => self.comm.submit_as(&call, self.queue.raw(), self.may_capture),
+                Sink::Group(group) => group.add(self.comm, &call, self.queue.raw(), self.may_capture, guards),
+                Sink::Later(_) if std::mem::needs_drop::<Guards>() => Err(Error::argument(
+                    "a buffer that is lent under a guard cannot be in a non-blocking call",
+                )),
+                Sink::Later(slot) => {
+                    call.request(self.comm.rank(), self.comm.size()).map(|request| *slot = Some(request))
+                }
             }
         }
     }
@@ -124,73 +152,104 @@ impl Communicator {
     /// each other on the host first: see `docs/gpu.md`.
     #[inline]
     pub fn on<'a, Q: Queue>(&'a self, queue: &'a Q) -> On<'a, 'a, Q> {
-        On::new(self, queue, None)
+        On::new(self, queue, Sink::Now)
     }
 }
 
-/// Gives each collective its method on [`On`], and one on [`Communicator`] for host memory.
-macro_rules! collectives {
-    ($($(#[$doc:meta])* $name:ident = $how:ident$buffers:tt($($extra:ident: $type:ty),*) $kind:expr;)*) => {$(
-        collectives!(@one $(#[$doc])* $name $how $buffers ($($extra: $type),*) $kind);
-    )*};
-    (@one $(#[$doc:meta])* $name:ident $how:ident [$($input:ident)? => $output:ident] ($($extra:ident: $type:ty),*) $kind:expr) => {
-        impl<'a, Q: Queue> On<'_, 'a, Q> {
+/// Writes calls as methods of [`On`], and gives each a twin on [`Communicator`] for host memory.
+///
+/// In a signature, `Q` is the queue. A call that reduces has an operator of type `R`, which gives `$out`.
+macro_rules! calls {
+    ($($(#[$doc:meta])* fn $name:ident$([$($out:tt)*])?($this:ident $(, $argument:ident: $type:ty)*) $body:block)*) => {
+        impl<'a, Q: Queue> On<'_, 'a, Q> {$(
             $(#[$doc])*
             #[inline]
-            pub fn $name<T: Element>(
-                self,
-                $($input: &'a (impl Input<T, Q> + ?Sized),)?
-                $output: &'a mut (impl Output<T, Q> + ?Sized),
-                $($extra: $type),*
-            ) -> Result<()> {
-                self.$how($kind, $($input,)? $output)
-            }
-        }
+            pub fn $name<T: Element $(, R: Reduction<'a, T, Q, $($out)*>)?>($this $(, $argument: $type)*) -> Result<()> $body
+        )*}
 
-        impl Communicator {
-            #[doc = concat!("[`On::", stringify!($name), "`] on host memory. It returns when it is complete.")]
-            #[inline]
-            pub fn $name<T: Element>(
-                &self,
-                $($input: &(impl Input<T, Host> + ?Sized),)?
-                $output: &mut (impl Output<T, Host> + ?Sized),
-                $($extra: $type),*
-            ) -> Result<()> {
-                self.on(&Host).$name($($input,)? $output, $($extra),*)
-            }
+        const _: () = {
+            type Q = Host;
+            #[allow(clippy::needless_lifetimes, reason = "only some of the calls need one")]
+            impl Communicator {$(
+                #[doc = concat!("[`On::", stringify!($name), "`] on host memory. It returns when it is complete.")]
+                #[inline]
+                pub fn $name<'a, T: Element $(, R: Reduction<'a, T, Q, $($out)*>)?>(&'a self $(, $argument: $type)*) -> Result<()> {
+                    self.on(&Host).$name($($argument),*)
+                }
+            )*}
+        };
+    };
+}
+pub(super) use calls;
+
+/// Writes the even collectives, which differ only in their kind.
+macro_rules! even {
+    (
+        copying { $($(#[$doc:meta])* $name:ident = $collective:ident($($root:ident)?) $(, $(#[$more:meta])* $in_place:ident($($same:ident)?))?;)* }
+        reducing { $($(#[$rdoc:meta])* $rname:ident = $rcollective:ident($($rroot:ident)?), $(#[$rmore:meta])* $rin_place:ident;)* }
+    ) => {
+        calls! {
+            $(
+                $(#[$doc])*
+                fn $name(self, input: &'a (impl Input<T, Q> + ?Sized), output: &'a mut (impl Output<T, Q> + ?Sized) $(, $root: usize)?) {
+                    self.separate((Collective::$collective, None, 0 $(+ $root)?), input, output, ())
+                }
+                $(
+                    $(#[$more])*
+                    fn $in_place(self, data: &'a mut (impl Output<T, Q> + ?Sized) $(, $same: usize)?) {
+                        self.in_place((Collective::$collective, None, 0 $(+ $same)?), data, ())
+                    }
+                )?
+            )*
+            $(
+                $(#[$rdoc])*
+                fn $rname[](self, input: &'a (impl Input<T, Q> + ?Sized), output: &'a mut (impl Output<R::Out, Q> + ?Sized), op: R $(, $rroot: usize)?) {
+                    let (how, guard) = op.lend(self.queue)?;
+                    self.separate((Collective::$rcollective, Some(how), 0 $(+ $rroot)?), input, output, guard)
+                }
+                $(#[$rmore])*
+                fn $rin_place[Out = T](self, data: &'a mut (impl Output<T, Q> + ?Sized), op: R $(, $rroot: usize)?) {
+                    let (how, guard) = op.lend(self.queue)?;
+                    self.in_place((Collective::$rcollective, Some(how), 0 $(+ $rroot)?), data, guard)
+                }
+            )*
         }
     };
 }
 
-collectives! {
-    /// Combines all ranks' inputs, element by element, into every rank's output.
-    all_reduce = separate[input => output](op: Op) (Collective::AllReduce, Some(op), 0);
-    /// [`Self::all_reduce`], with one buffer as both input and output.
-    all_reduce_in_place = in_place[=> data](op: Op) (Collective::AllReduce, Some(op), 0);
-    /// Combines all ranks' inputs into the root's output.
-    reduce = separate[input => output](op: Op, root: usize) (Collective::Reduce, Some(op), root);
-    /// [`Self::reduce`] into the root's buffer. The others are left as they are.
-    reduce_in_place = in_place[=> data](op: Op, root: usize) (Collective::Reduce, Some(op), root);
-    /// Copies the root's input to every rank's output.
-    broadcast = separate[input => output](root: usize) (Collective::Broadcast, None, root);
-    /// Copies the root's buffer to every other rank's.
-    broadcast_in_place = in_place[=> data](root: usize) (Collective::Broadcast, None, root);
-    /// Combines piece `r` of all ranks' inputs into the output of rank `r`.
-    reduce_scatter = separate[input => output](op: Op) (Collective::ReduceScatter, Some(op), 0);
-    /// [`Self::reduce_scatter`] into this rank's own piece. The other pieces are left as they are.
-    reduce_scatter_in_place = in_place[=> data](op: Op) (Collective::ReduceScatter, Some(op), 0);
-    /// Copies the input of rank `r` to piece `r` of every rank's output.
-    all_gather = separate[input => output]() (Collective::AllGather, None, 0);
-    /// [`Self::all_gather`] from this rank's own piece.
-    all_gather_in_place = in_place[=> data]() (Collective::AllGather, None, 0);
-    /// Copies the input of rank `r` to piece `r` of the root's output.
-    gather = separate[input => output](root: usize) (Collective::Gather, None, root);
-    /// [`Self::gather`] from this rank's own piece. Every rank's buffer has all pieces.
-    gather_in_place = in_place[=> data](root: usize) (Collective::Gather, None, root);
-    /// Copies piece `r` of the root's input to the output of rank `r`.
-    scatter = separate[input => output](root: usize) (Collective::Scatter, None, root);
-    /// [`Self::scatter`] into this rank's own piece. Every rank's buffer has all pieces.
-    scatter_in_place = in_place[=> data](root: usize) (Collective::Scatter, None, root);
-    /// Copies piece `r` of the input of rank `s` to piece `s` of the output of rank `r`.
-    all_to_all = separate[input => output]() (Collective::AllToAll, None, 0);
+even! {
+    copying {
+        /// Copies the root's input to every rank's output.
+        broadcast = Broadcast(root),
+        /// Copies the root's buffer to every other rank's.
+        broadcast_in_place(root);
+        /// Copies the input of rank `r` to piece `r` of every rank's output.
+        all_gather = AllGather(),
+        /// [`Self::all_gather`] from this rank's own piece.
+        all_gather_in_place();
+        /// Copies the input of rank `r` to piece `r` of the root's output.
+        gather = Gather(root),
+        /// [`Self::gather`] from this rank's own piece. Every rank's buffer has all pieces.
+        gather_in_place(root);
+        /// Copies piece `r` of the root's input to the output of rank `r`.
+        scatter = Scatter(root),
+        /// [`Self::scatter`] into this rank's own piece. Every rank's buffer has all pieces.
+        scatter_in_place(root);
+        /// Copies piece `r` of the input of rank `s` to piece `s` of the output of rank `r`.
+        all_to_all = AllToAll();
+    }
+    reducing {
+        /// Combines all ranks' inputs, element by element, into every rank's output.
+        all_reduce = AllReduce(),
+        /// [`Self::all_reduce`], with one buffer as both input and output.
+        all_reduce_in_place;
+        /// Combines all ranks' inputs into the root's output.
+        reduce = Reduce(root),
+        /// [`Self::reduce`] into the root's buffer. The others are left as they are.
+        reduce_in_place;
+        /// Combines piece `r` of all ranks' inputs into the output of rank `r`.
+        reduce_scatter = ReduceScatter(),
+        /// [`Self::reduce_scatter`] into this rank's own piece. The other pieces are left as they are.
+        reduce_scatter_in_place;
+    }
 }

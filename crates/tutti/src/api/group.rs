@@ -1,17 +1,19 @@
-//! Calls that one thread makes for several ranks.
+//! Calls that one thread makes together.
 
 use std::sync::Arc;
 
 use tutti_plan::{Placement, Protocol};
 
+use super::collectives::Sink;
 use super::{On, Queue, Request, raw};
 use crate::communicator::on_threads;
 use crate::{Communicator, Error, Result, cpu, gpu};
 
-/// Calls that start together, so that one thread can make them for several ranks without waiting for itself.
+/// Calls that start together: transfers that would otherwise wait for each other, small calls that can share a
+/// launch, or one thread's calls for several ranks.
 ///
-/// The group borrows its buffers, and nothing happens before [`Self::launch`]. Each rank's calls keep their order.
-/// If it holds all ranks of a communicator on one GPU, they become a single kernel.
+/// The group borrows its buffers, and nothing happens before [`Self::launch`]. Each rank's collectives keep their
+/// order. All sends and receives progress together, whatever their communicators and streams.
 ///
 /// ```
 /// use tutti::{Communicator, Group, Host, Op};
@@ -26,6 +28,17 @@ use crate::{Communicator, Error, Result, cpu, gpu};
 /// assert_eq!(data, [[11, 22]; 2]);
 /// # Ok::<(), tutti::Error>(())
 /// ```
+///
+/// A buffer cannot be dropped, or touched, while a group holds it:
+///
+/// ```compile_fail,E0505
+/// # fn f(comm: &tutti::Communicator, data: Vec<u8>) -> tutti::Result<()> {
+/// let mut group = tutti::Group::new();
+/// group.on(comm, &tutti::Host).send(&data, 1)?;
+/// drop(data);
+/// group.launch()
+/// # }
+/// ```
 #[derive(Default)]
 #[must_use = "nothing happens until the group is launched"]
 pub struct Group<'a> {
@@ -36,18 +49,11 @@ pub struct Group<'a> {
 
 struct Entry<'a, T> {
     comm: &'a Communicator,
-    /// How many earlier calls this rank has in the group. The calls of one wave run together.
-    wave: usize,
     call: T,
 }
 
 trait Held {}
 impl<T> Held for T {}
-
-fn push<'a, T>(entries: &mut Vec<Entry<'a, T>>, comm: &'a Communicator, call: T) {
-    let earlier = entries.iter().rev().find(|entry| std::ptr::eq(entry.comm, comm));
-    entries.push(Entry { comm, wave: earlier.map_or(0, |entry| entry.wave + 1), call });
-}
 
 impl<'a> Group<'a> {
     /// An empty group.
@@ -57,7 +63,14 @@ impl<'a> Group<'a> {
 
     /// Adds the next call of one rank, on [`Host`](crate::Host) or a stream. Its arguments are checked at once.
     pub fn on<'group, Q: Queue>(&'group mut self, comm: &'a Communicator, queue: &'a Q) -> On<'group, 'a, Q> {
-        On::new(comm, queue, Some(self))
+        On::new(comm, queue, Sink::Group(self))
+    }
+
+    /// Nests a group in this one: its calls are added, in their order, and start when this is launched.
+    pub fn nest(&mut self, inner: Self) {
+        self.host.extend(inner.host);
+        self.gpu.extend(inner.gpu);
+        self.guards.extend(inner.guards);
     }
 
     /// Adds a call on raw pointers.
@@ -67,7 +80,7 @@ impl<'a> Group<'a> {
     pub unsafe fn submit(
         &mut self,
         comm: &'a Communicator,
-        call: &raw::Call,
+        call: &raw::Call<'_>,
         queue: raw::Queue,
     ) -> Result<()> {
         // SAFETY: passed on.
@@ -77,17 +90,21 @@ impl<'a> Group<'a> {
     pub(super) unsafe fn add(
         &mut self,
         comm: &'a Communicator,
-        call: &raw::Call,
+        call: &raw::Call<'_>,
         queue: raw::Queue,
         may_capture: bool,
         guards: impl Sized + 'a,
     ) -> Result<()> {
         let request = call.request(comm.rank(), comm.size())?;
         match queue {
-            raw::Queue::Host => push(&mut self.host, comm, request),
+            raw::Queue::Host => {
+                cpu::check_operator(&request, comm.rank())?;
+                self.host.push(Entry { comm, call: request });
+            }
             raw::Queue::Stream(stream) => {
                 // SAFETY: passed on.
-                push(&mut self.gpu, comm, unsafe { comm.gpu()?.order(request, stream, may_capture) }?);
+                self.gpu
+                    .push(Entry { comm, call: unsafe { comm.gpu()?.order(request, stream, may_capture) }? });
             }
         }
         self.guards.push(Box::new(guards));
@@ -96,21 +113,40 @@ impl<'a> Group<'a> {
 
     /// Enqueues the GPU calls and completes the host calls. After an error, either no call was made, or each was
     /// made or has failed its communicator.
-    pub fn launch(mut self) -> Result<()> {
-        self.gpu.sort_by_key(|entry| entry.wave);
-        let mut made_any = false;
-        let on_gpus = self.gpu.chunk_by(|a, b| a.wave == b.wave).try_for_each(|wave| {
-            gpu::launch_together(wave.iter().map(|entry| &entry.call), |index, (protocol, placement)| {
-                made_any = true;
-                wave[index].comm.took(protocol, placement, true);
-            })
+    pub fn launch(self) -> Result<()> {
+        let (transfers, collectives): (Vec<_>, Vec<_>) =
+            self.host.iter().partition(|entry| entry.call.call.collective.is_transfer());
+        for entry in &self.host {
+            entry.comm.check()?;
+        }
+        for entry in transfers.iter().filter(|entry| entry.call.call.root == entry.comm.rank()) {
+            let own = transfers.iter().filter(|other| std::ptr::eq(other.comm, entry.comm));
+            cpu::check_self_transfers(entry.comm.links(), own.map(|other| &other.call))?;
+        }
+
+        let (orders, mut made_any): (Vec<_>, _) = (self.gpu.iter().map(|entry| &entry.call).collect(), false);
+        let on_gpus = gpu::launch_group(&orders, &mut |index, (protocol, placement)| {
+            made_any = true;
+            self.gpu[index].comm.took(protocol, placement, true);
         });
         if let (Err(error), true) = (&on_gpus, made_any) {
             self.gpu.iter().for_each(|entry| entry.fail(error));
             self.host.iter().for_each(|entry| entry.fail(error));
         }
         on_gpus?;
-        if self.host.is_empty() { Ok(()) } else { run_on_host(self.host) }
+
+        // SAFETY: promised when the calls were added, and all are complete before this returns.
+        let tickets: Vec<_> =
+            transfers.iter().map(|entry| unsafe { cpu::post(entry.comm.links(), &entry.call) }).collect();
+        for (entry, ticket) in transfers.iter().zip(&tickets).filter(|_| !collectives.is_empty()) {
+            entry.comm.background().tend(ticket.clone()).unwrap_or_else(|error| entry.fail(&error));
+        }
+        let outcome = run_on_host(collectives).and(cpu::complete(&tickets));
+        transfers
+            .iter()
+            .zip(&tickets)
+            .for_each(|(entry, ticket)| entry.comm.took(ticket.protocol(), Placement::Host, false));
+        outcome
     }
 }
 
@@ -123,20 +159,20 @@ impl<T> Entry<'_, T> {
 
 /// This thread fuses the calls of each communicator whose ranks are all here. Any other rank may have to wait,
 /// and so gets a thread.
-fn run_on_host(mut entries: Vec<Entry<'_, Request>>) -> Result<()> {
-    entries.sort_by_key(|entry| (Arc::as_ptr(entry.comm.job()), entry.comm.rank(), entry.wave));
+fn run_on_host(mut entries: Vec<&Entry<'_, Request>>) -> Result<()> {
+    entries.sort_by_key(|entry| (Arc::as_ptr(entry.comm.job()), entry.comm.rank()));
     let (mut outcome, mut waiters) = (Ok(()), Vec::new());
     for job in entries.chunk_by(|a, b| Arc::ptr_eq(a.comm.job(), b.comm.job())) {
         let ranks: Vec<_> = job.chunk_by(|a, b| a.comm.rank() == b.comm.rank()).collect();
         let waves = ranks[0].len();
         if ranks.len() == job[0].comm.size() && ranks.iter().all(|calls| calls.len() == waves) {
             outcome =
-                outcome.and((0..waves).try_for_each(|wave| fuse(ranks.iter().map(|calls| &calls[wave]))));
+                outcome.and((0..waves).try_for_each(|wave| fuse(ranks.iter().map(|calls| calls[wave]))));
         } else {
             waiters.extend(ranks);
         }
     }
-    let run = |calls: &[Entry<'_, Request>]| {
+    let run = |calls: &[&Entry<'_, Request>]| {
         calls.iter().try_for_each(|entry| {
             // SAFETY: promised when the call was added.
             let protocol = unsafe { entry.comm.host()?.call(&entry.call) }?;
@@ -145,6 +181,7 @@ fn run_on_host(mut entries: Vec<Entry<'_, Request>>) -> Result<()> {
         })
     };
     outcome.and(match waiters[..] {
+        [] => Ok(()),
         [only] => run(only),
         _ => on_threads(waiters, |calls| calls[0].comm, run).map(drop),
     })

@@ -5,19 +5,22 @@ mod collectives;
 #[cfg(feature = "cudarc")]
 pub(crate) mod cudarc;
 mod group;
+mod memory;
+mod operator;
+mod pending;
 pub mod raw;
+mod request;
 mod split;
 mod symmetric;
+mod uneven;
 
 pub use buffer::{Element, Host, Input, Output, Queue};
 pub use collectives::On;
 pub use group::Group;
+pub(crate) use operator::Code;
+pub use operator::{Operator, Premultiplied, PremultipliedBy, Reduction, ToF32};
+pub(crate) use pending::Background;
+pub use pending::Pending;
+pub(crate) use request::{Exchange, Operand, Request};
 pub use symmetric::Symmetric;
-
-/// A call whose arguments have been checked, with the addresses of its buffers.
-#[derive(Clone)]
-pub(crate) struct Request {
-    pub(crate) call: tutti_plan::Call,
-    pub(crate) input: std::ops::Range<usize>,
-    pub(crate) output: std::ops::Range<usize>,
-}
+pub use uneven::packed;

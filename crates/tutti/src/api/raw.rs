@@ -1,12 +1,14 @@
-//! Calls on raw pointers and raw CUDA streams, for [`Communicator::submit`] and [`Group::submit`](crate::Group::submit).
+//! Calls on raw pointers and raw CUDA streams, for [`Communicator::submit`](crate::Communicator::submit) and
+//! [`Group::submit`](crate::Group::submit).
 
 use std::ffi::c_void;
+use std::ops::Range;
 use std::sync::Arc;
 
-use tutti_plan::{Collective, DType, Op};
+use tutti_plan::{Collective, DType, Op, Reducer};
 
-use super::Request;
-use crate::{Communicator, Error, Result, cpu, gpu};
+pub use super::memory::{Allocation, Memory};
+use super::{Code, Operator};
 
 /// Where a call runs, which also says what kind of memory its buffers are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,33 +24,103 @@ pub enum Queue {
 /// A buffer holds one *piece* of `count` elements, or a piece for each rank. A call is in place if its pointers are
 /// equal, or if the one piece is this rank's piece of the other buffer. No other overlap is allowed. Where only the
 /// root has some buffer, the other ranks may pass a null pointer. [`On`](crate::On) says what each collective does.
+///
+/// Only this value borrows its lists and its operator. The call does not.
 #[derive(Clone, Copy, Debug)]
-pub struct Call {
-    call: tutti_plan::Call,
-    input: usize,
-    output: usize,
+pub struct Call<'a> {
+    pub(super) call: tutti_plan::Call,
+    pub(super) input: usize,
+    pub(super) output: usize,
+    pub(super) pieces: Pieces<'a>,
+    pub(super) operand: Operand<'a>,
+}
+
+/// Where the pieces of a call lie. Lists are in elements of so many bytes.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Pieces<'a> {
+    Even,
+    Counts(&'a [usize]),
+    Gathered(&'a [Range<usize>], usize),
+    Listed([&'a [Range<usize>]; 2], usize),
+    Counted { counts: [usize; 2], rows: [usize; 2] },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Operand<'a> {
+    None,
+    Scalar(u64),
+    ScalarAt(usize),
+    Code(&'a Arc<Code>),
+}
+
+/// How a raw call combines its elements. An [`Op`] converts to one.
+///
+/// So does a reference to an [`Operator`]. The call's count is then of that operator's elements, and its type is ignored.
+#[derive(Clone, Copy, Debug)]
+pub struct Reduction<'a> {
+    pub(super) reducer: Reducer,
+    pub(super) operand: Operand<'a>,
+}
+
+impl From<Op> for Reduction<'_> {
+    #[inline]
+    fn from(op: Op) -> Self {
+        Self { reducer: Reducer::plain(op), operand: Operand::None }
+    }
+}
+
+impl<'a, T> From<&'a Operator<T>> for Reduction<'a> {
+    fn from(operator: &'a Operator<T>) -> Self {
+        Self { reducer: operator.code.reducer, operand: Operand::Code(&operator.code) }
+    }
+}
+
+impl Reduction<'_> {
+    const SCALED_SUM: Reducer = Reducer::Builtin { op: Op::Sum, scales: true, widens: false };
+
+    /// [`Premultiplied`](crate::Premultiplied), by the element that has the low bits of `bits`.
+    pub fn premultiplied(bits: u64) -> Self {
+        Self { reducer: Self::SCALED_SUM, operand: Operand::Scalar(bits) }
+    }
+
+    /// [`PremultipliedBy`](crate::PremultipliedBy) the element at `scalar`, which is lent as an input is.
+    pub fn premultiplied_by(scalar: *const c_void) -> Self {
+        Self { reducer: Self::SCALED_SUM, operand: Operand::ScalarAt(scalar.expose_provenance()) }
+    }
+
+    /// [`ToF32`](crate::ToF32). It leaves a user's operator as it is.
+    #[must_use]
+    pub fn to_f32(mut self) -> Self {
+        if let Reducer::Builtin { widens, .. } = &mut self.reducer {
+            *widens = true;
+        }
+        self
+    }
 }
 
 macro_rules! constructors {
     ($($(#[$doc:meta])* $name:ident($($extra:ident: $kind:ty),*) => $collective:ident, $op:expr, $root:expr;)*) => {$(
         $(#[$doc])*
+        #[inline]
         pub fn $name(input: *const c_void, output: *mut c_void, count: usize, dtype: DType, $($extra: $kind),*) -> Self {
-            let call = tutti_plan::Call { collective: Collective::$collective, count: count as u64, dtype, op: $op, root: $root };
-            Self::new(call, input, output)
+            Self::new((Collective::$collective, $op, $root), input, output, count, dtype)
         }
     )*};
 }
 
-impl Call {
+/// A collective, its operator and its root.
+pub(super) type Kind<'a> = (Collective, Option<Reduction<'a>>, usize);
+
+impl<'a> Call<'a> {
     constructors! {
         /// Both buffers hold one piece.
-        all_reduce(op: Op) => AllReduce, Some(op), 0;
+        all_reduce(op: impl Into<Reduction<'a>>) => AllReduce, Some(op.into()), 0;
         /// Both buffers hold one piece, and only the root has an output.
-        reduce(op: Op, root: usize) => Reduce, Some(op), root;
+        reduce(op: impl Into<Reduction<'a>>, root: usize) => Reduce, Some(op.into()), root;
         /// Both buffers hold one piece, and only the root has an input.
         broadcast(root: usize) => Broadcast, None, root;
         /// The input holds a piece for each rank.
-        reduce_scatter(op: Op) => ReduceScatter, Some(op), 0;
+        reduce_scatter(op: impl Into<Reduction<'a>>) => ReduceScatter, Some(op.into()), 0;
         /// The output holds a piece for each rank.
         all_gather() => AllGather, None, 0;
         /// Only the root has an output, which holds a piece for each rank.
@@ -59,123 +131,87 @@ impl Call {
         all_to_all() => AllToAll, None, 0;
     }
 
+    /// The input holds `counts[r]` elements for each rank `r`, end to end.
+    pub fn reduce_scatter_v(
+        input: *const c_void,
+        output: *mut c_void,
+        counts: &'a [usize],
+        dtype: DType,
+        op: impl Into<Reduction<'a>>,
+    ) -> Self {
+        let longest = counts.iter().copied().max().unwrap_or(0);
+        let kind = (Collective::ReduceScatterV, Some(op.into()), 0);
+        Self { pieces: Pieces::Counts(counts), ..Self::new(kind, input, output, longest, dtype) }
+    }
+
+    /// The input of rank `r` goes to the elements `pieces[r]` of the output.
+    pub fn all_gather_v(
+        input: *const c_void,
+        output: *mut c_void,
+        pieces: &'a [Range<usize>],
+        dtype: DType,
+    ) -> Self {
+        let call = Self::new((Collective::AllGatherV, None, 0), input, output, 0, dtype);
+        Self { pieces: Pieces::Gathered(pieces, dtype.size()), ..call }
+    }
+
+    /// The elements `sends[r]` of the input go to rank `r`, and those from it to `receives[r]` of the output.
+    pub fn all_to_all_v(
+        input: *const c_void,
+        sends: &'a [Range<usize>],
+        output: *mut c_void,
+        receives: &'a [Range<usize>],
+        dtype: DType,
+    ) -> Self {
+        let call = Self::new((Collective::AllToAllV, None, 0), input, output, 0, dtype);
+        Self { pieces: Pieces::Listed([sends, receives], dtype.size()), ..call }
+    }
+
+    /// Each buffer comes with the number of rows that it has room for, and with a `u64` for each rank.
+    pub fn all_to_all_counted(
+        (input, input_rows, send_counts): (*const c_void, usize, *const u64),
+        (output, output_rows, receive_counts): (*mut c_void, usize, *mut u64),
+        width: usize,
+        dtype: DType,
+    ) -> Self {
+        let counts = [send_counts.expose_provenance(), receive_counts.expose_provenance()];
+        let call = Self::new((Collective::AllToAllCounted, None, 0), input, output, width, dtype);
+        Self { pieces: Pieces::Counted { counts, rows: [input_rows, output_rows] }, ..call }
+    }
+
+    /// The input holds one piece, for rank `to`.
+    pub fn send(input: *const c_void, count: usize, dtype: DType, to: usize) -> Self {
+        Self::new((Collective::Send, None, to), input, std::ptr::null_mut(), count, dtype)
+    }
+
+    /// The output holds one piece, from rank `from`.
+    pub fn receive(output: *mut c_void, count: usize, dtype: DType, from: usize) -> Self {
+        Self::new((Collective::Receive, None, from), std::ptr::null(), output, count, dtype)
+    }
+
     /// It completes on no rank before all have reached it.
     pub fn barrier() -> Self {
-        Self { call: tutti_plan::Call::untyped(Collective::Barrier, 0), input: 0, output: 0 }
+        Self::new((Collective::Barrier, None, 0), std::ptr::null(), std::ptr::null_mut(), 0, DType::U8)
     }
 
-    pub(super) fn new(call: tutti_plan::Call, input: *const c_void, output: *mut c_void) -> Self {
-        Self { call, input: input.expose_provenance(), output: output.expose_provenance() }
-    }
-
-    /// Checks all that can be checked without asking CUDA.
     #[inline]
-    pub(crate) fn request(&self, rank: usize, ranks: usize) -> Result<Request> {
-        let Self { call, input, output } = *self;
-        let refuse = |why: &str| Err(Error::argument(format!("{call}: {why}")));
-        if call.root >= ranks {
-            return refuse(&format!("the root is not one of the {ranks} ranks; they count from 0"));
+    pub(super) fn new(
+        (collective, how, root): Kind<'a>,
+        input: *const c_void,
+        output: *mut c_void,
+        count: usize,
+        dtype: DType,
+    ) -> Self {
+        let operand = how.map_or(Operand::None, |how| how.operand);
+        let dtype = if let Operand::Code(_) = operand { DType::U8 } else { dtype };
+        let call =
+            tutti_plan::Call { collective, count: count as u64, dtype, op: how.map(|how| how.reducer), root };
+        Self {
+            call,
+            input: input.expose_provenance(),
+            output: output.expose_provenance(),
+            pieces: Pieces::Even,
+            operand,
         }
-        if call.op.is_some_and(|op| !call.dtype.ops().contains(&op)) {
-            return refuse("that operator is for integers only");
-        }
-        let ends = call.buffer_bytes(rank, ranks).and_then(|[input_bytes, output_bytes]| {
-            input.checked_add(input_bytes as usize).zip(output.checked_add(output_bytes as usize))
-        });
-        let Some((input_end, output_end)) = ends else {
-            return refuse("the size in bytes overflows; the count is in elements");
-        };
-        let (input, output) = (input..input_end, output..output_end);
-        for (name, buffer) in [("input", &input), ("output", &output)] {
-            if !buffer.is_empty() && buffer.start == 0 {
-                return refuse(&format!("the {name} is a null pointer"));
-            }
-            if !buffer.is_empty() && buffer.start & (call.dtype.size() - 1) != 0 {
-                return refuse(&format!("the {name} is not aligned to the size of an element"));
-            }
-        }
-        if input.start.max(output.start) < input.end.min(output.end) {
-            let Some([input_at, output_at]) = call.in_place_offsets(rank) else {
-                return refuse(
-                    "the input and output overlap, and it cannot be in place; pass separate buffers",
-                );
-            };
-            if input.start + output_at as usize != output.start + input_at as usize {
-                return refuse(
-                    "the input and output partly overlap; pass separate buffers, or make the call in place",
-                );
-            }
-        }
-        Ok(Request { call, input, output })
-    }
-}
-
-/// A kind of memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Memory {
-    /// For host calls.
-    Host,
-    /// On this rank's GPU.
-    Gpu,
-}
-
-/// This rank's part of a symmetric allocation, from [`Communicator::allocate`].
-///
-/// Dropping it needs no peer. It waits for the communicator's GPU calls, but not for the caller's own kernels.
-/// A captured call keeps the memory for as long as its graph lives.
-pub struct Allocation {
-    start: usize,
-    len: usize,
-    _owner: Owner,
-}
-
-#[expect(dead_code, reason = "held only to keep the memory")]
-enum Owner {
-    Host(Arc<cpu::Window>),
-    Gpu(gpu::Part),
-}
-
-impl Allocation {
-    /// The first byte, aligned to a page.
-    pub fn as_ptr(&self) -> *mut c_void {
-        std::ptr::with_exposed_provenance_mut(self.start)
-    }
-
-    /// The size in bytes.
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
-    /// Whether the size is 0.
-    pub fn is_empty(&self) -> bool {
-        self.len == 0
-    }
-}
-
-impl std::fmt::Debug for Allocation {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Allocation({} bytes at {:#x})", self.len, self.start)
-    }
-}
-
-impl Communicator {
-    /// Allocates `bytes` of zeroed memory on every rank, which all ranks can reach.
-    ///
-    /// Between processes, a large call is fastest when all ranks take their inputs from one such allocation, and
-    /// their outputs from one, at any offsets. All ranks call this together with the same size, and it waits for
-    /// them. If it fails on any rank it fails on all, and the communicator still works.
-    pub fn allocate(&self, bytes: usize, memory: Memory) -> Result<Allocation> {
-        let (start, _owner) = match memory {
-            Memory::Host => {
-                let window = self.host()?.allocate(bytes)?;
-                (window.addresses().start + self.rank() * window.stride, Owner::Host(window))
-            }
-            Memory::Gpu => {
-                let part = self.gpu()?.allocate(&mut *self.host()?, bytes)?;
-                (part.start(), Owner::Gpu(part))
-            }
-        };
-        Ok(Allocation { start, len: bytes, _owner })
     }
 }

@@ -12,8 +12,40 @@ pub(super) struct Mailbox {
     pub(super) signature: Signature,
     /// The key of the sender's offer.
     pub(super) offer: u64,
-    /// Inline data that fits here. In a direct call, the addresses that the sender gives and takes.
+    /// Inline data that fits here. Otherwise the words that are named below.
     pub(super) body: [usize; 4],
+}
+
+impl Mailbox {
+    /// In a direct call, the addresses that the sender gives and takes.
+    pub(super) const GIVES: usize = 0;
+    pub(super) const TAKES: usize = 1;
+    /// In an uneven plan, the bytes that it gives.
+    pub(super) const PIECE: usize = 2;
+    /// In a premultiplied sum, its scalar.
+    pub(super) const SCALAR: usize = 3;
+
+    /// Where in a mailbox `len` bytes of inline data start.
+    #[inline(always)]
+    pub(super) fn inline_at(len: usize) -> usize {
+        let body = std::mem::offset_of!(Self, body);
+        if len <= size_of::<Self>() - body { body } else { size_of::<Self>() }
+    }
+}
+
+/// Each pair of ranks has two sets of links, since sends and receives are in no order with collectives.
+#[derive(Clone, Copy)]
+pub(crate) enum Channel {
+    Collectives,
+    Transfers,
+}
+
+/// Where a link's parts lie, for an even round and an odd one.
+#[derive(Clone, Copy)]
+pub(super) struct LinkPlaces {
+    pub(super) from_sender: [usize; 2],
+    pub(super) from_receiver: [usize; 2],
+    pub(super) slot: [usize; 2],
 }
 
 #[derive(Clone, Copy)]
@@ -23,6 +55,9 @@ pub(crate) struct Layout {
     mailboxes_at: usize,
     mailbox_bytes: usize,
     scratch_at: usize,
+    links_at: usize,
+    link_bytes: usize,
+    slots_at: usize,
     pub(crate) end: usize,
 }
 
@@ -31,8 +66,30 @@ impl Layout {
         // Pairs of lines, since some CPUs fetch both at once.
         let mailbox_bytes = (size_of::<Mailbox>() + tuning.inline_room() as usize).next_multiple_of(128);
         let scratch_at = (start + 2 * ranks * ranks * mailbox_bytes).next_multiple_of(1 << 16);
-        let end = scratch_at + 2 * ranks * tuning.half as usize;
-        Self { tuning, ranks, mailboxes_at: start, mailbox_bytes, scratch_at, end }
+        let links_at = scratch_at + 2 * ranks * tuning.half as usize;
+        let (links, link_bytes) = (2 * ranks * (ranks - 1), 2 * (256 + tuning.links.inline_room as usize));
+        let slots_at = (links_at + links * link_bytes).next_multiple_of(1 << 12);
+        let end = slots_at + links * 2 * tuning.links.slot as usize;
+        Self {
+            tuning,
+            ranks,
+            mailboxes_at: start,
+            mailbox_bytes,
+            scratch_at,
+            links_at,
+            link_bytes,
+            slots_at,
+            end,
+        }
+    }
+
+    /// The link between two different ranks.
+    pub(super) fn link(&self, channel: Channel, from: usize, to: usize) -> LinkPlaces {
+        let index = (channel as usize * self.ranks + from) * (self.ranks - 1) + to - usize::from(to > from);
+        let from_receiver =
+            [0, 1].map(|half| self.links_at + index * self.link_bytes + half * self.link_bytes / 2);
+        let slot = [0, 1].map(|half| self.slots_at + (2 * index + half) * self.tuning.links.slot as usize);
+        LinkPlaces { from_sender: from_receiver.map(|at| at + 128), from_receiver, slot }
     }
 
     #[inline]

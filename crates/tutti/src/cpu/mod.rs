@@ -1,25 +1,32 @@
 //! Calls on host memory: the planning crate's schedules, run over shared memory.
 
+mod board;
 mod fused;
 mod layout;
+mod links;
 mod machine;
+mod moves;
 mod rounds;
 mod setup;
+mod transfers;
 
 use std::sync::{Arc, OnceLock};
 
 pub(crate) use fused::run_fused;
-pub(crate) use layout::Layout;
+pub(crate) use layout::{Channel, Layout};
+pub(crate) use links::Links;
 use machine::Executor;
+pub(crate) use moves::check_operator;
 use rounds::Rounds;
 pub(crate) use setup::Window;
+pub(crate) use transfers::{Ticket, check_self_transfers, complete, post};
 use tutti_plan::{Protocol, Schedule};
 use tutti_simd::Simd;
 
-use crate::Result;
 use crate::api::Request;
 use crate::config::{Settings, variable};
-use crate::job::{Job, Offer, Registry};
+use crate::job::{Job, Offer};
+use crate::{Error, Result};
 
 /// The atomics under [`rounds`], which its model test swaps for loom's.
 mod sync {
@@ -32,10 +39,7 @@ fn chosen_simd() -> Result<Simd> {
         None => Ok(Simd::best()),
         Some(name) => Simd::named(&name.to_ascii_lowercase()).ok_or_else(|| {
             let choices: Vec<_> = Simd::available().map(|simd| simd.to_string()).collect();
-            crate::Error::argument(format!(
-                "TUTTI_SIMD={name} is not valid: this CPU has {}",
-                choices.join(", ")
-            ))
+            Error::argument(format!("TUTTI_SIMD={name} is not valid: this CPU has {}", choices.join(", ")))
         }),
     };
     CHOSEN.get_or_init(choose).clone()
@@ -53,9 +57,11 @@ pub(crate) struct HostRank {
     /// The number of the latest call.
     calls: u64,
     rounds: Rounds,
-    simd: Simd,
-    one_process: bool,
-    windows: Registry<Window>,
+    pub(crate) simd: Simd,
+    /// For the exchanges of uneven collectives.
+    links: Links,
+    /// Every rank's, during a premultiplied sum.
+    scalars: Vec<u64>,
 }
 
 impl HostRank {
@@ -68,8 +74,8 @@ impl HostRank {
             rounds: Rounds::new(rank, job.size(), settings.first_epoch),
             calls: settings.first_epoch,
             simd: chosen_simd()?,
-            one_process: job.is_one_process(),
-            windows: Registry::new(),
+            links: Links::new(job.clone(), rank, Channel::Collectives, chosen_simd()?, settings),
+            scalars: Vec::new(),
             job,
             rank,
         })
@@ -83,7 +89,12 @@ impl HostRank {
     pub(crate) unsafe fn call(&mut self, request: &Request) -> Result<Protocol> {
         self.calls += 1;
         // SAFETY: passed on.
-        unsafe { self.run(request) }
+        unsafe {
+            match request.exchange() {
+                None => self.run(request),
+                Some(exchange) => self.run_exchange(request, exchange),
+            }
+        }
     }
 
     /// Like [`Self::call`], as a further part of the latest call.
@@ -91,11 +102,13 @@ impl HostRank {
     unsafe fn run(&mut self, request: &Request) -> Result<Protocol> {
         self.job.control.check()?;
         let schedule = Schedule::new(&request.call, self.rank, self.job.size(), &self.job.layout.tuning);
-        let offer = match schedule.protocol {
-            Protocol::Direct if self.one_process => Offer::POINTERS,
-            Protocol::Direct => self.windows.offer(&request.input, &request.output).unwrap_or_default(),
-            _ => Offer::default(),
-        };
+        if schedule.is_endless() {
+            let why = "the scratch memory that TUTTI_TUNING sets is too small for it";
+            return Err(self.job.control.fail(Error::refusal(request.call, self.rank, why), self.calls));
+        }
+        let is_direct = schedule.protocol == Protocol::Direct;
+        let offer =
+            if is_direct { self.links.offer(&request.input, &request.output) } else { Offer::default() };
         // SAFETY: passed on.
         unsafe { Executor::new(self, request, &schedule, offer) }.run()
     }

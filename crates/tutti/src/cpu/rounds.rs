@@ -15,7 +15,7 @@ pub(crate) trait Board {
     fn flag(&self, from: usize, to: usize, round: u64) -> &AtomicU64;
     /// One more than the peer whose signal `rank` sleeps for, or `RUNG`, or 0.
     fn bell(&self, rank: usize) -> &AtomicU32;
-    /// Not 0 while `rank` uses its peers' buffers.
+    /// The threads of `rank` that use its peers' buffers.
     fn inside(&self, rank: usize) -> &AtomicU32;
     /// Not 0 once `rank` will signal no more.
     fn gone(&self, rank: usize) -> &AtomicU32;
@@ -23,7 +23,7 @@ pub(crate) trait Board {
     fn stop_from(&self) -> &AtomicU64;
 
     /// Polls for a short while without sleeping, and returns whether `ready` came true.
-    fn spin(&self, ready: impl Fn() -> bool) -> bool;
+    fn spin(&self, ready: impl FnMut() -> bool) -> bool;
     /// Sleeps while the bell of `rank` holds `value`. It may return early.
     fn sleep(&self, rank: usize, value: u32);
     fn wake(&self, rank: usize);
@@ -116,14 +116,14 @@ impl Rounds {
 
     /// Runs `work` on the peers' buffers, unless the call has been stopped and they may have been taken back.
     pub(crate) fn visit(&self, board: &impl Board, call: u64, work: impl FnOnce()) -> Result<(), Interrupt> {
-        board.inside(self.me).store(1, Relaxed);
+        board.inside(self.me).fetch_add(1, Relaxed);
         // Pairs with the fence in `reclaim`: either we see the stop, or the owner sees us inside.
         fence(SeqCst);
         let allowed = board.stop_from().load(Acquire) > call;
         if allowed {
             work();
         }
-        board.inside(self.me).store(0, Release);
+        board.inside(self.me).fetch_sub(1, Release);
         if allowed { Ok(()) } else { Err(Interrupt::Stopped) }
     }
 
@@ -136,5 +136,28 @@ impl Rounds {
                 board.pause();
             }
         }
+    }
+}
+
+/// The bell of a rank's links, which any number of its threads sleep on and any peer rings.
+pub(crate) struct LinkBell<'a>(pub(crate) &'a AtomicU32);
+
+impl LinkBell<'_> {
+    /// What a sleeper sleeps on.
+    pub(crate) const SET: u32 = 1;
+
+    /// Comes before a thread's last look at its links. Only a ringer clears the bell, since others may sleep on it.
+    pub(crate) fn set(&self) {
+        self.0.swap(Self::SET, Relaxed);
+        fence(SeqCst);
+    }
+
+    /// Follows a rank's signals, and passes `wake` each bell that has a sleeper. The fence pairs with that in `set`.
+    #[inline(always)]
+    pub(crate) fn ring<'a>(bells: impl Iterator<Item = LinkBell<'a>>, wake: impl Fn(&AtomicU32)) {
+        fence(SeqCst);
+        bells
+            .filter(|bell| bell.0.load(Relaxed) != 0 && bell.0.swap(0, Relaxed) != 0)
+            .for_each(|bell| wake(bell.0));
     }
 }

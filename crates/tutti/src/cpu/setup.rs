@@ -34,7 +34,7 @@ impl Window {
 impl HostRank {
     /// Opens a numbered call, on which all ranks must agree.
     pub(crate) fn open(&mut self, collective: Collective, count: usize) -> Result<()> {
-        let request = Request { call: Call::untyped(collective, count as u64), input: 0..0, output: 0..0 };
+        let request = Request::new(Call::untyped(collective, count as u64), 0..0, 0..0);
         // SAFETY: there are no buffers.
         unsafe { self.call(&request) }.map(drop)
     }
@@ -44,8 +44,7 @@ impl HostRank {
         let span =
             |start: *const T, len: usize| start.expose_provenance()..start.addr() + len * size_of::<T>();
         let call = Call::untyped(Collective::AllGather, size_of::<T>() as u64);
-        let request =
-            Request { call, input: span(&raw const own, 1), output: span(all.as_mut_ptr(), all.len()) };
+        let request = Request::new(call, span(&raw const own, 1), span(all.as_mut_ptr(), all.len()));
         // SAFETY: both buffers are ours, and any bytes are a `T`.
         unsafe { self.run(&request) }.map(|_| all)
     }
@@ -125,7 +124,7 @@ impl HostRank {
         self.open(Collective::AllocateHost, bytes)?;
         let window = self.map_window(bytes)?;
         let window = self.share(Ok(window))?;
-        self.windows.add(&window, window.addresses());
+        self.links.windows.add(&window, window.addresses());
         Ok(window)
     }
 }

@@ -1,6 +1,8 @@
 //! What the host passes to the kernels. `arguments.cuh` mirrors these types, and the compiler checks their sizes.
 
-use tutti_plan::{Call, DType, Op, Plan, Schedule, Signature, Tuning};
+use tutti_plan::{Call, DType, LinkTuning, MAX_RANKS, Op, Plan, Reducer, Schedule, Signature, Tuning};
+
+use crate::api::{Operand, Request};
 
 /// The states of the word that opens each rank's scratch: `Condition`.
 pub(super) const CLOSED: u32 = 2;
@@ -8,6 +10,27 @@ pub(super) const LANE_WORD_STRIDE: usize = 32;
 /// Where in a lane's word its round is.
 pub(super) const LANE_ROUND_AT: usize = 4;
 const HEADER_BYTES: u64 = 128;
+/// The same for a lane of a link's end.
+pub(super) const LINK_END_STRIDE: usize = 2 * HEADER_BYTES as usize;
+pub(super) const LINK_ROUND_AT: usize = 116;
+
+/// Where the pieces of an uneven plan end.
+pub(super) struct Ends([u64; MAX_RANKS]);
+
+impl Ends {
+    /// Lends `launch` those of a request.
+    #[inline]
+    pub(super) fn with<T>(request: &Request, launch: impl FnOnce(&Self) -> T) -> T {
+        match request.ends() {
+            [] => launch(&Self([0; MAX_RANKS])),
+            ends => launch(&Self(std::array::from_fn(|rank| ends.get(rank).copied().unwrap_or(0)))),
+        }
+    }
+
+    pub(super) fn as_ptr(&self) -> *const std::ffi::c_void {
+        self.0.as_ptr().cast()
+    }
+}
 
 /// A communicator, as all of one process's kernels see it.
 #[derive(Clone, Copy, Default)]
@@ -21,6 +44,8 @@ pub(super) struct Comm {
     pub(super) scratch_stride: usize,
     /// The size of each half of a lane's staging area.
     half: u64,
+    /// The offset of the slots of the links to a rank, which follow the staging area.
+    link_slots_at: u64,
     pub(super) desk_stride: u32,
     /// The offsets of the parts of a rank's scratch: a word for each lane, then for each lane and half the
     /// headers from all ranks, their inline packets, and the staging area.
@@ -31,6 +56,11 @@ pub(super) struct Comm {
     /// The size of one rank's packets, and the number of lanes that have room for any.
     inline_bytes: u32,
     inline_lanes: u32,
+    /// Before the staging area lie the ends of a rank's links, and the inline packets of those to it.
+    pub(super) link_ends_at: u32,
+    link_inboxes_at: u32,
+    link_inline_lanes: u32,
+    links: LinkTuning,
     ranks: u8,
     /// Whether some peer is on another GPU, so that fences must reach the whole system.
     pub(super) spans_gpus: bool,
@@ -38,14 +68,23 @@ pub(super) struct Comm {
 }
 
 impl Comm {
+    pub(super) fn doorbell(&self, rank: usize) -> usize {
+        self.desks + rank * self.desk_stride as usize + std::mem::offset_of!(crate::job::GpuDesk, doorbell)
+    }
+
     /// Lays out a rank's scratch, and returns its size too.
     pub(super) fn lay_out(ranks: usize, tuning: &Tuning) -> (Self, usize) {
         let (mailboxes, inline_bytes) = (2 * ranks as u64, 2 * tuning.inline_room());
         let lanes_at = 128;
         let headers_at = (lanes_at + tuning.lanes * LANE_WORD_STRIDE as u64).next_multiple_of(128);
         let inline_at = headers_at + tuning.lanes * mailboxes * HEADER_BYTES;
-        let staging_at =
-            (inline_at + tuning.inline_lanes() * mailboxes * inline_bytes).next_multiple_of(4096);
+        let (links, n, link_lanes) = (tuning.links, ranks as u64, u64::from(tuning.links.lanes));
+        let link_inline_lanes = links.lanes_for(links.inline_up_to.into());
+        let link_ends_at = inline_at + tuning.inline_lanes() * mailboxes * inline_bytes;
+        let link_inboxes_at = link_ends_at + 2 * n * link_lanes * LINK_END_STRIDE as u64;
+        let staging_at = (link_inboxes_at + mailboxes * link_inline_lanes * 2 * u64::from(links.inline_room))
+            .next_multiple_of(4096);
+        let link_slots_at = staging_at + 2 * tuning.lanes * tuning.half;
         let comm = Self {
             half: tuning.half,
             lanes_at: lanes_at as u32,
@@ -54,10 +93,15 @@ impl Comm {
             staging_at: staging_at as u32,
             inline_bytes: inline_bytes as u32,
             inline_lanes: tuning.inline_lanes() as u32,
+            link_ends_at: link_ends_at as u32,
+            link_inboxes_at: link_inboxes_at as u32,
+            link_inline_lanes: link_inline_lanes as u32,
+            link_slots_at,
+            links,
             ranks: ranks as u8,
             ..Self::default()
         };
-        (comm, (staging_at + 2 * tuning.lanes * tuning.half) as usize)
+        (comm, (link_slots_at + (n - 1) * link_lanes * 2 * u64::from(links.slot)) as usize)
     }
 }
 
@@ -91,10 +135,71 @@ pub(super) struct FusedRank {
     pub(super) plan: Plan,
     pub(super) input: usize,
     pub(super) output: usize,
+    /// Those of the rank's own [`Arithmetic`].
+    scalar: u64,
+    scalar_kind: u8,
+}
+
+impl FusedRank {
+    pub(super) fn new(plan: Plan, Launch { input, output, arithmetic, .. }: Launch) -> Self {
+        Self { plan, input, output, scalar: arithmetic.flip, scalar_kind: arithmetic.scalar }
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[repr(u8)]
+pub(super) enum Role {
+    #[default]
+    Receive,
+    Send,
+    /// The sending end of a copy within the GPU. The next transfer is its receiving end.
+    Local,
+}
+
+/// One end of a transfer.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(super) struct Transfer {
+    pub(super) buffer: usize,
+    /// If not 0, the list that counts rows of `row` bytes for each rank. The buffer then holds them all.
+    pub(super) counts: usize,
+    /// The base of this rank's offer for the receiver's buffer.
+    pub(super) base: usize,
+    pub(super) bytes: u64,
+    pub(super) row: u64,
+    /// The second word of its signature.
+    pub(super) kind: u64,
+    pub(super) offer: u64,
+    pub(super) number: u64,
+    /// The transfers of one end of a link stand in a row. The first has a job for each of their `lanes`, and the
+    /// length of the row. The others have the number of the next job.
+    pub(super) first_job: u32,
+    pub(super) lanes: u16,
+    pub(super) queued: u16,
+    /// Its index among the launch's communicators.
+    pub(super) comm: u8,
+    pub(super) me: u8,
+    pub(super) peer: u8,
+    pub(super) role: Role,
+    /// As in a [`Launch`].
+    pub(super) passes_through: bool,
+    pub(super) discards: bool,
+}
+
+/// A launch of transfers.
+#[repr(C)]
+pub(super) struct Exchange {
+    /// The collective that they belong to, if the launch `greets` for it.
+    pub(super) greeting: std::mem::MaybeUninit<Launch>,
+    pub(super) transfers: u32,
+    pub(super) jobs: u32,
+    pub(super) greets: bool,
+    pub(super) resumes: bool,
+    pub(super) parks: bool,
 }
 
 /// A type and an operator, in the few cases that `reduce.cuh` tells apart. It documents the fields.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(super) struct Arithmetic {
     flip: u64,
@@ -103,24 +208,32 @@ pub(super) struct Arithmetic {
     combine: u8,
     is_signed: bool,
     divisor: u8,
+    scalar: u8,
+    widens: bool,
+    element_bytes: u8,
 }
 
 impl Arithmetic {
     #[inline]
-    pub(super) fn new(call: &Call, ranks: usize) -> Self {
-        let bitwise = |combine, identity, flip| Self {
-            flip,
-            identity,
-            format: 10,
-            combine,
-            is_signed: false,
-            divisor: 0,
-        };
-        match call.op {
-            Some(Op::And) => return bitwise(3, u64::MAX, 0),
-            Some(Op::Or) => return bitwise(3, 0, u64::MAX),
-            // The exclusive or of one source is a copy, which keeps even a NaN's payload.
-            Some(Op::Xor) | None => return bitwise(4, 0, 0),
+    pub(super) fn new(request: &Request, ranks: usize) -> Self {
+        let plain = Self::of_builtin(&request.call, ranks);
+        match request.operand() {
+            Some(Operand::Scalar(bits)) => Self { flip: *bits, scalar: 1, ..plain },
+            Some(Operand::ScalarAt(at)) => Self { flip: *at as u64, scalar: 2, ..plain },
+            _ => plain,
+        }
+    }
+
+    #[inline]
+    fn of_builtin(call: &Call, ranks: usize) -> Self {
+        let bitwise =
+            |combine, identity, flip| Self { flip, identity, format: 10, combine, ..Self::default() };
+        // The exclusive or of one source is a copy, which keeps even a NaN's payload.
+        let op = if let Some(Reducer::Builtin { op, .. }) = call.op { op.on(call.dtype) } else { Op::Xor };
+        match op {
+            Op::And => return bitwise(3, u64::MAX, 0),
+            Op::Or => return bitwise(3, 0, u64::MAX),
+            Op::Xor => return bitwise(4, 0, 0),
             _ => {}
         }
         let all = u64::MAX >> (64 - 8 * call.dtype.size());
@@ -139,14 +252,14 @@ impl Arithmetic {
         let (zero, one, greatest, reverse) =
             float.map_or((0, 1, all, all), |(one, top)| (sign, one, top, sign));
         let unsign = if is_signed { sign } else { 0 };
-        let (combine, identity, flip) = match call.op {
-            Some(Op::Product) => (1, one, 0),
-            Some(Op::Min) => (2, greatest, unsign),
-            Some(Op::Max) => (2, greatest, unsign ^ reverse),
+        let (combine, identity, flip) = match op {
+            Op::Product => (1, one, 0),
+            Op::Min => (2, greatest, unsign),
+            Op::Max => (2, greatest, unsign ^ reverse),
             _ => (0, zero, 0),
         };
         let every_lane = |element: u64| element * (u64::MAX / all);
-        let divisor = if call.op == Some(Op::Average) { ranks as u8 } else { 0 };
+        let divisor = if op == Op::Average { ranks as u8 } else { 0 };
         Self {
             flip: every_lane(flip),
             identity: every_lane(identity ^ flip),
@@ -154,6 +267,9 @@ impl Arithmetic {
             combine,
             is_signed,
             divisor,
+            scalar: 0,
+            widens: call.widens(),
+            element_bytes: call.dtype.size() as u8,
         }
     }
 }

@@ -4,14 +4,13 @@ use std::sync::Arc;
 
 use tutti_plan::{Collective, Placement, Tuning};
 
-use super::GpuRank;
-use super::arguments::{Comm, LANE_ROUND_AT, LANE_WORD_STRIDE};
-use super::compile::{self, Kernel};
+use super::arguments::{Comm, LANE_ROUND_AT, LANE_WORD_STRIDE, LINK_END_STRIDE, LINK_ROUND_AT};
 use super::crew::Crew;
 use super::cuda::Device;
 use super::cuda::memory::Pinned;
 use super::topology::{Facts, Topology};
 use super::window::Window;
+use super::{Builtins, GpuRank};
 use crate::config::{Link, Settings};
 use crate::cpu::HostRank;
 use crate::error::warn;
@@ -23,6 +22,8 @@ pub(super) struct Attachment {
     pub(super) comm: Comm,
     pub(super) tuning: Tuning,
     pub(super) placement: Placement,
+    /// The most blocks that each rank may have.
+    pub(super) blocks: usize,
     pub(super) topology: Topology,
     pub(super) is_one_process: bool,
     /// Whether the ranks' GPUs can use each other's memory.
@@ -36,14 +37,22 @@ pub(super) struct Attachment {
     pub(super) job: Arc<Job>,
 }
 
+impl Attachment {
+    /// Whether the GPU's own memory is the limit, and scratch small enough to stay in its L2.
+    pub(super) fn shares_l2(&self) -> bool {
+        self.placement == Placement::SideBySide && !self.comm.spans_gpus
+    }
+}
+
 impl GpuRank {
     /// All ranks call this together.
     pub(crate) fn attach(host: &mut HostRank, ordinal: usize, settings: &Settings) -> Result<Arc<Self>> {
         host.open(Collective::Attach, 0)?;
         let (job, rank) = (host.job.clone(), host.rank);
-        let load = |device| Ok((device, compile::load(device, Kernel::Rank, job.size())?));
-        let (device, kernel) = host.agree(Device::get(ordinal).and_then(load))?;
-        let facts = device.resident_blocks(kernel).and_then(|blocks| Facts::new(device, blocks, settings));
+        let load = |device| Ok((device, Builtins::load(device, job.size())?));
+        let (device, kernels) = host.agree(Device::get(ordinal).and_then(load))?;
+        let facts =
+            device.resident_blocks(kernels.rank).and_then(|blocks| Facts::new(device, blocks, settings));
         let topology = Topology { facts: host.exchange(facts)?, roster: job.roster, here: rank };
 
         let placement = topology.placement(settings.link);
@@ -70,6 +79,7 @@ impl GpuRank {
                 tuning: Tuning { direct: tuning.direct && has_peer_access, ..tuning },
                 audience: if spans_gpus { topology.local_gpus() } else { Vec::new() },
                 _control: control,
+                blocks: (topology.lanes().min(tuning.lanes + 1) as usize).max(1),
                 is_one_process: job.is_one_process(),
                 job: job.clone(),
                 comm,
@@ -87,19 +97,18 @@ impl GpuRank {
             comm.staging_at as usize,
             settings.timeout,
             |stream| {
-                // SAFETY: the lanes' words lie in this rank's scratch.
+                let (round, ends) =
+                    (settings.first_epoch as u32, 2 * job.size() * tuning.links.lanes as usize);
+                let links = attachment.scratch.part(rank) + comm.link_ends_at as usize + LINK_ROUND_AT;
+                // SAFETY: the words lie in this rank's scratch.
                 unsafe {
-                    stream.set_words(
-                        lanes,
-                        LANE_WORD_STRIDE,
-                        tuning.lanes as usize,
-                        settings.first_epoch as u32,
-                    )
+                    stream.set_words(lanes, LANE_WORD_STRIDE, tuning.lanes as usize, round)?;
+                    stream.set_words(links, LINK_END_STRIDE, ends, round)
                 }
             },
         );
         // No rank may write to a peer's scratch before that peer has cleared it.
-        host.agree(prepared.and_then(|()| Self::new(rank, device, kernel, attachment, settings)))
+        host.agree(prepared.and_then(|()| Self::new(rank, device, kernels, attachment, settings)))
             .map(Arc::new)
     }
 }

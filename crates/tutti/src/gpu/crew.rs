@@ -12,20 +12,24 @@ use std::sync::atomic::{
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use tutti_plan::{Call, Placement, Plan, Protocol, Shots};
+use tutti_plan::{Placement, Plan, Protocol, Shots};
 
-use super::arguments::{Comm, FusedRank, Launch};
+use super::arguments::{Comm, Ends, FusedRank, Launch};
+use super::board::Board;
 use super::compile::{self, Kernel, THREADS};
 use super::cuda::{self, Device, Event, Function, RawEvent};
-use super::order::{Order, Pending, launch_rounds};
+use super::links::{self, Transfers};
+use super::order::{Order, Pending, custom_kernels, launch_rounds};
+use crate::api::Request;
 use crate::config::variable;
 use crate::error::lock;
-use crate::job::Side;
+use crate::job::{Side, unequal_ends};
 use crate::{Error, Result};
 
 pub(super) struct Crew {
     pub(super) ranks: Vec<usize>,
     /// The joint launch's kernel, if there is any use for one.
+    pub(super) kind: Option<Kernel>,
     kernel: Option<Function>,
     is_fused: bool,
     /// Whether calls outside captures always meet.
@@ -38,12 +42,14 @@ pub(super) struct Crew {
     /// The number of meetings that have ended. It changes under the room's lock.
     meetings: AtomicU64,
     ended: Condvar,
+    board: Board,
 }
 
 /// A rank that waits in the room.
 struct Seat {
     launch: Launch,
-    call: Call,
+    request: Request,
+    transfers: Transfers,
     /// Follows the earlier work of its stream.
     ready: Option<RawEvent>,
 }
@@ -51,7 +57,7 @@ struct Seat {
 impl Crew {
     pub(super) fn new(device: &'static Device, ranks: Vec<usize>, size: usize, comm: &Comm) -> Result<Self> {
         let is_fused = ranks.len() == size && !comm.spans_gpus;
-        let kernel = if is_fused { Some(Kernel::Fused) } else { (ranks.len() > 1).then_some(Kernel::Crew) };
+        let kind = if is_fused { Some(Kernel::Fused) } else { (ranks.len() > 1).then_some(Kernel::Crew) };
         // Streams of the program's own take queues too, so only a user who has set aside plenty is trusted.
         let queues =
             variable::<usize>("CUDA_DEVICE_MAX_CONNECTIONS").ok().flatten().map(|queues| queues.min(32));
@@ -59,7 +65,9 @@ impl Crew {
         let side_by_side =
             queues.is_some_and(|queues| queues >= 2 * ranks.len()) && !launches_block && !comm.takes_turns;
         Ok(Self {
-            kernel: kernel.map(|kernel| compile::load(device, kernel, size)).transpose()?,
+            kernel: compile::load(device, kind.as_slice(), size, None)?.pop(),
+            kind,
+            board: Board::default(),
             is_fused,
             meets: ranks.len() > 1 && !side_by_side,
             queues: queues.unwrap_or(8),
@@ -71,20 +79,28 @@ impl Crew {
         })
     }
 
-    fn of<'a>(pending: &Pending<'a>) -> &'a Self {
-        &pending.order.rank.attachment.crews[pending.order.rank.crew]
+    /// Where its sends and receives are matched outside captures, if it is the whole communicator and must meet.
+    pub(super) fn board(&self) -> Option<&Board> {
+        (self.is_fused && self.meets).then_some(&self.board)
+    }
+
+    pub(super) fn has_ended(&self, meeting: u64) -> bool {
+        self.meetings.load(Acquire) != meeting
     }
 
     /// Takes a seat, or launches for all if it is the last. Returns the meeting to wait for.
-    fn arrive(&self, pending: &mut Pending<'_>, launch: Launch) -> Result<u64> {
+    pub(super) fn arrive(&self, pending: &mut Pending<'_>, launch: Launch) -> Result<u64> {
+        let request = pending.order.request.clone();
+        let transfers = request.exchange().map(|exchange| pending.exchange(exchange)).transpose();
+        let transfers = transfers.map_err(|error| pending.fail(error))?.unwrap_or_default();
         let mut room = lock(&self.room);
         let (meeting, is_last) = (self.meetings.load(Acquire), room.len() + 1 == self.ranks.len());
         let ready = (!is_last).then(|| pending.mark()).transpose().map_err(|error| pending.fail(error))?;
-        room.push(Seat { launch, call: pending.order.request.call, ready });
+        room.push(Seat { launch, request, transfers, ready });
         if is_last {
             room.sort_unstable_by_key(|seat| seat.launch.schedule.me);
             // A failure is the communicator's, so each rank finds it there when the meeting ends.
-            let _ = self.launch(pending, &room).map_err(|error| pending.fail(error));
+            let _ = self.launch(pending, &mut room).map_err(|error| pending.fail(error));
             room.clear();
             self.meetings.store(meeting + 1, Release);
             self.ended.notify_all();
@@ -92,47 +108,120 @@ impl Crew {
         Ok(meeting)
     }
 
-    fn launch(&self, last: &Pending<'_>, seats: &[Seat]) -> Result<()> {
+    /// Compares what one launch cannot: a fused one has no headers, and any has only one list of ends.
+    fn check(&self, last: &Pending<'_>, seats: &[Seat]) -> Result<()> {
+        let (control, first) = (last.order.rank.control(), &seats[0]);
+        let is_alike = |seat: &Seat| seat.launch.signature == first.launch.signature;
+        if self.is_fused && !seats.iter().all(is_alike) {
+            let signatures: Vec<_> = seats.iter().map(|seat| seat.launch.signature).collect();
+            return Err(control.fail_mismatch(&signatures, last.name()));
+        }
+        let Some(other) =
+            seats.iter().find(|seat| is_alike(seat) && seat.request.ends() != first.request.ends())
+        else {
+            return Ok(());
+        };
+        let gift = |seat: &Seat, to| {
+            let bytes = seat.launch.schedule.plan.given(to, seat.request.ends()).len;
+            (usize::from(seat.launch.schedule.me), seat.request.call.transfer_signature(bytes))
+        };
+        let to =
+            (0..first.request.ends().len()).find(|to| gift(first, *to).1 != gift(other, *to).1).unwrap_or(0);
+        let expected =
+            seats.iter().find(|seat| usize::from(seat.launch.schedule.me) == to).map(|seat| gift(seat, to));
+        let (one, another) = (gift(first, to), gift(other, to));
+        let error = match expected {
+            Some(expected) => {
+                unequal_ends(if one.1 == expected.1 { another } else { one }, expected, last.name())
+            }
+            None => {
+                let [a, b] = [one, another].map(|(_, sent)| sent.0[0] / first.request.call.element_bytes());
+                let message =
+                    format!("rank {} has {a} elements for rank {to}, but rank {} has {b}", one.0, another.0);
+                Error::new(crate::ErrorKind::Mismatch, message)
+                    .blaming([one.0, another.0])
+                    .in_call(last.name())
+            }
+        };
+        Err(control.fail(error, 0))
+    }
+
+    fn launch(&self, last: &Pending<'_>, seats: &mut [Seat]) -> Result<()> {
+        self.check(last, seats)?;
+        let mut transfers = Transfers::default();
+        for seat in &mut *seats {
+            transfers.linked.append(&mut seat.transfers.linked);
+            transfers.copies.append(&mut seat.transfers.copies);
+        }
         let Order { rank, stream, .. } = *last.order;
         let (attachment, first) = (&*rank.attachment, &seats[0]);
-        let size = attachment.job.size();
-        let Some(kernel) = self.kernel else { return Err(Error::usage("this crew has no joint kernel")) };
-        if self.is_fused && seats.iter().any(|seat| seat.launch.signature != first.launch.signature) {
-            let signatures: Vec<_> = seats.iter().map(|seat| seat.launch.signature).collect();
-            return Err(rank.control().fail_mismatch(&signatures, last.name()));
-        }
+        let (size, kernel) = (
+            attachment.job.size(),
+            custom_kernels(&first.request).map_or(self.kernel, |kernels| kernels.joint),
+        );
+        let Some(kernel) = kernel else { return Err(Error::usage("this crew has no joint kernel")) };
         // SAFETY: each seated rank is inside its call, so its event lives and its order's promises hold. Each
         // kernel reads an argument of its full capacity.
         unsafe {
             seats.iter().filter_map(|seat| seat.ready).try_for_each(|ready| ready.precede(stream))?;
-            if self.is_fused {
-                let mut all = vec![FusedRank::default(); compile::capacity_for(size)];
-                for (me, (part, seat)) in all.iter_mut().zip(seats).enumerate() {
-                    let plan = Plan::new(&seat.call, me, size, Shots::Two, attachment.tuning.grain);
-                    *part = FusedRank { plan, input: seat.launch.input, output: seat.launch.output };
+            if !self.is_fused {
+                let mut calls: Vec<_> = seats.iter().map(|seat| seat.launch).collect();
+                calls.resize(compile::capacity_for(size), first.launch);
+                // Calls that differ only get as far as their headers, but must not read by another's ends.
+                let uneven = seats.iter().find(|seat| !seat.request.ends().is_empty()).unwrap_or(first);
+                let shares_ends = seats.iter().all(|seat| {
+                    seat.request.ends().is_empty() || seat.request.ends() == uneven.request.ends()
+                });
+                calls
+                    .iter_mut()
+                    .filter(|_| !shares_ends)
+                    .for_each(|call| call.schedule.plan = Plan::default());
+                launch_rounds(
+                    rank.device,
+                    kernel,
+                    &attachment.comm,
+                    &mut calls,
+                    seats.len(),
+                    &uneven.request,
+                    stream,
+                )?;
+            } else if first.request.exchange().is_none_or(|exchange| exchange.pieces.is_none()) {
+                let (call, mut all) =
+                    (&first.request.call, vec![FusedRank::default(); compile::capacity_for(size)]);
+                for (me, (part, seat)) in all.iter_mut().zip(&*seats).enumerate() {
+                    *part = FusedRank::new(
+                        Plan::new(call, me, size, Shots::Two, attachment.tuning.grain_for(call)),
+                        seat.launch,
+                    );
                 }
                 // A block for each sweep of `fold`, which counts a sweep's bytes in 31 bits.
                 let sweep = u64::from(THREADS) * 16 * if size <= 2 { 2 } else { 1 };
                 let blocks = all[0].plan.longest().div_ceil(sweep).clamp(1, 1 << 16) as u32;
-                let arguments = [(&raw const first.launch.arithmetic).cast(), all.as_ptr().cast()];
-                cuda::launch(rank.device, kernel, [blocks, size as u32], stream, arguments)?;
-            } else {
-                let mut calls: Vec<_> = seats.iter().map(|seat| seat.launch).collect();
-                calls.resize(compile::capacity_for(size), first.launch);
-                launch_rounds(rank.device, kernel, &attachment.comm, &mut calls, seats.len(), stream)?;
+                Ends::with(&first.request, |ends| {
+                    let arguments =
+                        [(&raw const first.launch.arithmetic).cast(), all.as_ptr().cast(), ends.as_ptr()];
+                    cuda::launch(rank.device, kernel, [blocks, size as u32], stream, arguments)
+                })?;
             }
+            links::launch(
+                rank,
+                &[attachment],
+                if self.is_fused { transfers.fuse() } else { transfers },
+                None,
+                stream,
+            )?;
             self.done[usize::from(last.capture.is_some())].0.record(stream)
         }
     }
 
     /// Waits for a meeting to end, and orders the rank's stream after the joint launch.
-    fn leave(
+    pub(super) fn leave(
         &self,
         pending: &mut Pending<'_>,
         meeting: u64,
         launch: &Launch,
     ) -> Result<(Protocol, Placement)> {
-        let (rank, is_over) = (pending.order.rank, || self.meetings.load(Acquire) != meeting);
+        let (rank, is_over) = (pending.order.rank, || self.has_ended(meeting));
         if !is_over() {
             let start = Instant::now();
             while !is_over() && start.elapsed() < Duration::from_micros(500) {
@@ -181,12 +270,14 @@ impl Crew {
     }
 }
 
-/// Whether a call is launched jointly with its crew, given the calls of the wave that it is in.
+/// Whether a call is launched jointly with its crew, given the calls of the group's step that it is in.
 #[inline]
-pub(super) fn is_joint(pending: &Pending<'_>, wave: &[Pending<'_>]) -> Result<bool> {
-    let crew = Crew::of(pending);
-    let mates =
-        || wave.iter().filter(|other| std::ptr::eq(Crew::of(other), crew) && !std::ptr::eq(*other, pending));
+pub(super) fn is_joint(pending: &Pending<'_>, step: &[Pending<'_>]) -> Result<bool> {
+    let crew = pending.order.rank.crew();
+    let mates = || {
+        step.iter()
+            .filter(|other| std::ptr::eq(other.order.rank.crew(), crew) && !std::ptr::eq(*other, pending))
+    };
     let is_whole = 1 + mates().filter(|mate| mate.capture == pending.capture).count() == crew.ranks.len();
     if crew.kernel.is_some() && (is_whole || crew.meets && pending.capture.is_none()) {
         return Ok(true);
@@ -211,40 +302,7 @@ pub(super) fn is_joint(pending: &Pending<'_>, wave: &[Pending<'_>]) -> Result<bo
 
 /// Launches one rank's call jointly with its crew.
 pub(super) fn launch_with_crew(mut pending: Pending<'_>) -> Result<(Protocol, Placement)> {
-    let (crew, launch) = (Crew::of(&pending), pending.number()?);
+    let (crew, launch) = (pending.order.rank.crew(), pending.number()?);
     let meeting = crew.arrive(&mut pending, launch)?;
     crew.leave(&mut pending, meeting, &launch)
-}
-
-/// Launches calls of different ranks, and tells `took` the route of each. None waits for another thread until
-/// all have been launched or seated.
-pub(crate) fn launch_together<'a>(
-    orders: impl Iterator<Item = &'a Order<'a>>,
-    mut took: impl FnMut(usize, (Protocol, Placement)),
-) -> Result<()> {
-    let open = |order: &'a Order<'a>| {
-        let _current = order.rank.control().check().and_then(|()| order.rank.device.enter())?;
-        order.open()
-    };
-    let mut wave = orders.map(open).collect::<Result<Vec<_>>>()?;
-    let joint = wave.iter().map(|pending| is_joint(pending, &wave)).collect::<Result<Vec<_>>>()?;
-    let (mut seated, mut outcome) = (Vec::with_capacity(wave.len()), Ok(()));
-    for (index, pending) in wave.iter_mut().enumerate() {
-        let started = pending.order.rank.device.enter().and_then(|_current| {
-            let launch = pending.number()?;
-            match joint[index] {
-                true => Crew::of(pending)
-                    .arrive(pending, launch)
-                    .map(|meeting| seated.push((index, meeting, launch))),
-                false => pending.launch_alone(launch).map(|route| took(index, route)),
-            }
-        });
-        outcome = outcome.and(started.map_err(|error| pending.fail(error)));
-    }
-    // Whatever failed, each seated rank must leave its room before its buffers are given back.
-    for (index, meeting, launch) in seated {
-        let left = Crew::of(&wave[index]).leave(&mut wave[index], meeting, &launch);
-        outcome = outcome.and(left.map(|route| took(index, route)));
-    }
-    outcome
 }

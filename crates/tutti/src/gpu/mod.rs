@@ -3,12 +3,16 @@
 //! - `cuda` and `compile` wrap the driver and NVRTC; `kernels/` holds the device code.
 //! - `attach` gives ranks their GPUs, using `topology` and `window`.
 //! - `order` checks a call and places it on its stream. It is launched alone, or jointly by its `crew`.
+//! - `links` launches transfers, and `board` matches those of a crew that meets. `group` does all this for a group.
 
 mod arguments;
 mod attach;
+mod board;
 mod compile;
 mod crew;
 mod cuda;
+mod group;
+mod links;
 mod order;
 mod topology;
 mod window;
@@ -18,11 +22,12 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use attach::Attachment;
-pub use compile::{check_kernels, compile_all_kernels};
-pub(crate) use crew::launch_together;
+use compile::{Kernel, Source};
+pub use compile::{check_kernels, compile_kernels};
 use cuda::{Device, Function, PrivateStream};
 pub use cuda::{GpuInfo, gpus};
 pub(crate) use cuda::{Stream, device_of};
+pub(crate) use group::launch_group;
 pub(crate) use order::Order;
 use order::Trail;
 use tutti_plan::Collective;
@@ -39,11 +44,35 @@ const LONGEST_DRAIN: Duration = Duration::from_secs(600);
 /// How long aborted kernels get to end.
 const GRACE: Duration = Duration::from_secs(5);
 
+/// The kernels that every rank has.
+#[derive(Clone, Copy)]
+struct Builtins {
+    rank: Function,
+    batch: Function,
+    links: [Function; compile::LINK_CAPACITIES.len()],
+}
+
+impl Builtins {
+    fn load(device: &Device, ranks: usize) -> Result<Self> {
+        let kernels = [Kernel::Rank, Kernel::Batch, Kernel::Links(0), Kernel::Links(1), Kernel::Links(2)];
+        let loaded = compile::load(device, &kernels, ranks, None)?;
+        Ok(Self { rank: loaded[0], batch: loaded[1], links: [loaded[2], loaded[3], loaded[4]] })
+    }
+}
+
+/// The kernels of a user's operator.
+pub(crate) struct Kernels {
+    /// The GPU, the capacity and the joint kernel that they were made for.
+    fit: (usize, usize, Option<Kernel>),
+    rank: Function,
+    joint: Option<Function>,
+}
+
 /// One rank's state for calls on streams.
 pub(crate) struct GpuRank {
     rank: usize,
     device: &'static Device,
-    kernel: Function,
+    kernels: Builtins,
     attachment: Arc<Attachment>,
     /// Its crew's index in the attachment.
     crew: usize,
@@ -54,6 +83,10 @@ pub(crate) struct GpuRank {
 struct State {
     /// The number of the latest call.
     calls: u64,
+    /// The receives from each rank so far, and the sends to it.
+    transfers: Vec<[u64; 2]>,
+    /// The name of the latest call or transfer.
+    latest: u64,
     /// The latest call outside a capture, and the latest within one.
     trails: [Trail; 2],
     windows: Registry<Window>,
@@ -65,19 +98,49 @@ impl GpuRank {
     fn new(
         rank: usize,
         device: &'static Device,
-        kernel: Function,
+        kernels: Builtins,
         attachment: Arc<Attachment>,
         settings: &Settings,
     ) -> Result<Self> {
         let trails = [Trail::new(device)?, Trail::new(device)?];
-        let state =
-            Mutex::new(State { calls: settings.first_epoch, trails, windows: Registry::new(), kept: None });
+        let (calls, transfers) = (settings.first_epoch, vec![[0; 2]; attachment.job.size()]);
+        let state = Mutex::new(State {
+            calls,
+            transfers,
+            latest: calls,
+            trails,
+            windows: Registry::new(),
+            kept: None,
+        });
         let crew = attachment.crews.iter().position(|crew| crew.ranks.contains(&rank)).unwrap_or(0);
-        Ok(Self { rank, device, kernel, attachment, crew, timeout: settings.timeout, state })
+        Ok(Self { rank, device, kernels, attachment, crew, timeout: settings.timeout, state })
     }
 
     fn control(&self) -> &Control {
         &self.attachment.job.control
+    }
+
+    fn crew(&self) -> &crew::Crew {
+        &self.attachment.crews[self.crew]
+    }
+
+    fn fit(&self) -> (usize, usize, Option<Kernel>) {
+        (self.device.ordinal, compile::capacity_for(self.attachment.job.size()), self.crew().kind)
+    }
+
+    /// Compiles and loads a user's operator.
+    pub(crate) fn compile(&self, text: &str, size: usize, alignment: usize) -> Result<Kernels> {
+        if text.contains('\0') {
+            return Err(crate::Error::argument("its source has a zero byte"));
+        }
+        let kinds: Vec<_> = [Kernel::Rank].into_iter().chain(self.crew().kind).collect();
+        let loaded = compile::load(
+            self.device,
+            &kinds,
+            self.attachment.job.size(),
+            Some(Source { text, size, alignment }),
+        )?;
+        Ok(Kernels { fit: self.fit(), rank: loaded[0], joint: loaded.get(1).copied() })
     }
 
     pub(crate) fn device(&self) -> usize {
@@ -94,7 +157,7 @@ impl GpuRank {
 
     /// Whether the latest call's kernel found that not all ranks could go direct.
     pub(crate) fn fell_back(&self) -> bool {
-        self.control().desks()[self.rank].gpu.fell_back.load(Relaxed) == lock(&self.state).calls
+        self.control().desks()[self.rank].gpu.fell_back.load(Relaxed) == lock(&self.state).latest
     }
 
     /// Allocates symmetric GPU memory, zeroed. All ranks call this together.

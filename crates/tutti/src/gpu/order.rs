@@ -3,29 +3,31 @@
 use std::ops::Range;
 use std::sync::{Arc, MutexGuard};
 
-use tutti_plan::{Placement, Protocol, Schedule};
+use tutti_plan::{Call, Placement, Protocol, Schedule};
 
-use super::arguments::{Arithmetic, Comm, Launch};
+use super::arguments::{Arithmetic, Comm, Ends, Launch};
 use super::cuda::{self, Capture, Device, Event, Function, RawEvent, Stream, memory};
-use super::{GpuRank, State, crew};
-use crate::api::Request;
+use super::{GpuRank, Kernels, State, crew, group, links};
+use crate::api::{Operand, Request};
 use crate::error::{CallName, lock};
-use crate::job::{GpuDesk, Offer};
+use crate::job::Offer;
 use crate::{Error, Result};
 
 /// Buffers from this size on do not stay in L2 anyway, so they make way for scratch there.
-const PASS_THROUGH_FROM: usize = 8 << 20;
+pub(super) const PASS_THROUGH_FROM: usize = 8 << 20;
 
 /// Where a rank's latest call went, so that a call on another stream can follow it.
 pub(super) struct Trail {
     own: Event,
+    /// For joining streams.
+    spare: Event,
     /// The capture or 0, the stream, and the event that follows the call.
     last: Option<(u64, u64, RawEvent)>,
 }
 
 impl Trail {
     pub(super) fn new(device: &'static Device) -> Result<Self> {
-        Ok(Self { own: Event::new(device)?, last: None })
+        Ok(Self { own: Event::new(device)?, spare: Event::new(device)?, last: None })
     }
 
     pub(super) fn event(&self) -> Option<RawEvent> {
@@ -38,13 +40,13 @@ pub(crate) struct Order<'a> {
     pub(super) rank: &'a GpuRank,
     pub(super) request: Request,
     pub(super) stream: Stream,
-    may_capture: bool,
+    pub(super) may_capture: bool,
 }
 
 impl GpuRank {
     /// Checks that a buffer is memory that this rank's kernels can use, and returns its addresses in them.
     #[inline]
-    fn locate(&self, request: &Request, name: &str, buffer: &Range<usize>) -> Result<Range<usize>> {
+    fn locate(&self, call: &Call, name: &str, buffer: &Range<usize>) -> Result<Range<usize>> {
         if buffer.is_empty() {
             return Ok(buffer.clone());
         }
@@ -58,7 +60,7 @@ impl GpuRank {
         } else {
             return Ok(pointer.on_device..pointer.on_device + buffer.len());
         };
-        Err(Error::argument(format!("{}: the {name} at {:#x} {flaw}", request.call, buffer.start)))
+        Err(Error::refusal(call, self.rank, format!("the {name} at {:#x} {flaw}", buffer.start)))
     }
 
     /// # Safety
@@ -66,18 +68,40 @@ impl GpuRank {
     #[inline]
     pub(crate) unsafe fn order(
         &self,
-        request: Request,
+        mut request: Request,
         stream: Stream,
         may_capture: bool,
     ) -> Result<Order<'_>> {
         let _current = self.device.enter()?;
-        let input = self.locate(&request, "input", &request.input)?;
-        let output = if request.output == request.input {
-            input.clone()
-        } else {
-            self.locate(&request, "output", &request.output)?
-        };
-        Ok(Order { rank: self, request: Request { input, output, ..request }, stream, may_capture })
+        let (call, is_in_place) = (&request.call, request.output == request.input);
+        let names = if request.exchange().is_some() { ["list of counts"; 2] } else { ["input", "output"] };
+        request.input = self.locate(call, names[0], &request.input)?;
+        request.output =
+            if is_in_place { request.input.clone() } else { self.locate(call, names[1], &request.output)? };
+        if let Some(extras) = &mut request.extras {
+            for (name, buffer) in ["input", "output"]
+                .into_iter()
+                .zip(extras.exchange.iter_mut().flat_map(|exchange| &mut exchange.buffers))
+            {
+                *buffer = self.locate(call, name, buffer)?;
+            }
+            match &mut extras.operand {
+                Some(Operand::ScalarAt(at)) => {
+                    *at = self.locate(call, "scalar", &(*at..*at + call.dtype.size()))?.start
+                }
+                Some(Operand::Code(code))
+                    if code.on_gpu.as_ref().is_none_or(|kernels| kernels.fit != self.fit()) =>
+                {
+                    let why = format!(
+                        "`{}` was not made for this GPU and communicator; see `Operator::from_cuda`",
+                        code.name
+                    );
+                    return Err(Error::refusal(call, self.rank, why));
+                }
+                _ => {}
+            }
+        }
+        Ok(Order { rank: self, request, stream, may_capture })
     }
 
     /// Makes a call outside any group, and returns the route that it takes if all goes as this rank hopes.
@@ -87,13 +111,17 @@ impl GpuRank {
     #[inline]
     pub(crate) unsafe fn call(
         &self,
-        request: &Request,
+        request: Request,
         stream: Stream,
         may_capture: bool,
     ) -> Result<(Protocol, Placement)> {
         let _current = self.device.enter()?;
         // SAFETY: passed on.
-        let order = unsafe { self.order(request.clone(), stream, may_capture) }?;
+        let order = unsafe { self.order(request, stream, may_capture) }?;
+        if order.request.call.collective.is_transfer() {
+            let mut route = (Protocol::Direct, self.attachment.placement);
+            return group::launch_group(&[&order], &mut |_, taken| route = taken).map(|()| route);
+        }
         let mut pending = order.open()?;
         if crew::is_joint(&pending, &[])? {
             return crew::launch_with_crew(pending);
@@ -106,26 +134,43 @@ impl<'a> Order<'a> {
     /// Takes the rank's lock, and makes the last checks that can refuse the call.
     #[inline]
     pub(super) fn open(&'a self) -> Result<Pending<'a>> {
-        let (device, state) = (self.rank.device, lock(&self.rank.state));
-        // SAFETY: the stream is live.
-        let capture = unsafe { Capture::of(device, self.stream) }?;
-        let stream_id = match capture {
-            None => {
-                // SAFETY: as above, and it is not capturing.
-                unsafe { cuda::stream_id(device, self.stream, state.trails[0].last.map(|(_, id, _)| id)) }?
-            }
-            Some(_) if self.may_capture => self.stream.addr() as u64,
-            Some(_) => {
-                return Err(Error::usage(
-                    "the stream is capturing, and a graph could outlive the buffers; see `On::capturable`",
-                ));
-            }
-        };
+        let (capture, state) = (self.capture()?, lock(&self.rank.state));
+        let stream_id = self.stream_id(capture, state.trails[0].last.map(|(_, id, _)| id))?;
         Ok(Pending { order: self, state, capture, stream_id })
+    }
+
+    /// The capture that it would be in, unless it may not be.
+    #[inline]
+    pub(super) fn capture(&self) -> Result<Option<Capture>> {
+        // SAFETY: the stream is live.
+        match unsafe { Capture::of(self.rank.device, self.stream) }? {
+            Some(_) if !self.may_capture => Err(Error::usage(
+                "the stream is capturing, and a graph could outlive the buffers; see `On::capturable`",
+            )),
+            capture => Ok(capture),
+        }
+    }
+
+    /// A name for its stream. Unless that is `known` or capturing, it is checked to be of the rank's GPU.
+    #[inline]
+    pub(super) fn stream_id(&self, capture: Option<Capture>, known: Option<u64>) -> Result<u64> {
+        // SAFETY: the stream is live, and not capturing.
+        capture.map_or_else(
+            || unsafe { cuda::stream_id(self.rank.device, self.stream, known) },
+            |_| Ok(self.stream.addr() as u64),
+        )
     }
 }
 
+/// The kernels of a request's operator, if it is a user's.
+#[inline]
+pub(super) fn custom_kernels(request: &Request) -> Option<&Kernels> {
+    if let Some(Operand::Code(code)) = request.operand() { code.on_gpu.as_ref() } else { None }
+}
+
 /// A call that nothing can refuse any more. An error now fails the communicator, since peers count on the call.
+///
+/// It holds its rank's lock, and may go on to the rank's further calls in the same capture.
 pub(super) struct Pending<'a> {
     pub(super) order: &'a Order<'a>,
     state: MutexGuard<'a, State>,
@@ -135,7 +180,7 @@ pub(super) struct Pending<'a> {
 
 impl Pending<'_> {
     pub(super) fn name(&self) -> CallName {
-        CallName { on_gpu: true, number: self.state.calls }
+        CallName { on_gpu: true, number: self.state.latest }
     }
 
     #[cold]
@@ -151,39 +196,61 @@ impl Pending<'_> {
     #[inline]
     pub(super) fn number(&mut self) -> Result<Launch> {
         self.state.calls += 1;
-        self.prepare().map_err(|error| self.fail(error))
+        self.state.latest = self.state.calls;
+        self.follow().and_then(|()| self.prepare()).map_err(|error| self.fail(error))
+    }
+
+    /// The same for a send or a receive, which returns its name.
+    pub(super) fn number_transfer(&mut self) -> Result<u64> {
+        let (me, peer, sends) =
+            (self.order.rank.rank, self.order.request.call.root, self.order.request.transfer().0);
+        let ordinal = &mut self.state.transfers[peer][usize::from(sends)];
+        *ordinal += 1;
+        self.state.latest = if sends {
+            CallName::of_transfer(me, peer, *ordinal)
+        } else {
+            CallName::of_transfer(peer, me, *ordinal)
+        };
+        self.follow().map(|()| self.state.latest).map_err(|error| self.fail(error))
     }
 
     #[inline]
-    fn prepare(&mut self) -> Result<Launch> {
-        let (Order { rank, request, stream, .. }, capture_id) =
-            (self.order, self.capture.map_or(0, |capture| capture.id));
-        if let Some((capture, stream_id, event)) = self.trail().last
-            && capture == capture_id
-            && stream_id != self.stream_id
+    fn follow(&mut self) -> Result<()> {
+        let capture_id = self.capture.map_or(0, |capture| capture.id);
+        if let Some((capture, stream_id, event)) =
+            self.trail().last.take_if(|(capture, ..)| *capture == capture_id)
         {
-            // SAFETY: the stream is live, and the rank holds the event.
-            unsafe { event.precede(*stream) }?;
+            self.trail().last = Some((capture, self.stream_id, event));
+            if stream_id != self.stream_id {
+                // SAFETY: the stream is live, and the rank holds the event.
+                unsafe { event.precede(self.order.stream) }?;
+            }
         }
-        if let Some(capture) = self.capture {
-            self.keep_for_graph(capture)?;
-        }
+        self.capture.map_or(Ok(()), |capture| self.keep_for_graph(capture))
+    }
+
+    #[inline]
+    fn prepare(&self) -> Result<Launch> {
+        let Order { rank, request, .. } = self.order;
         let (ranks, number) = (rank.attachment.job.size(), self.state.calls);
         let schedule = Schedule::new(&request.call, rank.rank, ranks, &rank.attachment.tuning);
         if schedule.is_endless() {
             return Err(Error::argument(
-                "the scratch memory that TUTTI_TUNING sets is too small for so large a call",
+                "the scratch memory that TUTTI_TUNING sets is too small for this call",
             ));
         }
-        let offer = if schedule.protocol == Protocol::Direct { self.offer()? } else { Offer::default() };
+        let offer = if schedule.protocol == Protocol::Direct {
+            self.offer(&request.input, &request.output)?
+        } else {
+            Offer::default()
+        };
         let passes_through = request.input.len().max(request.output.len()) >= PASS_THROUGH_FROM;
-        // Only there is the GPU's own memory the limit, and scratch small enough to stay in L2.
-        let shares_l2 =
-            rank.attachment.placement == Placement::SideBySide && !rank.attachment.comm.spans_gpus;
+        let fills_lines =
+            schedule.plan.has_slots() && !schedule.plan.widens && schedule.chunk.is_multiple_of(128);
         Ok(Launch {
             schedule,
             signature: request.call.signature(number),
-            arithmetic: Arithmetic::new(&request.call, ranks),
+            arithmetic: Arithmetic::new(request, ranks),
             input: request.input.start,
             output: request.output.start,
             input_base: offer.input_base,
@@ -191,14 +258,14 @@ impl Pending<'_> {
             offer: offer.key,
             number,
             passes_through,
-            discards: passes_through && shares_l2 && schedule.plan.has_slots(),
+            discards: passes_through && rank.attachment.shares_l2() && fills_lines,
             resumes: false,
             parks: false,
         })
     }
 
-    fn offer(&self) -> Result<Offer> {
-        let Order { rank, request: Request { input, output, .. }, .. } = self.order;
+    pub(super) fn offer(&self, input: &Range<usize>, output: &Range<usize>) -> Result<Offer> {
+        let rank = self.order.rank;
         if !rank.attachment.is_one_process {
             return Ok(self.state.windows.offer(input, output).unwrap_or_default());
         }
@@ -221,9 +288,10 @@ impl Pending<'_> {
             capture.keep(rank.device, rank.attachment.clone())?;
             state.kept = Some((capture.id, Vec::new()));
         }
-        for window in
-            [&request.input, &request.output].into_iter().filter_map(|buffer| state.windows.window(buffer))
-        {
+        let scalar = if let Some(Operand::ScalarAt(at)) = request.operand() { *at..*at + 1 } else { 0..0 };
+        let exchanged = request.exchange().into_iter().flat_map(|exchange| &exchange.buffers);
+        let buffers = [&request.input, &request.output, &scalar].into_iter().chain(exchanged);
+        for window in buffers.filter_map(|buffer| state.windows.window(buffer)) {
             let address = Arc::as_ptr(&window).addr();
             if let Some((_, kept)) = state.kept.as_mut().filter(|(_, kept)| !kept.contains(&address)) {
                 kept.push(address);
@@ -241,6 +309,11 @@ impl Pending<'_> {
         unsafe { event.record(self.order.stream) }.map(|()| event)
     }
 
+    /// An event that is this call's to use.
+    pub(super) fn spare(&mut self) -> RawEvent {
+        self.trail().spare.0
+    }
+
     /// Notes that the call is over at `event`.
     #[inline]
     pub(super) fn ends_at(&mut self, event: RawEvent) {
@@ -250,14 +323,31 @@ impl Pending<'_> {
 
     #[inline]
     pub(super) fn launch_alone(&mut self, launch: Launch) -> Result<(Protocol, Placement)> {
-        let Order { rank, stream, .. } = *self.order;
+        let Order { rank, stream, ref request, .. } = *self.order;
+        let (kernel, comm) = (
+            custom_kernels(request).map_or(rank.kernels.rank, |kernels| kernels.rank),
+            &rank.attachment.comm,
+        );
         // SAFETY: the order's promise covers the stream and the buffers, and the rank holds the rest.
-        let launched = unsafe {
-            launch_rounds(rank.device, rank.kernel, &rank.attachment.comm, &mut [launch], 1, stream)
+        let plan = || unsafe { launch_rounds(rank.device, kernel, comm, &mut [launch], 1, request, stream) };
+        let launched = match request.exchange() {
+            None => plan().map(|()| launch.hoped_protocol()),
+            Some(exchange) => self.exchange(exchange).and_then(|transfers| {
+                // Where nothing parks, a plan that has no data needs no launch of its own.
+                let greeting = (exchange.pieces.is_some() && !comm.takes_turns).then_some(launch);
+                if greeting.is_none() {
+                    plan()?;
+                }
+                let protocol = links::hoped_protocol(&rank.attachment, &transfers);
+                // SAFETY: as above.
+                unsafe { links::launch(rank, &[&rank.attachment], transfers, greeting, stream) }
+                    .map(|()| protocol)
+            }),
         };
-        let event = launched.and_then(|()| self.mark()).map_err(|error| self.fail(error))?;
+        let (protocol, event) =
+            launched.and_then(|protocol| Ok((protocol, self.mark()?))).map_err(|error| self.fail(error))?;
         self.ends_at(event);
-        Ok((launch.hoped_protocol(), rank.attachment.placement))
+        Ok((protocol, rank.attachment.placement))
     }
 }
 
@@ -283,6 +373,7 @@ pub(super) unsafe fn launch_rounds(
     comm: &Comm,
     calls: &mut [Launch],
     count: usize,
+    request: &Request,
     stream: Stream,
 ) -> Result<()> {
     let most = |of: fn(&Launch) -> u32| calls[..count].iter().map(of).max().unwrap_or(0);
@@ -295,13 +386,14 @@ pub(super) unsafe fn launch_rounds(
     };
     for round in 0..=parks {
         calls.iter_mut().for_each(|call| (call.resumes, call.parks) = (round > 0, round < parks));
-        let arguments = [std::ptr::from_ref(comm).cast(), calls.as_ptr().cast()];
-        // SAFETY: promised by the caller.
-        unsafe { cuda::launch(device, kernel, [lanes, count as u32], stream, arguments) }?;
+        Ends::with(request, |ends| {
+            let arguments = [std::ptr::from_ref(comm).cast(), calls.as_ptr().cast(), ends.as_ptr()];
+            // SAFETY: promised by the caller.
+            unsafe { cuda::launch(device, kernel, [lanes, count as u32], stream, arguments) }
+        })?;
         for call in calls[..count].iter().filter(|call| call.parks) {
-            let desk = comm.desks + usize::from(call.schedule.me) * comm.desk_stride as usize;
             // SAFETY: the desks are pinned for as long as the scratch is mapped.
-            unsafe { cuda::wait_for_word(device, stream, desk + std::mem::offset_of!(GpuDesk, doorbell)) }?;
+            unsafe { cuda::wait_for_word(device, stream, comm.doorbell(call.schedule.me.into())) }?;
         }
     }
     Ok(())

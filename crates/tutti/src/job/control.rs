@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, fence};
 
-use tutti_plan::{MAX_RANKS, Signature, describe_mismatch};
+use tutti_plan::{MAX_RANKS, Signature, describe_mismatch, describe_unequal_ends};
 
 use crate::error::{CallName, lock};
 use crate::os::memory::Mapping;
@@ -54,6 +54,8 @@ impl WaitPost {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Side {
     Host,
+    /// On the host, for a send or a receive. All its threads share the post, and each that still waits renews it.
+    Link,
     /// In a kernel. All its blocks share the post, and each that still waits renews it.
     Kernel,
     /// In a stream, for its doorbell.
@@ -98,9 +100,12 @@ pub(crate) struct Desk {
     pub(crate) gpu: GpuDesk,
     /// One more than the peer whose signal this rank sleeps for. Peers read it in every round.
     pub(crate) bell: Padded<AtomicU32>,
-    /// Set while this rank reads and writes its peers' host buffers.
+    /// Set while threads of this rank sleep for any of its links.
+    pub(crate) link_bell: Padded<AtomicU32>,
+    /// The threads of this rank that read or write its peers' host buffers.
     pub(crate) inside: Padded<AtomicU32>,
     host_wait: WaitPost,
+    link_wait: WaitPost,
     crew_wait: WaitPost,
     pub(crate) timeout_ms: AtomicU64,
     cause: [AtomicU8; Error::ENCODED_BYTES],
@@ -110,6 +115,7 @@ impl Desk {
     pub(crate) fn wait(&self, side: Side) -> &WaitPost {
         match side {
             Side::Host => &self.host_wait,
+            Side::Link => &self.link_wait,
             Side::Kernel => &self.gpu.polling,
             Side::Stream => &self.gpu.parked,
             Side::Crew => &self.crew_wait,
@@ -220,8 +226,10 @@ impl Control {
         for desk in self.desks() {
             desk.gpu.doorbell.store(1, Relaxed);
             // Whoever cleared the bell before may have died before it could wake the sleeper.
-            desk.bell.0.swap(0, Relaxed);
-            futex::wake(&desk.bell.0);
+            for Padded(bell) in [&desk.bell, &desk.link_bell] {
+                bell.swap(0, Relaxed);
+                futex::wake(bell);
+            }
         }
     }
 
@@ -266,7 +274,12 @@ impl Control {
 
     /// Fails the communicator because its ranks made different calls.
     pub(crate) fn fail_mismatch(&self, signatures: &[Signature], call: CallName) -> Error {
-        self.fail(mismatch(signatures, call), if call.on_gpu { 0 } else { call.number })
+        self.fail_in(mismatch(signatures, call), call)
+    }
+
+    /// Fails the communicator because of a call. The host's collectives before it can still finish.
+    pub(crate) fn fail_in(&self, error: Error, call: CallName) -> Error {
+        self.fail(error, if call.on_gpu || call.is_transfer() { 0 } else { call.number })
     }
 
     /// Reads a kernel's report. The kinds are `FaultKind` in `arguments.cuh`.
@@ -274,13 +287,15 @@ impl Control {
         let fault = &self.desks()[rank].gpu.fault;
         let call = CallName { on_gpu: true, number: fault.call.load(Relaxed) };
         let misuse = |what: &str| Error::usage(format!("rank {rank} {what}")).blaming([rank]).in_call(call);
+        let peer = fault.peer.load(Relaxed) as usize;
+        let read =
+            |index: usize| Signature(fault.signatures[index].each_ref().map(|word| word.load(Relaxed)));
         match fault.kind.load(Relaxed) {
-            1 => {
-                let read =
-                    |words: &[AtomicU64; 2]| Signature(words.each_ref().map(|word| word.load(Relaxed)));
-                mismatch(&fault.signatures[..self.size].iter().map(read).collect::<Vec<_>>(), call)
-            }
-            2 => self.explain_absence(fault.peer.load(Relaxed) as usize, call),
+            1 => mismatch(&(0..self.size).map(read).collect::<Vec<_>>(), call),
+            5 => unequal_ends((rank, read(0)), (peer, read(1)), call),
+            6 => unequal_ends((peer, read(1)), (rank, read(0)), call),
+            kind @ (7 | 8) => overflow(rank, kind == 7, read(0).0, call),
+            2 => self.explain_absence(peer, call),
             3 => misuse(
                 "ran two calls of one communicator at once; order a graph's replay after the communicator's other \
                  calls, with one stream or with events",
@@ -293,4 +308,22 @@ impl Control {
 fn mismatch(signatures: &[Signature], call: CallName) -> Error {
     let (ranks, message) = describe_mismatch(signatures, call.number);
     Error::new(ErrorKind::Mismatch, message).blaming(ranks).in_call(call)
+}
+
+/// The error of a sender and a receiver that disagree, given their ranks and signatures.
+pub(crate) fn unequal_ends(
+    sender: (usize, Signature),
+    receiver: (usize, Signature),
+    call: CallName,
+) -> Error {
+    let mut ranks = vec![sender.0.min(receiver.0), sender.0.max(receiver.0)];
+    ranks.dedup();
+    Error::new(ErrorKind::Mismatch, describe_unequal_ends(sender, receiver)).blaming(ranks).in_call(call)
+}
+
+/// The error of counts that add up to more rows than a buffer has room for.
+pub(crate) fn overflow(rank: usize, sends: bool, [rows, room]: [u64; 2], call: CallName) -> Error {
+    let (verb, buffer) = if sends { ("send", "input") } else { ("receive", "output") };
+    let message = format!("rank {rank} is to {verb} {rows} rows, but its {buffer} has room for {room}");
+    Error::argument(message).blaming([rank]).in_call(call)
 }

@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, Weak};
 
 use bytemuck::{Pod, Zeroable};
-pub(crate) use control::{Control, Desk, GpuDesk, Side};
+pub(crate) use control::{Control, Desk, GpuDesk, Side, overflow, unequal_ends};
 use monitor::Monitor;
 pub(crate) use registry::{Offer, Registry};
 use tutti_plan::{MAX_RANKS, Placement, Tuning};
@@ -28,7 +28,7 @@ use crate::{Error, Result};
 #[repr(C)]
 pub(crate) struct Roster {
     /// Random, so that ranks of one process find each other.
-    name: [u64; 2],
+    pub(crate) name: [u64; 2],
     size: u64,
     /// The cores that at least one rank may run on.
     cores: u64,

@@ -14,7 +14,7 @@ use crate::{Error, ErrorKind, Result};
 
 const TICK: Duration = Duration::from_millis(50);
 const FIRST_WARNING: Duration = Duration::from_secs(30);
-const SIDES: [Side; 4] = [Side::Host, Side::Kernel, Side::Stream, Side::Crew];
+const SIDES: [Side; 5] = [Side::Host, Side::Link, Side::Kernel, Side::Stream, Side::Crew];
 
 /// Ends its thread on drop.
 pub(super) struct Monitor(Option<(mpsc::Sender<()>, JoinHandle<()>)>, Arc<Control>);
@@ -124,7 +124,10 @@ impl Watch {
 }
 
 fn call_of(control: &Control, rank: usize, side: Side) -> CallName {
-    CallName { on_gpu: side != Side::Host, number: control.desks()[rank].wait(side).call.load(Relaxed) }
+    CallName {
+        on_gpu: !matches!(side, Side::Host | Side::Link),
+        number: control.desks()[rank].wait(side).call.load(Relaxed),
+    }
 }
 
 /// Advances a clock. Fails the communicator at the timeout, and before that returns a warning now and then.
@@ -144,15 +147,16 @@ fn time(control: &Control, clock: &mut Clock, elapsed: Duration) -> Option<Strin
         return None;
     }
 
-    // Every rank that is in the call waits too. If all do, the awaited one has been stopped in mid-wait.
-    let sides = if clock.side == Side::Host { &SIDES[..1] } else { &SIDES[1..] };
+    // Every rank that is in a collective waits too. If all do, the awaited one has been stopped in mid-wait.
+    let call = call_of(control, clock.rank, clock.side);
+    let sides = if call.on_gpu { &SIDES[2..] } else { &SIDES[..1] };
     let is_late =
         |rank: &usize| sides.iter().all(|side| control.desks()[*rank].wait(*side).awaited().is_none());
     let mut late: Vec<usize> = (0..control.desks().len()).filter(is_late).collect();
-    if late.is_empty() {
-        late.push(awaited);
+    if late.is_empty() || call.is_transfer() {
+        late = vec![awaited];
     }
-    let (call, who) = (call_of(control, clock.rank, clock.side), name_ranks(&late));
+    let who = name_ranks(&late);
     if waited < timeout {
         clock.warnings += 1;
         return Some(format!("{call}: waited {next_warning:?} so far for {who}, alive but late"));

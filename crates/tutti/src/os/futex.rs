@@ -2,13 +2,20 @@
 
 use std::sync::atomic::AtomicU32;
 
-use rustix::thread::futex::{self, Flags};
+use rustix::thread::futex::{self, Flags, Timespec};
 
 /// Sleeps if `word` holds `value`. It may return early, so callers check their condition again.
 pub(crate) fn sleep(word: &AtomicU32, value: u32) {
     let _ = futex::wait(word, Flags::empty(), value, None);
 }
 
+/// Like [`sleep`], for less than a second.
+pub(crate) fn nap(word: &AtomicU32, value: u32, milliseconds: u16) {
+    let time = Timespec { tv_sec: 0, tv_nsec: i64::from(milliseconds) * 1_000_000 };
+    let _ = futex::wait(word, Flags::empty(), value, Some(&time));
+}
+
+/// Wakes every sleeper.
 pub(crate) fn wake(word: &AtomicU32) {
-    let _ = futex::wake(word, Flags::empty(), 1);
+    let _ = futex::wake(word, Flags::empty(), i32::MAX as u32);
 }

@@ -3,13 +3,12 @@
 mod cache;
 mod nvrtc;
 
-use std::ffi::CStr;
 use std::panic::resume_unwind;
 use std::sync::Mutex;
 
 use sha2::{Digest, Sha256};
 
-use super::arguments::{Comm, FusedRank, Launch};
+use super::arguments::{Comm, Exchange, FusedRank, Launch, Transfer};
 use super::cuda::{Device, Function, driver};
 use crate::Result;
 use crate::config::variable;
@@ -17,6 +16,13 @@ use crate::error::lock;
 use crate::job::GpuDesk;
 
 pub(super) const THREADS: u32 = 256;
+/// The most calls in a shared launch.
+pub(super) const BATCH_CALLS: usize = 32;
+/// The most lanes of links that one block tends.
+pub(super) const JOBS_PER_BLOCK: usize = 128;
+/// The transfers and the communicators that each kernel for links has room for. A launch costs more the larger its
+/// argument is.
+pub(super) const LINK_CAPACITIES: [(usize, usize); 3] = [(16, 1), (128, 4), (352, 32)];
 
 macro_rules! sources {
     ($($name:literal),*) => { &[$(($name, include_str!(concat!("../kernels/", $name)))),*] };
@@ -26,16 +32,20 @@ macro_rules! sources {
 const SOURCES: &[(&str, &str)] = sources!(
     "kernels.cuh",
     "arguments.cuh",
+    "convert.cuh",
+    "custom.cuh",
     "failure.cuh",
     "formats.cuh",
     "inline.cuh",
     "lane.cuh",
+    "link.cuh",
     "move.cuh",
     "plan.cuh",
     "ptx.cuh",
     "reduce.cuh",
     "rounds.cuh",
     "steps.cuh",
+    "transfers.cuh",
     "wait.cuh",
     "work.cuh"
 );
@@ -46,6 +56,17 @@ pub(super) enum Kernel {
     Rank,
     Crew,
     Fused,
+    Batch,
+    /// With an index into [`LINK_CAPACITIES`].
+    Links(usize),
+}
+
+/// A user's operator.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Source<'a> {
+    pub(super) text: &'a str,
+    pub(super) size: usize,
+    pub(super) alignment: usize,
 }
 
 /// The rank counts that kernels are built for. A communicator takes the smallest that holds it.
@@ -57,8 +78,9 @@ pub(super) fn capacity_for(ranks: usize) -> usize {
 
 /// One compilation.
 #[derive(Clone, Copy, PartialEq, Eq)]
-struct Build {
+struct Build<'a> {
     kernel: Kernel,
+    operator: Option<Source<'a>>,
     capacity: usize,
     arch: u32,
     /// Whether to stop at PTX, which the driver can finish for a later GPU.
@@ -67,14 +89,27 @@ struct Build {
     cuda: u32,
 }
 
-impl Build {
-    fn new(device: &Device, kernel: Kernel, ranks: usize) -> Result<Self> {
-        let older = variable::<u32>("TUTTI_GPU_ARCH")?;
-        let (arch, portable) = (older.unwrap_or(device.arch), older.is_some());
-        Ok(Self { kernel, capacity: capacity_for(ranks), arch, portable, cuda: newest_cuda()? })
+impl<'a> Build<'a> {
+    fn new(
+        kernel: Kernel,
+        ranks: usize,
+        operator: Option<Source<'a>>,
+        arch: u32,
+        portable: bool,
+        cuda: u32,
+    ) -> Self {
+        let capacity =
+            capacity_for(if let Kernel::Links(_) = kernel { tutti_plan::MAX_RANKS } else { ranks });
+        Self { kernel, operator, capacity, arch, portable, cuda }
+    }
+
+    fn name(self) -> String {
+        format!("{:?}", self.kernel).chars().take_while(char::is_ascii_alphabetic).collect()
     }
 
     fn options(self) -> Vec<String> {
+        let (transfers, comms) =
+            LINK_CAPACITIES[if let Kernel::Links(index) = self.kernel { index } else { 0 }];
         let macros = [
             ("MAX_RANKS", self.capacity),
             ("THREADS", THREADS as usize),
@@ -83,25 +118,39 @@ impl Build {
             ("LAUNCH_BYTES", size_of::<Launch>()),
             ("FUSED_RANK_BYTES", size_of::<FusedRank>()),
             ("GPU_DESK_BYTES", size_of::<GpuDesk>()),
+            ("TRANSFER_BYTES", size_of::<Transfer>()),
+            ("EXCHANGE_BYTES", size_of::<Exchange>()),
+            ("BATCH_CALLS", BATCH_CALLS),
+            ("JOBS_PER_BLOCK", JOBS_PER_BLOCK),
+            ("MOST_TRANSFERS", transfers),
+            ("MOST_COMMS", comms),
         ];
+        let element = self
+            .operator
+            .map(|source| [("ELEMENT_BYTES", source.size), ("ELEMENT_ALIGNMENT", source.alignment)]);
         // A fused multiply-add would round differently from the CPU.
         let fixed = ["-std=c++17", "-default-device", "--fmad=false"].map(str::to_owned);
-        let entry = format!("-DKERNEL_{:?}", self.kernel).to_uppercase();
+        let entry = format!("-DKERNEL_{}", self.name()).to_uppercase();
         let arch = format!("-arch={}_{}", if self.portable { "compute" } else { "sm" }, self.arch);
         macros
             .iter()
+            .chain(element.iter().flatten())
             .map(|(name, value)| format!("-D{name}={value}"))
             .chain(fixed)
             .chain([entry, arch])
             .collect()
     }
 
+    fn sources(self) -> Vec<(&'a str, &'a str)> {
+        SOURCES.iter().copied().chain(self.operator.map(|source| ("operator.cu", source.text))).collect()
+    }
+
     /// NVRTC's own version is left out, so that a warm cache needs no NVRTC.
     fn key(self) -> String {
         let mut hash = Sha256::new_with_prefix(format!("{} {:?}", self.cuda, self.options()));
-        SOURCES.iter().for_each(|(_, text)| hash.update(text));
+        self.sources().iter().for_each(|(_, text)| hash.update(text));
         let digest: String = hash.finalize()[..12].iter().map(|byte| format!("{byte:02x}")).collect();
-        format!("{:?}-{}-sm{}-{digest}", self.kernel, self.capacity, self.arch).to_lowercase()
+        format!("{}-{}-sm{}-{digest}", self.name(), self.capacity, self.arch).to_lowercase()
     }
 
     fn compile(self) -> Result<Vec<u8>> {
@@ -112,7 +161,7 @@ impl Build {
         } else {
             self
         };
-        nvrtc.compile(SOURCES, &build.options(), build.portable)
+        nvrtc.compile(&self.sources(), &build.options(), build.portable)
     }
 }
 
@@ -120,26 +169,51 @@ fn newest_cuda() -> Result<u32> {
     Ok((driver()?.version() as u32 / 1000).min(nvrtc::NEWEST))
 }
 
-/// The kernel for communicators of `ranks` ranks, loaded on a device.
-pub(super) fn load(device: &Device, kernel: Kernel, ranks: usize) -> Result<Function> {
-    static LOADED: Mutex<Vec<(usize, Build, Function)>> = Mutex::new(Vec::new());
-    let build = Build::new(device, kernel, ranks)?;
-    let mut loaded = lock(&LOADED);
-    if let Some((.., function)) =
-        loaded.iter().find(|(gpu, other, _)| (*gpu, *other) == (device.ordinal, build))
-    {
-        return Ok(*function);
-    }
-    let image = cache::get_or_make(&build.key(), || build.compile())?;
-    let name: &CStr = match kernel {
-        Kernel::Rank => c"tutti_rank",
-        Kernel::Crew => c"tutti_crew",
-        Kernel::Fused => c"tutti_fused",
+/// The images of some builds, which are compiled side by side.
+fn images(builds: &[Build<'_>]) -> Result<Vec<Vec<u8>>> {
+    let image = |build: &Build<'_>| cache::get_or_make(&build.key(), || build.compile());
+    std::thread::scope(|scope| {
+        let start = |build| (build, std::thread::Builder::new().spawn_scoped(scope, move || image(build)));
+        let threads: Vec<_> = builds.iter().map(start).collect();
+        let finish = |(build, thread): (_, std::io::Result<std::thread::ScopedJoinHandle<'_, _>>)| {
+            thread.map_or_else(
+                |_| image(build),
+                |thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)),
+            )
+        };
+        threads.into_iter().map(finish).collect()
+    })
+}
+
+/// Kernels for communicators of `ranks` ranks, loaded on a device.
+pub(super) fn load(
+    device: &Device,
+    kernels: &[Kernel],
+    ranks: usize,
+    operator: Option<Source<'_>>,
+) -> Result<Vec<Function>> {
+    /// Each with its GPU, and its options and operator as text.
+    static LOADED: Mutex<Vec<((usize, String), Function)>> = Mutex::new(Vec::new());
+    let (older, cuda) = (variable::<u32>("TUTTI_GPU_ARCH")?, newest_cuda()?);
+    let build = |kernel: &Kernel| {
+        Build::new(*kernel, ranks, operator, older.unwrap_or(device.arch), older.is_some(), cuda)
     };
-    // SAFETY: the image is NVRTC's output, and the cache has checked that it is whole.
-    let function = unsafe { device.load(&image, name, THREADS, build.arch >= 90) }?;
-    loaded.push((device.ordinal, build, function));
-    Ok(function)
+    let key = |build: &Build<'_>| {
+        (device.ordinal, build.options().concat() + operator.map_or("", |source| source.text))
+    };
+    let find = |loaded: &[(_, Function)], key| {
+        loaded.iter().find(|(other, _)| *other == key).map(|(_, function)| *function)
+    };
+
+    let (builds, mut loaded): (Vec<_>, _) = (kernels.iter().map(build).collect(), lock(&LOADED));
+    let missing: Vec<_> =
+        builds.iter().copied().filter(|build| find(&loaded, key(build)).is_none()).collect();
+    for (build, image) in missing.iter().zip(images(&missing)?) {
+        // SAFETY: the image is NVRTC's output, and the cache has checked that it is whole.
+        loaded
+            .push((key(build), unsafe { device.load(&image, c"tutti_kernel", THREADS, build.arch >= 90) }?));
+    }
+    Ok(builds.iter().filter_map(|build| find(&loaded, key(build))).collect())
 }
 
 /// Checks that NVRTC, which compiles the GPU kernels, is found. Kernels that are already in the cache need none.
@@ -147,19 +221,30 @@ pub fn check_kernels() -> Result<()> {
     nvrtc::find(newest_cuda().unwrap_or(nvrtc::NEWEST)).map(drop)
 }
 
-/// Compiles every kernel for one architecture into the cache, and returns the size of each. It needs no GPU.
-pub fn compile_all_kernels(arch: u32) -> Result<Vec<usize>> {
-    let family = |capacity| {
-        [Kernel::Rank, Kernel::Crew, Kernel::Fused].map(|kernel| {
-            let build = Build { kernel, capacity, arch, portable: false, cuda: nvrtc::NEWEST };
-            Ok(cache::get_or_make(&build.key(), || build.compile())?.len())
-        })
+/// Compiles the kernels for communicators of these sizes and one architecture into the cache, and returns the size
+/// of each. With an operator's source and element size, they are that operator's. It needs no GPU.
+pub fn compile_kernels(arch: u32, sizes: &[usize], operator: Option<(&str, usize)>) -> Result<Vec<usize>> {
+    use Kernel::*;
+    let operator =
+        operator.map(|(text, size)| Source { text, size, alignment: 1 << size.trailing_zeros().min(2) });
+    let (family, links) = if operator.is_some() {
+        (&[Rank, Fused][..], 0)
+    } else {
+        (&[Rank, Crew, Fused, Batch][..], LINK_CAPACITIES.len())
     };
-    std::thread::scope(|scope| {
-        let threads = CAPACITIES.map(|capacity| scope.spawn(move || family(capacity)));
-        threads
-            .into_iter()
-            .flat_map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)))
-            .collect()
-    })
+    let kernels = sizes
+        .iter()
+        .flat_map(|size| family.iter().map(|kernel| (*kernel, *size)))
+        .chain((0..links).map(|index| (Links(index), 1)));
+    let builds: Vec<_> = kernels
+        .map(|(kernel, size)| Build::new(kernel, size, operator, arch, false, nvrtc::NEWEST))
+        .collect();
+    Ok(builds
+        .chunks(std::thread::available_parallelism().map_or(1, usize::from))
+        .map(images)
+        .collect::<Result<Vec<_>>>()?
+        .iter()
+        .flatten()
+        .map(Vec::len)
+        .collect())
 }

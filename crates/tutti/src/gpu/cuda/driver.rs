@@ -108,6 +108,7 @@ function_table!(pub(in crate::gpu) Driver {
     fn cuStreamGetCtx(Handle, *mut Handle);
     fn cuStreamGetId(Handle, *mut u64);
     fn cuStreamWaitEvent(Handle, Handle, c_uint);
+    fn cuStreamWriteValue32_v2(Handle, usize, u32, c_uint);
     fn cuStreamWaitValue32_v2(Handle, usize, u32, c_uint);
     fn cuStreamGetCaptureInfo_v3(Handle, *mut c_int, *mut u64, *mut Handle, *mut c_void, *mut c_void, *mut usize);
     fn cuThreadExchangeStreamCaptureMode(*mut c_int);

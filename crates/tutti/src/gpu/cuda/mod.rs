@@ -8,5 +8,7 @@ mod stream;
 pub(super) use device::{Device, Function};
 pub use device::{GpuInfo, gpus};
 pub(super) use driver::{driver, function_table};
-pub(super) use stream::{Capture, Event, PrivateStream, RawEvent, launch, poll, stream_id, wait_for_word};
+pub(super) use stream::{
+    Capture, Event, PrivateStream, RawEvent, clear_word, launch, poll, stream_id, wait_for_word,
+};
 pub(crate) use stream::{Stream, device_of};

@@ -63,7 +63,7 @@ pub(in crate::gpu) unsafe fn launch(
     kernel: Function,
     [columns, rows]: [u32; 2],
     stream: Stream,
-    arguments: [*const c_void; 2],
+    arguments: [*const c_void; 3],
 ) -> Result<()> {
     const PROGRAMMATIC_STREAM_SERIALIZATION: LaunchAttribute =
         LaunchAttribute { id: 6, value: [1, 0, 0, 0, 0, 0, 0, 0] };
@@ -89,6 +89,12 @@ pub(in crate::gpu) unsafe fn wait_for_word(device: &Device, stream: Stream, addr
     const EQUAL: u32 = 1;
     // SAFETY: promised by the caller.
     unsafe { cuda!(device.driver, cuStreamWaitValue32_v2(stream, address, 1, EQUAL)) }
+}
+
+/// Makes a stream clear the 32-bit word at `address`.
+pub(in crate::gpu) unsafe fn clear_word(device: &Device, stream: Stream, address: usize) -> Result<()> {
+    // SAFETY: promised by the caller.
+    unsafe { cuda!(device.driver, cuStreamWriteValue32_v2(stream, address, 0, 0)) }
 }
 
 /// Asks `done` until it says yes or the time is up, sleeping more and more. Returns its last answer.

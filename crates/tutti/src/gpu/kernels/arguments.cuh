@@ -20,7 +20,7 @@ struct WaitPost {
   u32 peer, ended;
 };
 
-enum class FaultKind : u32 { None, Mismatch, Gone, Overlap, Closed };
+enum class FaultKind : u32 { None, Mismatch, Gone, Overlap, Closed, UnequalSend, UnequalReceive, InputOverflow, OutputOverflow };
 
 struct Fault {
   FaultKind kind;
@@ -43,12 +43,16 @@ struct ScratchHead {
   Condition condition;
   // Claimed by the one thread that writes this rank's Fault.
   u32 reported;
+  // Counts the blocks that have left a launch of transfers, and in its upper half those that parked.
+  u32 leavers;
 };
 
 struct Comm {
   Address scratch, alarm, desks;
-  u64 scratch_stride, half;
+  u64 scratch_stride, half, link_slots_at;
   u32 desk_stride, lanes_at, headers_at, inline_at, staging_at, inline_bytes, inline_lanes;
+  u32 link_ends_at, link_inboxes_at, link_inline_lanes;
+  LinkTuning links;
   u8 ranks;
   Reach reach;
   bool takes_turns;
@@ -75,9 +79,37 @@ struct Launch {
 struct FusedRank {
   Plan plan;
   Address input, output;
+  u64 scalar;
+  Scalar scalar_kind;
+};
+
+enum class Role : u8 { Receive, Send, Local };
+
+struct Transfer {
+  Address buffer, counts, base;
+  u64 bytes, row, kind, offer, number;
+  u32 first_job;
+  u16 lanes, queued;
+  u8 comm, me, peer;
+  Role role;
+  Reuse reuse;
+  bool discards;
+};
+
+struct Exchange {
+  Launch greeting;
+  u32 transfers, jobs;
+  bool greets, resumes, parks;
+};
+
+// A rank in a call, as waits and faults name it.
+struct Caller {
+  const Comm& comm;
+  u64 number;
+  int me;
 };
 
 static_assert(sizeof(Comm) == COMM_BYTES && sizeof(Launch) == LAUNCH_BYTES && sizeof(FusedRank) == FUSED_RANK_BYTES);
-static_assert(sizeof(GpuDesk) == GPU_DESK_BYTES);
+static_assert(sizeof(GpuDesk) == GPU_DESK_BYTES && sizeof(Transfer) == TRANSFER_BYTES && sizeof(Exchange) == EXCHANGE_BYTES);
 
 }  // namespace tutti

@@ -13,12 +13,12 @@ TUTTI_INLINE void stop_all_ranks(const Comm& comm) {
 
 // Hands the host a fault, before any kernel can stop because of it. `fill` adds the details.
 template <class Fill>
-TUTTI_INLINE void report(const Comm& comm, const Launch& call, FaultKind kind, Fill fill) {
-  int me = call.schedule.me;
+TUTTI_INLINE void report(Caller caller, FaultKind kind, Fill fill) {
+  auto [comm, number, me] = caller;
   if (atomicExch(const_cast<u32*>(&comm.head(me).reported), 1)) return;
   volatile Fault& fault = comm.desk(me).fault;
   fault.kind = kind;
-  fault.call = call.number;
+  fault.call = number;
   fill(fault);
   fence(Reach::System);
   comm.host_alarm().gpu_fault = me + 1;
@@ -26,13 +26,40 @@ TUTTI_INLINE void report(const Comm& comm, const Launch& call, FaultKind kind, F
   stop_all_ranks(comm);
 }
 
+// Reports that a rank and its peer disagree about the size or the type of what one sends the other.
+TUTTI_OUTLINE void report_unequal(Caller caller, bool sends, int peer, Signature own, Signature theirs) {
+  report(caller, sends ? FaultKind::UnequalSend : FaultKind::UnequalReceive, [&](volatile Fault& fault) {
+    fault.peer = peer;
+    for (Field field : {COUNT, KIND}) {
+      fault.signatures[0].word[field] = own.word[field];
+      fault.signatures[1].word[field] = theirs.word[field];
+    }
+  });
+}
+
 // Ends a launch that could not take its lane.
-TUTTI_OUTLINE void refuse(const Comm& comm, const Launch& call, Condition condition) {
+TUTTI_OUTLINE void refuse(Caller caller, bool resumes, Condition condition) {
   // A call that went direct is over before its last launches, which find the lane idle.
-  if (condition == Condition::Working && call.resumes) return;
+  if (condition == Condition::Working && resumes) return;
   if (condition != Condition::Failed)
-    report(comm, call, condition == Condition::Closed ? FaultKind::Closed : FaultKind::Overlap, [](volatile Fault&) {});
-  comm.desk(call.schedule.me).doorbell = 1;
+    report(caller, condition == Condition::Closed ? FaultKind::Closed : FaultKind::Overlap, [](volatile Fault&) {});
+  caller.comm.desk(caller.me).doorbell = 1;
+}
+
+constexpr u64 SECOND = 1000000000;
+// How long a failing rank waits for a peer to leave its buffers. That peer is a thread of this process, so only a
+// crash of its GPU lets the time run out.
+constexpr u64 LEASE = 60 * SECOND;
+
+// Stops all ranks, once the cause has reached the host: another block may be writing the report, which must arrive
+// before any rank's call completes.
+TUTTI_OUTLINE void give_up(Caller caller) {
+  const Comm& comm = caller.comm;
+  if (comm.head(caller.me).condition == Condition::Closed) report(caller, FaultKind::Closed, [](volatile Fault&) {});
+  u64 deadline = nanoseconds() + 2 * SECOND;
+  while (!comm.host_alarm().gpu_fault && comm.host_alarm().stop_from == ~0ull && nanoseconds() < deadline) {}
+  stop_all_ranks(comm);
+  comm.desk(caller.me).doorbell = 1;
 }
 
 // Reports a mismatch, stops all ranks, and ends the lease on this rank's buffers. One thread calls this.
@@ -41,32 +68,24 @@ TUTTI_OUTLINE void fail(Lane lane, bool mismatch) {
   const Launch& call = lane.call;
   int me = lane.me();
   if (mismatch)
-    report(comm, call, FaultKind::Mismatch, [&](volatile Fault& fault) {
+    report(lane.caller(), FaultKind::Mismatch, [&](volatile Fault& fault) {
 #pragma unroll 1
       for (int rank = 0; rank < comm.ranks; ++rank)
         for (Field field : {COUNT, KIND})
           fault.signatures[rank].word[field] =
               rank == me ? call.signature.word[field] : peek(lane.header(rank, me, lane.round, field)).data();
     });
-  if (comm.head(me).condition == Condition::Closed) report(comm, call, FaultKind::Closed, [](volatile Fault&) {});
-  // Another block may be writing the report, which must reach the host before any rank's call completes.
-  constexpr u64 SECOND = 1000000000;
-  u64 deadline = nanoseconds() + 2 * SECOND;
-  auto in_time = [&] { return nanoseconds() < deadline; };
-  while (!comm.host_alarm().gpu_fault && comm.host_alarm().stop_from == ~0ull && in_time()) {}
-  stop_all_ranks(comm);
-  comm.desk(me).doorbell = 1;
+  give_up(lane.caller());
 #pragma unroll 1
   for (int peer = 0; peer < comm.ranks; ++peer) send(lane.header(me, peer, 0, QUIT), Packet::of(1, 0));
   if (call.offer != POINTER_OFFER || lane.mode == Mode::Staged) return;
-  // A peer whose header has come may be inside our buffers, until it signals again or quits. It is a thread of
-  // this process, so only a crash of its GPU lets the time run out.
-  deadline = nanoseconds() + 60 * SECOND;
+  // A peer whose header has come may be inside our buffers, until it signals again or quits.
+  u64 deadline = nanoseconds() + LEASE;
   u32 greeting = lane.mode == Mode::Greeting ? lane.round : lane.round - 1;
 #pragma unroll 1
   for (int peer = 0; peer < comm.ranks; ++peer) {
     auto has_quit = [&] { return peek(lane.header(peer, me, 0, QUIT)).data() != 0; };
-    while (lane.has_signalled(peer, greeting) && !lane.has_signalled(peer, greeting + 1) && !has_quit() && in_time()) {}
+    while (lane.has_signalled(peer, greeting) && !lane.has_signalled(peer, greeting + 1) && !has_quit() && nanoseconds() < deadline) {}
   }
 }
 

@@ -10,6 +10,7 @@ struct Integer {
   using Word = Bits;
   using Wide = Bits;
   static constexpr int LANES = 8 * sizeof(Word) / BITS;
+  static constexpr bool CAN_WIDEN = false;
   static constexpr Word MASK = ~Word(0) >> (8 * sizeof(Word) - BITS);
 
   TUTTI_INLINE static Wide widen(Word word, int lane) { return word >> (lane * BITS) & MASK; }
@@ -34,6 +35,8 @@ struct Float {
   using Word = Bits;
   using Wide = Real;
   static constexpr int LANES = COUNT;
+  // Whether its wide result may be the output.
+  static constexpr bool CAN_WIDEN = COUNT == 2;
 
   TUTTI_INLINE static Wide divide(Wide sum, u32 by, bool) { return sum / Wide(by); }
 };

@@ -57,7 +57,7 @@ TUTTI_INLINE void concatenate(const Launch& call, u64 (&batch)[BATCH], Climb cli
 
 // A thread sends its bytes to every peer, and combines those from each. The packets carry their own flags, so
 // nothing is fenced, and the headers travel beside them. All pieces of an inline call have the same length.
-TUTTI_INLINE void run_inline(Lane& lane) {
+TUTTI_INLINE void run_inline(Lane& lane, bool is_last_call = true) {
   const Launch& call = lane.call;
   const Plan& plan = call.schedule.plan;
   constexpr u32 ROW = INLINE_ROW;
@@ -77,7 +77,7 @@ TUTTI_INLINE void run_inline(Lane& lane) {
   for (int row = 0; row < AHEAD; ++row) ahead[row] = is_whole && mine + row * ROW < shown ? global<u64>(own + mine + row * ROW) : 0;
   if (!enter(lane)) return;
   if (!call.resumes) {
-    greet(lane, false);
+    greet(lane, false, false);
 #pragma unroll 1
     for (u32 at = mine; at < shown; at += ROW) {
       Packet packet = Packet::of(is_whole && at < AHEAD * ROW ? ahead[0] : load_own(at), lane.round);
@@ -94,7 +94,7 @@ TUTTI_INLINE void run_inline(Lane& lane) {
 
   hear_greetings(lane, false);
   __syncwarp();
-  if (threadIdx.x == HERALD) admit_next_kernel();
+  if (threadIdx.x == HERALD && is_last_call) admit_next_kernel();
   bool heard = true;
   Vector waiting[MANY_BATCHES ? 4 : 1][4];
 #pragma unroll 1
@@ -104,7 +104,7 @@ TUTTI_INLINE void run_inline(Lane& lane) {
 #pragma unroll 1
     for (;; climb.first += BATCH) {
       Packet packets[BATCH];
-      heard = wait_until(lane.comm, call, [&] {
+      heard = wait_until(lane.caller(), [&] {
         int missing = NOBODY;
 #pragma unroll
         for (int i = 0; i < BATCH; ++i) {

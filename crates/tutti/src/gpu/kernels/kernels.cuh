@@ -1,6 +1,9 @@
 // The entry points. The host compiles one at a time, chosen by a macro.
 #include "inline.cuh"
 #include "steps.cuh"
+#ifdef KERNEL_LINKS
+#include "transfers.cuh"
+#endif
 
 using namespace tutti;
 
@@ -15,47 +18,80 @@ TUTTI_INLINE void warm(const Argument& argument, u32& sink) {
   const_cast<volatile u32&>(sink) = all;
 }
 
-TUTTI_INLINE void run(const Comm& comm, const Launch& call) {
+template <class T, int COUNT = MAX_RANKS>
+struct List {
+  T at[COUNT];
+};
+
+// A kernel's last argument says where the pieces of an uneven plan end.
+using Ends = List<u64>;
+
+TUTTI_INLINE void run(const Comm& comm, const Launch& call, const Ends& ends) {
   __shared__ Notes notes;
-  Lane lane{comm, call, notes};
+  Lane lane{comm, call, notes, 0, 0, Mode::Greeting, ends.at};
   warm(comm, notes.sink);
   warm(call, notes.sink);
   if (call.schedule.protocol == Protocol::Inline) run_inline(lane);
   else run_in_steps(lane);
 }
 
-template <class T>
-struct ForEachRank {
-  T rank[MAX_RANKS];
-};
+#define ARGUMENT const __grid_constant__
 
 #ifdef KERNEL_RANK
 // One rank's call. A block is a lane.
-TUTTI_KERNEL tutti_rank(const __grid_constant__ Comm comm, const __grid_constant__ Launch call) { run(comm, call); }
+TUTTI_KERNEL tutti_kernel(ARGUMENT Comm comm, ARGUMENT Launch call, ARGUMENT Ends ends) { run(comm, call, ends); }
 #endif
 
 #ifdef KERNEL_CREW
 // The calls of several ranks on this GPU, one in each row of blocks, when other ranks are elsewhere.
-TUTTI_KERNEL tutti_crew(const __grid_constant__ Comm comm, const __grid_constant__ ForEachRank<Launch> calls) {
-  const Launch& call = calls.rank[blockIdx.y];
-  if (blockIdx.x < call.schedule.lanes) run(comm, call);
+TUTTI_KERNEL tutti_kernel(ARGUMENT Comm comm, ARGUMENT List<Launch> calls, ARGUMENT Ends ends) {
+  const Launch& call = calls.at[blockIdx.y];
+  if (blockIdx.x < call.schedule.lanes) run(comm, call, ends);
+}
+#endif
+
+#ifdef KERNEL_BATCH
+// Inline calls that share a launch. Each row of blocks makes `count` of one rank's, in order.
+TUTTI_KERNEL tutti_kernel(ARGUMENT Comm comm, ARGUMENT List<Launch, BATCH_CALLS> calls, const u32 count) {
+  __shared__ Notes notes;
+#pragma unroll 1
+  for (u32 index = 0; index < count; ++index) {
+    Lane lane{comm, calls.at[blockIdx.y * count + index], notes};
+    if (blockIdx.x < lane.call.schedule.lanes) run_inline(lane, index + 1 == count);
+    __syncthreads();
+  }
 }
 #endif
 
 #ifdef KERNEL_FUSED
 // Every rank's move, one in each row of blocks. The host has met all ranks, so nothing is sent or awaited.
-TUTTI_KERNEL tutti_fused(const Arithmetic how, const __grid_constant__ ForEachRank<FusedRank> all) {
+TUTTI_KERNEL tutti_kernel(const Arithmetic how, ARGUMENT List<FusedRank> all, ARGUMENT Ends ends) {
   __shared__ Work work;
   int owner = blockIdx.y;
-  const FusedRank& own = all.rank[owner];
+  const FusedRank &own = all.at[owner], &rank = all.at[threadIdx.x % MAX_RANKS];
   if (threadIdx.x < gridDim.y) {
-    const FusedRank& rank = all.rank[threadIdx.x];
-    Address given = rank.input + rank.plan.gives.of(owner).start, taken = rank.output + rank.plan.takes.of(owner).start;
+    Address given = rank.input + rank.plan.given(owner, ends.at).start, taken = rank.output + rank.plan.takes.of(owner).start;
     lend(work, own.plan, threadIdx.x, given, taken, own.output, Reuse::Soon);
   }
-  if (threadIdx.x == 0) measure(work, own.plan, owner);
+  if (threadIdx.x == 0) measure(work, own.plan, owner, ends.at);
   __syncthreads();
   wait_for_stream();
+  if (how.scalar != Scalar::None) {
+    Arithmetic theirs = how;
+    theirs.factor = rank.scalar, theirs.scalar = rank.scalar_kind;
+    if (threadIdx.x < gridDim.y) scalars()[threadIdx.x] = theirs.own_scalar();
+    __syncthreads();
+  }
   perform(work, how, blockIdx.x, gridDim.x);
+}
+#endif
+
+#ifdef KERNEL_LINKS
+// Transfers of any ranks and communicators on this GPU.
+TUTTI_KERNEL tutti_kernel(ARGUMENT Exchange exchange, ARGUMENT List<Comm, MOST_COMMS> comms, ARGUMENT List<Transfer, MOST_TRANSFERS> transfers) {
+  __shared__ u32 sink;
+  warm(exchange, sink);
+  warm(comms.at[0], sink);
+  Transfers{exchange, comms.at, transfers.at}.run();
 }
 #endif

@@ -11,7 +11,8 @@ namespace tutti {
 constexpr int HERALD = THREADS - WARP_THREADS;
 
 // The packets of a header. Rounds after a call's first send only COUNT, as their flag. QUIT is sent on failure.
-enum Field { COUNT, KIND, OFFER, GIVES, TAKES, QUIT };
+// PIECE and SCALAR are for uneven plans and premultiplied sums.
+enum Field { COUNT, KIND, OFFER, GIVES, TAKES, QUIT, PIECE, SCALAR };
 constexpr u32 HEADER_BYTES = 128;
 constexpr u32 LANE_WORD_STRIDE = 32;
 
@@ -35,8 +36,6 @@ struct Notes {
   u32 sink;
   bool entered;
   LaneWord word;
-  // For the step after an even round, and after an odd one.
-  Work work[2];
 };
 
 // Outlined functions take a lane by value, which keeps the caller's in registers.
@@ -46,9 +45,19 @@ struct Lane {
   Notes& notes;
   u32 round, step;
   Mode mode;
+  // Where the pieces of an uneven plan end.
+  const u64* ends;
 
   TUTTI_INLINE int me() const { return call.schedule.me; }
-  TUTTI_INLINE Work& work() const { return notes.work[round % 2]; }
+  TUTTI_INLINE Caller caller() const { return {comm, call.number, me()}; }
+  TUTTI_INLINE bool has_extras() const { return call.schedule.plan.is_uneven || call.arithmetic.scalar != Scalar::None; }
+
+  TUTTI_INLINE Work& work() const {
+    // For the step after an even round, and after an odd one.
+    __shared__ Work work[2];
+    return work[round % 2];
+  }
+
   TUTTI_INLINE u32 half_index(u32 of_round) const { return 2 * blockIdx.x + of_round % 2; }
 
   // Headers and inline data lie in the receiver's memory, so that polling is local.
@@ -56,6 +65,9 @@ struct Lane {
     u32 index = half_index(of_round) * comm.ranks + from;
     return comm.scratch_of(to) + (comm.headers_at + index * HEADER_BYTES) + field * sizeof(Packet);
   }
+
+  // QUIT has two halves and uses one. A parked call keeps each peer's scalar in the other.
+  TUTTI_INLINE Address kept_scalar(int peer) const { return header(peer, me(), 1, QUIT); }
 
   TUTTI_INLINE Address inbox(int from, int to, u32 of_round) const {
     return comm.scratch_of(to) + (comm.inline_at + (half_index(of_round) * comm.ranks + from) * comm.inline_bytes);

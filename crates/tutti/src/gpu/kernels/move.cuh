@@ -1,7 +1,8 @@
 // Moving bytes: the copy and the fold that carry every plan. They work at any alignment, and never touch a byte
 // outside their ranges.
 #pragma once
-#include "reduce.cuh"
+#include "convert.cuh"
+#include "custom.cuh"
 
 namespace tutti {
 
@@ -109,7 +110,7 @@ TUTTI_INLINE bool is_misaligned(const Move& move) {
 
 // Makes this scope's share of a move: of every `parts` rows, the one numbered `part`. A thread reads a place
 // before it writes that place, so a destination may be a source.
-template <class Scope>
+template <class Scope, bool CONVERTS = false>
 TUTTI_INLINE void fold(const Move& move, Arithmetic how, u32 part, u32 parts) {
   constexpr u32 ROW = Scope::SIZE * sizeof(Vector);
   int stride = parts * ROW, sweep = FOLD_ROWS * stride;
@@ -146,12 +147,21 @@ TUTTI_INLINE void fold(const Move& move, Arithmetic how, u32 part, u32 parts) {
       // The rows take turns at the front of `v`, so that the code for all types stands only once.
 #pragma unroll 1
       for (int offset = 0; offset < left; offset += stride) {
-        Vector result = reduce(v, climb, how);
+        auto write = [&](Vector result, u64 start, int bytes) {
 #pragma unroll 1
-        for (int i = 0; i < move.destinations && climb.is_last(); ++i) {
-          Cursor to = move.destination[i];
-          if (ragged) store_ragged(to.at + at + offset, result, min(left - offset, 16));
-          else store(to.at + at + offset, result, to.reuse);
+          for (int i = 0; i < move.destinations && climb.is_last(); ++i) {
+            Cursor to = move.destination[i];
+            if (ragged) store_ragged(to.at + start, result, min(bytes, 16));
+            else store(to.at + start, result, to.reuse);
+          }
+        };
+        if constexpr (CONVERTS) {
+          Converted result = convert(v, climb, how);
+          int bytes = min(left - offset, 16) << how.widens;
+          write(result.half[0], at + offset << how.widens, bytes);
+          if (bytes > 16) write(result.half[1], 2 * (at + offset) + 16, bytes - 16);
+        } else {
+          write(reduce(v, climb, how), at + offset, left - offset);
         }
 #pragma unroll
         for (int i = BATCH; i < FOLD_LOADS; ++i) v[i - BATCH] = v[i];

@@ -30,9 +30,14 @@ struct Spans {
 struct Plan {
   Spans gives, takes;
   Ranks gives_to, takes_from, sources, destinations;
-  bool reads_peers, writes_peers, gives_alike, concatenates;
+  bool reads_peers, writes_peers, gives_alike, concatenates, widens, is_uneven;
 
-  TUTTI_INLINE Span own_span(int me) const { return sources.count() ? gives.of(me) : Span{}; }
+  TUTTI_INLINE Span given(int owner, const u64* ends) const {
+    if (!is_uneven) return gives.of(owner);
+    u64 start = owner ? ends[owner - 1] : 0;
+    return {start, ends[owner] - start};
+  }
+  TUTTI_INLINE Span own_span(int me, const u64* ends) const { return sources.count() ? given(me, ends) : Span{}; }
   TUTTI_INLINE bool has_slots() const { return reads_peers && !gives_alike; }
 };
 
@@ -46,9 +51,27 @@ struct Schedule {
   u8 me;
   Protocol protocol;
 
-  TUTTI_INLINE Span chunk_of(Span span, u32 lane, u32 turn) const {
-    return span.part((u64(turn) * lanes + lane) * chunk, chunk);
+  // A span of the output of a plan that widens has chunks of twice the size.
+  TUTTI_INLINE Span chunk_of(Span span, u32 lane, u32 turn, bool doubled = false) const {
+    return span.part((u64(turn) * lanes + lane) * chunk << doubled, chunk << doubled);
   }
 };
+
+struct LinkTuning {
+  u32 lanes, slot, least_share, inline_up_to, inline_room;
+
+  TUTTI_INLINE u32 lanes_for(u64 bytes) const {
+    u32 least = bytes <= inline_up_to ? inline_room : least_share;
+    return max(min((bytes + least - 1) / least, u64(lanes)), 1ull);
+  }
+};
+
+// One of `lanes` shares of a transfer.
+TUTTI_INLINE Span share_of(u64 bytes, u32 lane, u32 lanes) {
+  u64 share = ((bytes + lanes - 1) / lanes + 127) / 128 * 128;
+  return Span{0, bytes}.part(lane * share, share);
+}
+
+enum class Way : u8 { Inline, Staged, Late, Direct };
 
 }  // namespace tutti

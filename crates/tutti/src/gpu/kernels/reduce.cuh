@@ -1,5 +1,5 @@
-// The fixed tree, on registers. This is the only code that knows types and operators: every protocol loads
-// untyped vectors and calls `reduce`, so one kernel serves them all.
+// The fixed tree, on registers. Every protocol loads untyped vectors and calls `reduce`, so one kernel serves all
+// types and operators.
 #pragma once
 #include "formats.cuh"
 
@@ -11,12 +11,17 @@ constexpr bool MANY_BATCHES = MAX_RANKS > BATCH;
 
 enum class Format : u8 { Int8, Int16, Int32, Int64, F16, BF16, F32, F64, E4M3, E5M2, Bits };
 enum class Combine : u8 { Sum, Product, Min, And, Xor };
+enum class Scalar : u8 { None, Bits, InMemory };
 
 // A type and an operator. Mirrors `Arithmetic` in arguments.rs.
 struct Arithmetic {
-  // Flipping these bits of the operands and of the result turns Min into a maximum, or makes it signed, and turns
-  // And into an or.
-  u64 flip;
+  union {
+    // Flipping these bits of the operands and of the result turns Min into a maximum, or makes it signed, and
+    // turns And into an or.
+    u64 flip;
+    // In a premultiplied Sum, this rank's scalar or its address.
+    u64 factor;
+  };
   // The operand that changes nothing. It fills up a batch, so an odd node moves up the tree as it is.
   u64 identity;
   Format format;
@@ -24,7 +29,16 @@ struct Arithmetic {
   bool is_signed;
   // The number of ranks for an average, and otherwise 0.
   u8 divisor;
+  Scalar scalar;
+  bool widens;
+  u8 element_bytes;
 
+  TUTTI_INLINE u64 own_scalar() const {
+    if (scalar != Scalar::InMemory) return factor;
+    u64 bits = 0;
+    for (int at = 0; at < element_bytes; ++at) bits |= u64(global<volatile u8>(factor + at)) << 8 * at;
+    return bits;
+  }
   TUTTI_INLINE Vector filler() const { return {u32(identity), u32(identity >> 32), u32(identity), u32(identity >> 32)}; }
 };
 
@@ -115,6 +129,7 @@ TUTTI_INLINE Data reduce_format(const Data* batch, Climb climb, Arithmetic how) 
   return reduce_as<F, Combine::Min>(batch, climb, how);
 }
 
+#ifndef ELEMENT_BYTES
 // Combines BATCH operands, each a Vector or a u64 of elements. Only the last batch's result counts.
 template <class Data>
 TUTTI_INLINE Data reduce(const Data* batch, Climb climb, Arithmetic how) {
@@ -134,5 +149,6 @@ TUTTI_INLINE Data reduce(const Data* batch, Climb climb, Arithmetic how) {
       return reduce_as<Integer<u32, 32>, Combine::Xor>(batch, climb, how);
   }
 }
+#endif
 
 }  // namespace tutti

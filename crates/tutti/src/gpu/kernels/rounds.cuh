@@ -17,7 +17,7 @@ TUTTI_INLINE bool enter(Lane& lane) {
     notes.word = found;
     notes.entered = entered;
     notes.findings = 0;
-    if (!entered) refuse(lane.comm, call, condition);
+    if (!entered) refuse(lane.caller(), call.resumes, condition);
     if (call.resumes && blockIdx.x == 0) end_wait(lane.comm.desk(lane.me()).parked);
   }
   __syncthreads();
@@ -36,6 +36,8 @@ TUTTI_INLINE void leave(const Lane& lane, bool parked) {
 
 // Flags have 32 bits. Twice in each cycle, every flag in the half that was just read is made recent, so that
 // none grows old enough to pass for new. Peers write there again only after our next signal.
+TUTTI_INLINE bool must_refresh(u32 round) { return round % 0x80000000 / 2 == 0x7ffffffc / 2; }
+
 TUTTI_OUTLINE void refresh_flags(Lane lane) {
   const Comm& comm = lane.comm;
   auto refresh = [&](Address start, u32 bytes) {
@@ -43,7 +45,11 @@ TUTTI_OUTLINE void refresh_flags(Lane lane) {
     for (u32 at = threadIdx.x * sizeof(Packet); at < bytes; at += THREADS * sizeof(Packet)) send(start + at, Packet::of(0, lane.round));
   };
   __syncthreads();
-  refresh(lane.header(0, lane.me(), lane.round, COUNT), comm.ranks * HEADER_BYTES);
+#pragma unroll 1
+  for (int rank = 0; rank < comm.ranks; ++rank) {
+    refresh(lane.header(rank, lane.me(), lane.round, COUNT), QUIT * sizeof(Packet));
+    refresh(lane.header(rank, lane.me(), lane.round, PIECE), 2 * sizeof(Packet));
+  }
   if (blockIdx.x < comm.inline_lanes) refresh(lane.inbox(0, lane.me(), lane.round), comm.ranks * comm.inline_bytes);
   fence(comm.reach);
   __syncthreads();
@@ -53,7 +59,7 @@ TUTTI_OUTLINE void refresh_flags(Lane lane) {
 // that this block has done.
 template <class Tell>
 TUTTI_INLINE void open_round(Lane& lane, bool publishes, Tell tell) {
-  if (lane.round % 0x80000000 / 2 == 0x7ffffffc / 2) refresh_flags(lane);
+  if (must_refresh(lane.round)) refresh_flags(lane);
   ++lane.round;
   if (publishes) __syncthreads();
   bool keeps_doorbell = lane.comm.takes_turns && blockIdx.x == 0 && threadIdx.x >= HERALD;
@@ -65,14 +71,42 @@ TUTTI_INLINE void open_round(Lane& lane, bool publishes, Tell tell) {
   if (keeps_doorbell) ring_if_last(lane);
 }
 
-TUTTI_INLINE void greet(Lane& lane, bool publishes) {
+// Only calls that are not inline have these further packets in their headers.
+TUTTI_OUTLINE void tell_extras(Lane lane, int peer) {
+  auto put = [&](Field field, u64 data) { send(lane.header(lane.me(), peer, lane.round, field), Packet::of(data, lane.round)); };
+  put(PIECE, lane.call.schedule.plan.given(peer, lane.ends).len);
+  put(SCALAR, lane.call.arithmetic.own_scalar());
+}
+
+TUTTI_OUTLINE void hear_extras(Lane lane, int peer) {
+  Packet piece, scalar;
+  bool heard = wait_until(lane.caller(), [&] {
+    piece = peek(lane.header(peer, lane.me(), lane.round, PIECE));
+    scalar = peek(lane.header(peer, lane.me(), lane.round, SCALAR));
+    return piece.is_of(lane.round) && scalar.is_of(lane.round) ? NOBODY : peer;
+  });
+  scalars()[peer] = scalar.data();
+  if (lane.call.parks) global<u64>(lane.kept_scalar(peer)) = scalar.data();
+  u64 own = lane.call.schedule.plan.given(lane.me(), lane.ends).len, kind = lane.call.signature.word[KIND];
+  if (heard && piece.data() != own) report_unequal(lane.caller(), false, peer, {own, kind}, {piece.data(), kind});
+  if (!heard || piece.data() != own) lane.note(Notes::GAVE_UP);
+}
+
+// Notes the scalars that a launch will not hear: its own, and the peers' if it resumes after the greeting.
+TUTTI_OUTLINE void note_scalars(Lane lane) {
+  if (threadIdx.x == HERALD) scalars()[lane.me()] = lane.call.arithmetic.own_scalar();
+  if (lane.mode != Mode::Greeting) lane.for_each_peer([&](int peer) { scalars()[peer] = global<u64>(lane.kept_scalar(peer)); });
+}
+
+TUTTI_INLINE void greet(Lane& lane, bool may_offer, bool publishes) {
   const Launch& call = lane.call;
   open_round(lane, publishes, [&](int peer, auto put) {
     put(COUNT, call.signature.word[0]);
     put(KIND, call.signature.word[1]);
     put(OFFER, call.offer);
-    if (!call.offer) return;
-    put(GIVES, call.input - call.input_base + call.schedule.direct.gives.of(peer).start);
+    if (may_offer && lane.has_extras()) tell_extras(lane, peer);
+    if (!may_offer || !call.offer) return;
+    put(GIVES, call.input - call.input_base + call.schedule.direct.given(peer, lane.ends).start);
     put(TAKES, call.output - call.output_base + call.schedule.direct.takes.of(peer).start);
   });
 }
@@ -93,7 +127,7 @@ TUTTI_INLINE void hear_greetings(const Lane& lane, bool may_offer) {
       condition = lane.comm.head(lane.me()).condition;
     }
     Packet field[TAKES + 1];
-    bool heard = wait_until(lane.comm, call, [&] {
+    bool heard = wait_until(lane.caller(), [&] {
 #pragma unroll
       for (int name = COUNT; name <= (may_offer ? TAKES : OFFER); ++name) field[name] = peek(lane.header(peer, lane.me(), lane.round, Field(name)));
       auto has = [&](Field name) { return field[name].is_of(lane.round); };
@@ -101,13 +135,13 @@ TUTTI_INLINE void hear_greetings(const Lane& lane, bool may_offer) {
       return is_signed && (!offer || !field[OFFER].data() || has(GIVES) & has(TAKES)) ? NOBODY : peer;
     });
     if (!heard || condition != Condition::Working) return lane.note(Notes::GAVE_UP);
-    if (field[COUNT].data() != call.signature.word[0] || field[KIND].data() != call.signature.word[1]) lane.note(Notes::MISMATCH);
+    if (field[COUNT].data() != call.signature.word[0] || field[KIND].data() != call.signature.word[1]) return lane.note(Notes::MISMATCH);
     if (!may_offer) return;
     acquire(lane.comm.reach);
     if (field[OFFER].data() != offer) lane.note(Notes::OFFERS_DIFFER);
-    if (!offer) return;
     Address given = call.input_base + field[GIVES].data(), taken = call.output_base + field[TAKES].data();
-    lend(lane.work(), call.schedule.direct, peer, given, taken, call.output, call.reuse);
+    if (offer) lend(lane.work(), call.schedule.direct, peer, given, taken, call.output, call.reuse);
+    if (lane.has_extras()) hear_extras(lane, peer);
   });
 }
 
@@ -122,7 +156,7 @@ TUTTI_INLINE bool agree(const Lane& lane) {
 // Waits for every peer's signal, and ends the round.
 TUTTI_INLINE bool hear_signals(const Lane& lane) {
   lane.for_each_peer([&](int peer) {
-    if (!wait_until(lane.comm, lane.call, [&] { return lane.has_signalled(peer, lane.round) ? NOBODY : peer; })) lane.note(Notes::GAVE_UP);
+    if (!wait_until(lane.caller(), [&] { return lane.has_signalled(peer, lane.round) ? NOBODY : peer; })) lane.note(Notes::GAVE_UP);
     acquire(lane.comm.reach);
   });
   return agree(lane);

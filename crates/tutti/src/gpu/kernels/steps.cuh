@@ -17,8 +17,9 @@ TUTTI_INLINE void prepare_step(const Lane& lane, int distance) {
   int me = lane.me(), rank = me + distance < ranks ? me + distance : me + distance - ranks;
   u32 last = lane.round, next = lane.round + 1, move_step = plan.reads_peers, turn = lane.step - move_step;
   auto chunk = [&](Span span, u32 turn) { return schedule.chunk_of(span, blockIdx.x, turn); };
+  auto taken = [&](int owner, u32 turn) { return schedule.chunk_of(plan.takes.of(owner), blockIdx.x, turn, plan.widens); };
   auto slot = [&](int host, int from, u32 round) {
-    return Cursor{lane.staging(host, round) + (plan.has_slots() ? from * schedule.chunk : 0), Reuse::Soon};
+    return Cursor{lane.staging(host, round) + (plan.has_slots() ? from * schedule.chunk << plan.widens : 0), Reuse::Soon};
   };
   // What a rank shows to all lies in its own scratch. With a single peer, it may as well be pushed to that peer's.
   auto shown = [&](int by, u32 round) {
@@ -32,34 +33,34 @@ TUTTI_INLINE void prepare_step(const Lane& lane, int distance) {
   bool is_giving = lane.step + plan.writes_peers < schedule.rounds && plan.gives_to.has_other_than(me);
   u32 pushes = !is_giving ? 0 : plan.gives_alike ? 1 : ranks - 1;
   u32 collects = lane.step > move_step && plan.takes_from.has_other_than(me) ? ranks - 1 : 0;
-  Span own = lane.step < move_step ? Span{} : chunk(plan.own_span(me), turn);
+  Span own = lane.step < move_step ? Span{} : chunk(plan.own_span(me, lane.ends), turn);
 
   if (own.len && plan.sources.has(rank)) {
     Cursor source = rank == me ? Cursor{call.input + own.start, call.reuse} : gift(rank, me, last);
     int index = rank - plan.sources.first;
-    if (plan.concatenates) work.copy[pushes + index] = {source, output(chunk(plan.takes.of(rank), turn)), own.len};
+    if (plan.concatenates) work.copy[pushes + index] = {source, output(taken(rank, turn)), own.len};
     else work.move.source[index] = source;
   }
   if (rank == me) {
     bool keeps = plan.destinations.has(me);
     work.copies = pushes + collects + (own.len && plan.concatenates ? plan.sources.count() : 0);
-    work.tiles = tiles_in(schedule.chunk);
+    work.tiles = tiles_in(schedule.chunk << plan.widens);
     work.move.bytes = plan.concatenates ? 0 : own.len;
     if (!own.len) return;
     work.move.sources = plan.sources.count();
     work.move.destinations = keeps + plan.destinations.has_other_than(me);
-    work.move.destination[0] = output(chunk(plan.takes.of(me), turn));
+    work.move.destination[0] = output(taken(me, turn));
     work.move.destination[keeps] = shown(me, next);
     return;
   }
   if (distance <= pushes) {
-    Span span = chunk(plan.gives.of(rank), lane.step);
+    Span span = chunk(plan.given(rank, lane.ends), lane.step);
     // In one shot the move reads this input again at the next step.
     Cursor given = {call.input + span.start, plan.gives_alike ? Reuse::Soon : call.reuse};
     work.copy[distance - 1] = {given, gift(me, rank, next), span.len};
   }
   if (collects) {
-    Span span = chunk(plan.takes.of(rank), turn - 1);
+    Span span = taken(rank, turn - 1);
     work.copy[pushes + distance - 1] = {shown(rank, last), output(span), span.len};
   }
 }
@@ -69,8 +70,8 @@ TUTTI_INLINE void prepare_direct(const Lane& lane) {
   const Launch& call = lane.call;
   const Plan& plan = call.schedule.direct;
   int me = lane.me();
-  measure(lane.work(), plan, me);
-  lend(lane.work(), plan, me, call.input + plan.gives.of(me).start, call.output + plan.takes.of(me).start, call.output, call.reuse);
+  measure(lane.work(), plan, me, lane.ends);
+  lend(lane.work(), plan, me, call.input + plan.given(me, lane.ends).start, call.output + plan.takes.of(me).start, call.output, call.reuse);
 }
 
 // Spares L2 from writing back the slots that only this block reads, which it now has. Its next signal orders this
@@ -97,10 +98,11 @@ TUTTI_INLINE void do_work(const Lane& lane) {
 TUTTI_INLINE void run_in_steps(Lane& lane) {
   const Launch& call = lane.call;
   // The first step is prepared while the lane is entered, for an even round and for an odd one.
-  Lane guess = {lane.comm, call, lane.notes, threadIdx.x / (THREADS / 2), 0};
+  Lane guess = {lane.comm, call, lane.notes, threadIdx.x / (THREADS / 2), 0, Mode::Greeting, lane.ends};
   if (!call.offer) prepare_step(guess, threadIdx.x % (THREADS / 2));
   wait_for_stream();
   if (!enter(lane)) return;
+  if (call.arithmetic.scalar != Scalar::None) note_scalars(lane);
 #pragma unroll 1
   for (bool must_listen = call.resumes;;) {
     bool is_staged = lane.mode == Mode::Staged || !call.offer;
@@ -131,7 +133,7 @@ TUTTI_INLINE void run_in_steps(Lane& lane) {
       __syncthreads();
       break;
     }
-    if (lane.mode == Mode::Greeting) greet(lane, is_staged);
+    if (lane.mode == Mode::Greeting) greet(lane, true, is_staged);
     else signal(lane);
     ++lane.step;
     must_listen = true;

@@ -7,8 +7,8 @@ namespace tutti {
 constexpr int NOBODY = -1;
 
 // Tells the monitor whom this rank waits for. The monitor keeps the clock.
-TUTTI_INLINE void post_wait(volatile WaitPost& post, const Launch& call, int peer) {
-  post.call = call.number;
+TUTTI_INLINE void post_wait(volatile WaitPost& post, u64 number, int peer) {
+  post.call = number;
   post.peer = peer + 1;
 }
 
@@ -25,16 +25,17 @@ struct Vigil {
 };
 
 // Passes the time between the polls of a long wait. Only this reads host memory, which costs a microsecond.
-TUTTI_OUTLINE Vigil keep_vigil(const Comm& comm, const Launch& call, int peer, Vigil vigil) {
+TUTTI_OUTLINE Vigil keep_vigil(Caller caller, int peer, Vigil vigil) {
+  const Comm& comm = caller.comm;
   if (peer == vigil.gone) {
     // The latest poll saw all that it will ever send.
-    report(comm, call, FaultKind::Gone, [&](volatile Fault& fault) { fault.peer = peer; });
+    report(caller, FaultKind::Gone, [&](volatile Fault& fault) { fault.peer = peer; });
     return {Vigil::OVER};
   }
   __nanosleep(500);
   if (vigil.polls % Vigil::PATIENCE) return vigil;
-  post_wait(comm.desk(call.schedule.me).polling, call, peer);
-  if (comm.head(call.schedule.me).condition != Condition::Working || comm.host_alarm().stop_from != ~0ull) return {Vigil::OVER};
+  post_wait(comm.desk(caller.me).polling, caller.number, peer);
+  if (comm.head(caller.me).condition != Condition::Working || comm.host_alarm().stop_from != ~0ull) return {Vigil::OVER};
   if (comm.desk(peer).gone) vigil.gone = peer;
   fence(Reach::System);
   return {Vigil::PATIENCE, vigil.gone};
@@ -43,12 +44,12 @@ TUTTI_OUTLINE Vigil keep_vigil(const Comm& comm, const Launch& call, int peer, V
 // Polls `missing()`, which names a peer whose data has not come, until it names NOBODY. Returns false if the
 // communicator fails first.
 template <class Missing>
-TUTTI_INLINE bool wait_until(const Comm& comm, const Launch& call, Missing missing) {
+TUTTI_INLINE bool wait_until(Caller caller, Missing missing) {
   Vigil vigil = {0, NOBODY};
 #pragma unroll 1
   for (int peer; vigil.polls != Vigil::OVER && (peer = missing()) != NOBODY;)
-    if (++vigil.polls >= Vigil::PATIENCE) vigil = keep_vigil(comm, call, peer, vigil);
-  if (vigil.polls >= Vigil::PATIENCE) end_wait(comm.desk(call.schedule.me).polling);
+    if (++vigil.polls >= Vigil::PATIENCE) vigil = keep_vigil(caller, peer, vigil);
+  if (vigil.polls >= Vigil::PATIENCE) end_wait(caller.comm.desk(caller.me).polling);
   return vigil.polls != Vigil::OVER;
 }
 
@@ -68,7 +69,7 @@ TUTTI_OUTLINE void ring_if_last(Lane lane) {
   lane.for_each_peer([&](int peer) { late = lane.has_signalled(peer, lane.round) ? late : peer; });
   late = __reduce_max_sync(~0u, late);
   if (late != NOBODY) {
-    if (lane.call.parks && threadIdx.x == HERALD) post_wait(lane.comm.desk(lane.me()).parked, lane.call, late);
+    if (lane.call.parks && threadIdx.x == HERALD) post_wait(lane.comm.desk(lane.me()).parked, lane.call.number, late);
     return;
   }
   fence(Reach::System);

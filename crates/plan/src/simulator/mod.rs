@@ -4,9 +4,13 @@
 //! Rounds cut each lane's time into *phases*. Two ranks' accesses are ordered only if they are in the same lane
 //! and in different phases, so replaying phase by phase sees every race that any timing could produce.
 
+mod link;
+
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::ops::Range;
+
+pub use link::{Sent, simulate_link};
 
 use crate::{Call, Collective, Machine, Offers, Place, Protocol, Schedule, Tuning};
 
@@ -19,6 +23,8 @@ pub struct Scene {
     pub in_place: bool,
     /// Whether each rank's buffers could be reached directly.
     pub reachable: Vec<bool>,
+    /// Where the pieces of an uneven reduce-scatter end, in bytes.
+    pub ends: Vec<u64>,
 }
 
 /// Runs the scenes back to back, and returns the protocol of each or the first flaw.
@@ -51,7 +57,7 @@ pub fn simulate_with(
                 let actor = Actor { rank, lane, phase };
                 let mut recorder = Recorder { scene, index, schedules, offers, actor, moves: &mut moves };
                 if lane < own.lanes.into() {
-                    let Ok(protocol) = own.run(lane, offer(rank), &mut recorder);
+                    let Ok(protocol) = own.run(lane, offer(rank), &scene.ends, &mut recorder);
                     protocols[index] = protocol;
                 }
                 ends.push(recorder.actor.phase);
@@ -110,6 +116,8 @@ struct Move {
     destinations: Vec<Address>,
     len: u64,
     folds: bool,
+    /// The bytes written for each byte read.
+    growth: u64,
 }
 
 impl Move {
@@ -128,9 +136,22 @@ impl Move {
 }
 
 impl Scene {
+    /// Where a rank's piece starts, in a buffer of pieces.
+    fn piece_start(&self, rank: usize) -> u64 {
+        if self.ends.is_empty() {
+            rank as u64 * self.call.piece_bytes()
+        } else {
+            self.ends[..rank].last().map_or(0, |end| *end)
+        }
+    }
+
+    fn growth(&self) -> u64 {
+        1 + u64::from(self.call.widens())
+    }
+
     /// Where a byte of a rank's input lives, and where that byte of its output does.
     fn addresses(&self, call: usize, rank: usize, offset: u64) -> [Address; 2] {
-        match self.call.in_place_offsets(rank).filter(|_| self.in_place) {
+        match self.call.in_place_offsets(self.piece_start(rank)).filter(|_| self.in_place) {
             Some(starts) => starts.map(|start| (Buffer::Output { call, rank }, start + offset)),
             None => [(Buffer::Input { call, rank }, offset), (Buffer::Output { call, rank }, offset)],
         }
@@ -138,17 +159,17 @@ impl Scene {
 
     /// What a byte of a rank's output must come to hold. This is the definition of each collective.
     fn expected(&self, call: usize, rank: usize, ranks: usize, offset: u64) -> Symbol {
-        let piece = self.call.count * self.call.dtype.size() as u64;
+        let (piece, offset) = (self.call.piece_bytes(), offset / self.growth());
         let (nth, within) = ((offset / piece) as usize, offset % piece);
-        let in_own_piece = rank as u64 * piece + within;
+        let in_own_piece = self.piece_start(rank) + within;
         let copied = |from: usize, offset| Symbol { call, ranks: from..from + 1, offset, folded: false };
         let reduced = |offset| Symbol { call, ranks: 0..ranks, offset, folded: true };
         match self.call.collective {
             Collective::AllGather | Collective::Gather => copied(nth, within),
             Collective::Broadcast => copied(self.call.root, offset),
             Collective::Scatter => copied(self.call.root, in_own_piece),
-            Collective::AllToAll => copied(nth, in_own_piece),
-            Collective::ReduceScatter => reduced(in_own_piece),
+            Collective::AllToAll | Collective::AllToAllCounted => copied(nth, in_own_piece),
+            Collective::ReduceScatter | Collective::ReduceScatterV => reduced(in_own_piece),
             _ => reduced(offset),
         }
     }
@@ -173,7 +194,9 @@ impl Recorder<'_> {
         match place {
             Place::Input(offset) => addresses(me, offset)[0],
             Place::Output(offset) => addresses(me, offset)[1],
-            Place::PeerInput(rank, offset) => addresses(rank, lent(rank).gives.of(me).start + offset)[0],
+            Place::PeerInput(rank, offset) => {
+                addresses(rank, lent(rank).given(me, &self.scene.ends).start + offset)[0]
+            }
             Place::PeerOutput(rank, offset) => addresses(rank, lent(rank).takes.of(me).start + offset)[1],
             Place::Inline(from, to) => (Buffer::Inline { from, to, lane, half }, 0),
             Place::Scratch(rank, offset) => (Buffer::Scratch { rank, lane, half }, offset),
@@ -186,7 +209,7 @@ impl Machine for Recorder<'_> {
 
     fn copy(&mut self, from: Place, to: Place, len: u64) {
         let (sources, destinations) = (vec![self.address(from, false)], vec![self.address(to, true)]);
-        self.moves.push(Move { actor: self.actor, sources, destinations, len, folds: false });
+        self.moves.push(Move { actor: self.actor, sources, destinations, len, folds: false, growth: 1 });
     }
 
     fn fold(
@@ -203,6 +226,7 @@ impl Machine for Recorder<'_> {
             destinations,
             len,
             folds: self.scene.call.op.is_some(),
+            growth: self.scene.growth(),
         });
     }
 
@@ -232,7 +256,11 @@ struct Memory<'a> {
 
 impl Memory<'_> {
     fn buffer_bytes(&self, call: usize, rank: usize) -> [u64; 2] {
-        self.scenes[call].call.buffer_bytes(rank, self.ranks).unwrap_or_default()
+        let scene = &self.scenes[call];
+        match scene.ends.last() {
+            Some(total) => [*total, (scene.ends[rank] - scene.piece_start(rank)) * scene.growth()],
+            None => scene.call.buffer_bytes(rank, self.ranks).unwrap_or_default(),
+        }
     }
 
     /// Which byte of its rank's input an address is, and which of its output.
@@ -298,10 +326,16 @@ impl Memory<'_> {
                 if operands.iter().enumerate().any(|(index, operand)| *operand != leaf(index)) {
                     return Err(format!("{:?} folds {operands:?}, which is not the fixed tree", one.actor));
                 }
+                let size = self.scenes[result.call].call.element_bytes();
+                if at == 0 && (result.offset % size != 0 || one.len % size != 0) {
+                    return Err(format!("{:?} folds a part of an element", one.actor));
+                }
                 result = Symbol { ranks: first..first + operands.len(), folded: true, ..result };
             }
             for (buffer, start) in &one.destinations {
-                self.write(one.actor, (*buffer, start + at), result.clone())?;
+                for to in at * one.growth..(at + 1) * one.growth {
+                    self.write(one.actor, (*buffer, start + to), result.clone())?;
+                }
             }
         }
         Ok(())

@@ -1,0 +1,227 @@
+//! Host calls that go on in the background.
+
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+
+use super::collectives::Sink;
+use super::{Host, On, Request, raw};
+use crate::cpu::{self, Ticket};
+use crate::error::{Doing, lock};
+use crate::{Communicator, Error, Health, Result};
+
+type Task = Box<dyn FnOnce() + Send>;
+
+/// A thread that runs tasks in order. It starts with the first.
+#[derive(Default)]
+struct Worker(Mutex<Option<(Sender<Task>, JoinHandle<()>)>>);
+
+impl Worker {
+    fn run<T: Send + 'static>(&self, task: impl FnOnce() -> T + Send + 'static) -> Result<Receiver<T>> {
+        let mut worker = lock(&self.0);
+        let (tasks, _) = match &mut *worker {
+            Some(worker) => worker,
+            none => {
+                let (tasks, queue) = mpsc::channel::<Task>();
+                let thread = std::thread::Builder::new().name("tutti-worker".to_owned());
+                none.insert((
+                    tasks,
+                    thread.spawn(|| queue.into_iter().for_each(|task| task())).doing("start a thread")?,
+                ))
+            }
+        };
+        let (reply, outcome) = mpsc::channel();
+        // If the thread has ended, the receiver says so.
+        let _ = tasks.send(Box::new(move || _ = reply.send(task())));
+        Ok(outcome)
+    }
+
+    fn finish(&self) {
+        if let Some((tasks, thread)) = lock(&self.0).take() {
+            drop(tasks);
+            let _ = thread.join();
+        }
+    }
+}
+
+/// A rank's threads for such calls.
+#[derive(Default)]
+pub(crate) struct Background {
+    collectives: Worker,
+    /// The collectives that have been started and have not ended.
+    backlog: Arc<AtomicUsize>,
+    transfers: Worker,
+}
+
+impl Background {
+    /// Waits for the collectives that have been started, which a later one must follow.
+    #[inline]
+    pub(crate) fn catch_up(&self) {
+        if self.backlog.load(Acquire) != 0 {
+            let _ = self.collectives.run(|| ()).map(|done| done.recv());
+        }
+    }
+
+    /// Keeps the transfers of a ticket going while their owner does something else.
+    pub(crate) fn tend(&self, ticket: Ticket) -> Result<()> {
+        self.transfers.run(move || cpu::complete(&[ticket])).map(drop)
+    }
+
+    pub(crate) fn finish(&self) {
+        self.collectives.finish();
+        self.transfers.finish();
+    }
+}
+
+enum State {
+    Collective(Receiver<Result<()>>),
+    Transfer(Ticket),
+    Over(Result<()>),
+}
+
+/// A host call that is under way, and owns its buffers until it is over.
+///
+/// Dropping it waits for the call. Forgetting it leaks the buffers.
+#[must_use = "dropping this waits for the call, and loses its error"]
+pub struct Pending<B> {
+    /// A box, which is not touched while the call may use what it holds.
+    buffers: Option<NonNull<B>>,
+    state: State,
+    health: Health,
+}
+
+// SAFETY: it owns the buffers.
+unsafe impl<B: Send> Send for Pending<B> {}
+
+impl<B> Pending<B> {
+    /// Whether [`Self::wait`] would return at once.
+    pub fn is_done(&mut self) -> bool {
+        match &self.state {
+            State::Collective(outcome) => {
+                outcome.try_recv().map(|outcome| self.state = State::Over(outcome)).is_ok()
+            }
+            State::Transfer(ticket) => ticket.is_settled(),
+            State::Over(_) => true,
+        }
+    }
+
+    /// Waits for the call, and gives the buffers back if it succeeded.
+    pub fn wait(self) -> Result<B> {
+        let (buffers, outcome) = self.settle();
+        outcome.map(|()| buffers)
+    }
+
+    /// Waits for the call, and gives the buffers back however it went.
+    pub fn settle(mut self) -> (B, Result<()>) {
+        let outcome = self.finish();
+        // SAFETY: only this takes the box, and the call is over.
+        (*unsafe { Box::from_raw(self.buffers.take().unwrap_unchecked().as_ptr()) }, outcome)
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        match std::mem::replace(&mut self.state, State::Over(Ok(()))) {
+            State::Over(outcome) => outcome,
+            // A forked child has copies of the buffers, and no thread that uses them.
+            _ if self.health.is_inherited() => self.health.check(),
+            State::Collective(outcome) => {
+                outcome.recv().unwrap_or_else(|_| Err(Error::usage("the call's thread has ended")))
+            }
+            State::Transfer(ticket) => cpu::complete(&[ticket]),
+        }
+    }
+}
+
+impl<B> Drop for Pending<B> {
+    fn drop(&mut self) {
+        let _ = self.finish();
+        // SAFETY: the call is over.
+        drop(self.buffers.map(|buffers| unsafe { Box::from_raw(buffers.as_ptr()) }));
+    }
+}
+
+impl<B> std::fmt::Debug for Pending<B> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Pending").finish_non_exhaustive()
+    }
+}
+
+impl Communicator {
+    /// Starts the host call that `call` makes on `buffers`, and returns at once. Any error comes from waiting.
+    ///
+    /// Collectives run in the order that they were made, blocking or not. Sends and receives all progress together.
+    ///
+    /// ```
+    /// use tutti::Op;
+    ///
+    /// tutti::spawn(2, |comm| {
+    ///     let pending = comm.start(vec![1.0; 4], |on, data| on.all_reduce_in_place(data, Op::Sum));
+    ///     // Other work goes here.
+    ///     assert_eq!(pending.wait()?, [2.0; 4]);
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), tutti::Error>(())
+    /// ```
+    ///
+    /// The call can borrow nothing that might end before it does:
+    ///
+    /// ```compile_fail,E0521
+    /// # fn f(comm: &tutti::Communicator, mine: &[u8]) {
+    /// let pending = comm.start((), |on, _| on.send(mine, 1));
+    /// # }
+    /// ```
+    pub fn start<B: Send + 'static>(
+        &self,
+        buffers: B,
+        call: impl for<'a> FnOnce(On<'_, 'a, Host>, &'a mut B) -> Result<()>,
+    ) -> Pending<B> {
+        let (mut buffers, mut request) = (NonNull::from(Box::leak(Box::new(buffers))), None);
+        let mut pending =
+            Pending { buffers: Some(buffers), state: State::Over(Ok(())), health: self.health() };
+        // SAFETY: the box is ours. The call has borrowed only from it, and `pending` keeps it until the call is over.
+        pending.state = unsafe {
+            let made = call(On::new(self, &Host, Sink::Later(&mut request)), buffers.as_mut());
+            let begun =
+                made.and_then(|()| request.map_or(Ok(State::Over(Ok(()))), |request| self.begin(request)));
+            begun.unwrap_or_else(|error| State::Over(Err(error)))
+        };
+        pending
+    }
+
+    /// [`Self::start`] for a call on raw pointers.
+    ///
+    /// # Safety
+    /// As for [`Self::submit`] on the host, until the result has been waited for or dropped.
+    pub unsafe fn start_raw(&self, call: &raw::Call<'_>) -> Pending<()> {
+        // SAFETY: passed on.
+        let begun = call.request(self.rank(), self.size()).and_then(|request| unsafe { self.begin(request) });
+        let state = begun.unwrap_or_else(|error| State::Over(Err(error)));
+        Pending { buffers: Some(NonNull::dangling()), state, health: self.health() }
+    }
+
+    /// # Safety
+    /// The request's buffers must be lent until the call is over.
+    unsafe fn begin(&self, request: Request) -> Result<State> {
+        self.check()?;
+        cpu::check_operator(&request, self.rank())?;
+        let background = self.background();
+        if request.call.collective.is_transfer() {
+            // SAFETY: passed on.
+            let ticket = unsafe { cpu::post(self.links(), &request) };
+            // Without a thread, waiting still completes it.
+            let _ = background.tend(ticket.clone());
+            return Ok(State::Transfer(ticket));
+        }
+        let (host, backlog) = (self.shared_host().clone(), background.backlog.clone());
+        backlog.fetch_add(1, Release);
+        let started = background.collectives.run(move || {
+            // SAFETY: passed on.
+            let outcome = unsafe { lock(&host).call(&request) };
+            backlog.fetch_sub(1, Release);
+            outcome.map(drop)
+        });
+        started.map(State::Collective).inspect_err(|_| _ = background.backlog.fetch_sub(1, Release))
+    }
+}

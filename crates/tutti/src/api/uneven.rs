@@ -1,0 +1,154 @@
+//! The safe calls whose pieces differ in length: the uneven collectives, sends and receives.
+
+use std::ops::Range;
+
+use tutti_plan::Collective;
+
+use super::buffer::units;
+use super::collectives::calls;
+use super::raw::{self, Pieces};
+use super::{Element, Host, Input, On, Output, Queue, Reduction};
+use crate::{Communicator, Result};
+
+/// The ranges of pieces with these lengths that lie end to end.
+///
+/// ```
+/// assert_eq!(tutti::packed([2, 0, 3]), [0..2, 2..2, 2..5]);
+/// ```
+pub fn packed(counts: impl IntoIterator<Item = usize>) -> Vec<Range<usize>> {
+    let range = |end: &mut usize, count| Some(std::mem::replace(end, end.saturating_add(count))..*end);
+    counts.into_iter().scan(0, range).collect()
+}
+
+impl<'a, Q: Queue> On<'_, 'a, Q> {
+    fn check_inside(
+        &self,
+        collective: Collective,
+        name: &str,
+        len: usize,
+        ranges: &[Range<usize>],
+    ) -> Result<()> {
+        match ranges.iter().enumerate().find(|(_, range)| range.end > len && !range.is_empty()) {
+            None => Ok(()),
+            Some((peer, range)) => self.refuse(
+                collective,
+                format!("the range {range:?} for rank {peer} is outside the {name} of {len} elements"),
+            ),
+        }
+    }
+
+    fn check_len(&self, collective: Collective, name: &str, len: usize, needed: Option<usize>) -> Result<()> {
+        // A list that is too short to say is refused later.
+        match needed.filter(|needed| *needed != len) {
+            None => Ok(()),
+            Some(needed) => {
+                self.refuse(collective, format!("the {name} has {len} elements; give it {needed}"))
+            }
+        }
+    }
+
+    fn gather_pieces<T>(
+        self,
+        input: *const T,
+        output: *mut [T],
+        pieces: &[Range<usize>],
+        guards: impl Sized + 'a,
+    ) -> Result<()>
+    where
+        T: Element,
+    {
+        self.check_inside(Collective::AllGatherV, "output", output.len(), pieces)?;
+        let call = raw::Call::all_gather_v(input.cast(), output.cast(), pieces, T::DTYPE);
+        self.submit(raw::Call { pieces: Pieces::Gathered(pieces, size_of::<T>()), ..call }, guards)
+    }
+}
+
+fn total(counts: &[usize]) -> usize {
+    counts.iter().fold(0, |total, count| total.saturating_add(*count))
+}
+
+calls! {
+    /// Sends the input to rank `to`, which must [`receive`](Self::receive) as many elements of the same type.
+    ///
+    /// A pair's sends and receives are matched in order. A send completes only once its receive has begun, so
+    /// transfers that would wait for each other, as in a ring, belong in one [`Group`](crate::Group).
+    fn send(self, input: &'a (impl Input<T, Q> + ?Sized), to: usize) {
+        let (input, reading) = input.lend(self.queue);
+        self.submit(raw::Call::send(input.cast(), input.len() * units::<T>(), T::DTYPE, to), reading)
+    }
+
+    /// Fills the output with the next that rank `from` [`send`](Self::send)s to this one.
+    fn receive(self, output: &'a mut (impl Output<T, Q> + ?Sized), from: usize) {
+        let (output, writing) = output.lend_mut(self.queue);
+        self.submit(raw::Call::receive(output.cast(), output.len() * units::<T>(), T::DTYPE, from), writing)
+    }
+
+    /// Copies the elements `sends[r]` of the input of rank `s` to `receives[s]` of the output of rank `r`.
+    ///
+    /// Ranges may be empty, lie in any order and leave gaps. Those of the input may overlap. See [`packed`].
+    fn all_to_all_v(self, input: &'a (impl Input<T, Q> + ?Sized), sends: &[Range<usize>], output: &'a mut (impl Output<T, Q> + ?Sized), receives: &[Range<usize>]) {
+        let ((input, reading), (output, writing)) = (input.lend(self.queue), output.lend_mut(self.queue));
+        self.check_inside(Collective::AllToAllV, "input", input.len(), sends)?;
+        self.check_inside(Collective::AllToAllV, "output", output.len(), receives)?;
+        let call = raw::Call::all_to_all_v(input.cast(), sends, output.cast(), receives, T::DTYPE);
+        self.submit(raw::Call { pieces: Pieces::Listed([sends, receives], size_of::<T>()), ..call }, (reading, writing))
+    }
+
+    /// An all-to-all-v whose counts are in a buffer, which is read when the call runs: anew in each replay.
+    ///
+    /// The input holds `send_counts[r]` rows of `width` elements for each rank `r`, end to end. The output gets
+    /// those from each rank, end to end, and `receive_counts` their numbers. If the rows do not fit in the input or
+    /// the output, the communicator fails, and nothing is written outside the output.
+    fn all_to_all_counted(
+        self,
+        input: &'a (impl Input<T, Q> + ?Sized),
+        send_counts: &'a (impl Input<u64, Q> + ?Sized),
+        output: &'a mut (impl Output<T, Q> + ?Sized),
+        receive_counts: &'a mut (impl Output<u64, Q> + ?Sized),
+        width: usize
+    ) {
+        let ((input, reading), (output, writing)) = (input.lend(self.queue), output.lend_mut(self.queue));
+        let ((sent, counting), (received, noting)) = (send_counts.lend(self.queue), receive_counts.lend_mut(self.queue));
+        for (name, len) in [("list of counts to send", sent.len()), ("list of counts received", received.len())] {
+            self.check_len(Collective::AllToAllCounted, name, len, Some(self.comm.size()))?;
+        }
+        let call = raw::Call::all_to_all_counted(
+            (input.cast(), input.len() / width.max(1), sent.cast()),
+            (output.cast(), output.len() / width.max(1), received.cast()),
+            width.saturating_mul(units::<T>()),
+            T::DTYPE,
+        );
+        self.submit(call, (reading, writing, counting, noting))
+    }
+
+    /// Copies the input of rank `r` to the elements `pieces[r]` of every rank's output. See [`packed`].
+    fn all_gather_v(self, input: &'a (impl Input<T, Q> + ?Sized), output: &'a mut (impl Output<T, Q> + ?Sized), pieces: &[Range<usize>]) {
+        let ((input, reading), (output, writing)) = (input.lend(self.queue), output.lend_mut(self.queue));
+        self.check_len(Collective::AllGatherV, "input", input.len(), pieces.get(self.comm.rank()).map(Range::len))?;
+        self.gather_pieces(input.cast(), output, pieces, (reading, writing))
+    }
+
+    /// [`Self::all_gather_v`] from this rank's own piece.
+    fn all_gather_v_in_place(self, data: &'a mut (impl Output<T, Q> + ?Sized), pieces: &[Range<usize>]) {
+        let (data, writing) = data.lend_mut(self.queue);
+        let own = data.cast::<T>().wrapping_add(pieces.get(self.comm.rank()).map_or(0, |piece| piece.start));
+        self.gather_pieces(own, data, pieces, writing)
+    }
+
+    /// [`Self::reduce_scatter`] of an input that holds `counts[r]` elements for each rank `r`, end to end.
+    fn reduce_scatter_v[](self, input: &'a (impl Input<T, Q> + ?Sized), output: &'a mut (impl Output<R::Out, Q> + ?Sized), counts: &[usize], op: R) {
+        let ((input, reading), (output, writing)) = (input.lend(self.queue), output.lend_mut(self.queue));
+        self.check_len(Collective::ReduceScatterV, "input", input.len(), Some(total(counts)))?;
+        self.check_len(Collective::ReduceScatterV, "output", output.len(), counts.get(self.comm.rank()).copied())?;
+        let (how, guard) = op.lend(self.queue)?;
+        self.submit(raw::Call::reduce_scatter_v(input.cast(), output.cast(), counts, T::DTYPE, how), (reading, writing, guard))
+    }
+
+    /// [`Self::reduce_scatter_v`] into this rank's own piece. The other pieces are left as they are.
+    fn reduce_scatter_v_in_place[Out = T](self, data: &'a mut (impl Output<T, Q> + ?Sized), counts: &[usize], op: R) {
+        let ((data, writing), (how, guard)) = (data.lend_mut(self.queue), op.lend(self.queue)?);
+        self.check_len(Collective::ReduceScatterV, "buffer", data.len(), Some(total(counts)))?;
+        let own = data.cast::<T>().wrapping_add(total(&counts[..self.comm.rank().min(counts.len())]));
+        self.submit(raw::Call::reduce_scatter_v(data.cast(), own.cast(), counts, T::DTYPE, how), (writing, guard))
+    }
+}

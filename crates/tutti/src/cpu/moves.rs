@@ -1,0 +1,130 @@
+//! Making one move, by whichever operator its call has.
+
+use std::mem::MaybeUninit;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use tutti_plan::{MAX_RANKS, Reducer};
+use tutti_simd::{Conversion, Simd, Store};
+
+use super::board::Shared;
+use crate::api::{Operand, Request};
+use crate::{Error, ErrorKind, Result};
+
+/// Outputs from this size on would only push better data out of the cache.
+const STREAM_FROM: usize = 8 << 20;
+
+/// The ends of one move.
+pub(super) struct Ends([MaybeUninit<*mut u8>; MAX_RANKS]);
+
+impl Ends {
+    #[inline(always)]
+    pub(super) fn new() -> Self {
+        Self([const { MaybeUninit::uninit() }; MAX_RANKS])
+    }
+
+    #[inline(always)]
+    pub(super) fn fill(&mut self, addresses: impl Iterator<Item = *mut u8>) -> &mut [*mut u8] {
+        let len = self.0.iter_mut().zip(addresses).fold(0, |len, (slot, address)| {
+            slot.write(address);
+            len + 1
+        });
+        // SAFETY: the first `len` were written.
+        unsafe { std::slice::from_raw_parts_mut(self.0.as_mut_ptr().cast(), len) }
+    }
+}
+
+/// How to write an output of this size.
+#[inline(always)]
+pub(super) fn store_for(bytes: usize, streaming: Store) -> Store {
+    if bytes >= STREAM_FROM { streaming } else { Store::Cached }
+}
+
+/// Refuses an operator that was made for a GPU.
+#[inline]
+pub(crate) fn check_operator(request: &Request, rank: usize) -> Result<()> {
+    match request.operand() {
+        Some(Operand::Code(code)) if code.on_host.is_none() => Err(Error::refusal(
+            request.call,
+            rank,
+            format!("`{}` is for GPU calls; make one with `Operator::new`", code.name),
+        )),
+        _ => Ok(()),
+    }
+}
+
+/// The bits of a request's scalar, or 0.
+///
+/// # Safety
+/// The request's buffers must be lent.
+pub(super) unsafe fn scalar_of(request: &Request) -> u64 {
+    let mut bits = [0; 8];
+    match request.operand() {
+        Some(Operand::Scalar(bits)) => return *bits,
+        // SAFETY: it is an element, of at most eight bytes.
+        Some(Operand::ScalarAt(at)) => unsafe {
+            bits.as_mut_ptr().copy_from(std::ptr::with_exposed_provenance(*at), request.call.dtype.size());
+        },
+        _ => {}
+    }
+    u64::from_ne_bytes(bits)
+}
+
+/// What the moves of a rank's call have in common.
+#[derive(Clone, Copy)]
+pub(super) struct Mover<'a> {
+    pub(super) shared: Shared<'a>,
+    pub(super) simd: Simd,
+    pub(super) request: &'a Request,
+    /// Every rank's, in a premultiplied sum.
+    pub(super) scalars: &'a [u64],
+}
+
+impl Mover<'_> {
+    /// Makes a move that reads `len` bytes of each source. Returns false if that has failed the communicator.
+    ///
+    /// # Safety
+    /// Nobody else may write the ends meanwhile. A destination may equal a source, and otherwise none overlap.
+    #[inline(always)]
+    pub(super) unsafe fn make(&self, from: &[*mut u8], to: &[*mut u8], len: usize, streaming: Store) -> bool {
+        let (call, store) = (&self.request.call, store_for(self.request.output.len(), streaming));
+        // SAFETY: the caller's promise is the one that these need, and both kinds of pointer are laid out alike.
+        unsafe {
+            let sources = &*(std::ptr::from_ref(from) as *const [*const u8]);
+            match call.op {
+                Some(Reducer::Builtin { op, scales: false, widens: false }) => {
+                    self.simd.fold(call.dtype, op, sources, to, len, store)
+                }
+                Some(Reducer::Builtin { op, widens, .. }) => {
+                    self.simd.convert(
+                        (call.dtype, op),
+                        Conversion { scalars: self.scalars, widens },
+                        sources,
+                        to,
+                        len,
+                    );
+                }
+                Some(Reducer::Custom { .. }) => return self.run_closure(sources, to, len),
+                None => {
+                    for (index, to) in to.iter().enumerate().filter(|(_, to)| **to != from[0]) {
+                        let streams = index == 0 || store == Store::StreamingAll;
+                        self.simd.copy(from[0], *to, len, if streams { store } else { Store::Cached });
+                    }
+                }
+            }
+        }
+        true
+    }
+
+    #[inline(never)]
+    unsafe fn run_closure(&self, from: &[*const u8], to: &[*mut u8], len: usize) -> bool {
+        let Some(Operand::Code(code)) = self.request.operand() else { return true };
+        // SAFETY: as for `make`.
+        let fold = || code.on_host.iter().for_each(|closure| unsafe { closure.fold(from, to, len) });
+        let fail = |_| {
+            let (rank, call) = (self.shared.me, self.shared.name());
+            let error = Error::new(ErrorKind::Aborted, format!("operator `{}` panicked", code.name));
+            self.shared.job.control.fail_in(error.on_rank(rank).in_call(call), call)
+        };
+        catch_unwind(AssertUnwindSafe(fold)).map_err(fail).is_ok()
+    }
+}

@@ -1,0 +1,239 @@
+//! Waiting for links: for sends and receives, which any of a rank's threads may tend, and for an uneven
+//! collective's exchange.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use tutti_plan::{Protocol, Span};
+
+use super::HostRank;
+use super::board::Shared;
+use super::links::{Links, Stall, Transfer};
+use super::rounds::{Board, LinkBell};
+use crate::api::{Exchange, Request};
+use crate::error::{CallName, lock};
+use crate::job::{Job, Side, overflow};
+use crate::os::futex;
+use crate::{Error, Result};
+
+/// What came of tending some links.
+enum Progress {
+    Done,
+    Moved,
+    Stalled(Stall),
+}
+
+/// Calls `tend(is_wary)` until it is done or has failed, sleeping for at most `nap_ms` at a time while it stalls.
+#[inline]
+fn drive(
+    (job, me, side): (&Job, usize, Side),
+    nap_ms: u16,
+    mut tend: impl FnMut(bool) -> Result<Progress>,
+) -> Result<()> {
+    let (desk, mut has_posted) = (&job.control.desks()[me], false);
+    loop {
+        let mut progress = Ok(Progress::Moved);
+        let has_news = Shared { job, me, call: 0 }.spin(|| {
+            progress = tend(false);
+            !matches!(progress, Ok(Progress::Stalled(_)))
+        });
+        while !has_news {
+            LinkBell(&desk.link_bell.0).set();
+            progress = tend(true);
+            let Ok(Progress::Stalled(stall)) = progress else { break };
+            desk.wait(side).post(stall.name, stall.peer);
+            has_posted = true;
+            futex::nap(&desk.link_bell.0, LinkBell::SET, nap_ms);
+        }
+        if std::mem::take(&mut has_posted) {
+            desk.wait(side).end();
+        }
+        if let Progress::Done = progress? {
+            return Ok(());
+        }
+    }
+}
+
+/// A send or a receive that has been posted.
+#[derive(Clone)]
+pub(crate) struct Ticket {
+    links: Arc<Mutex<Links>>,
+    end: usize,
+    /// Its place among all that its end has had.
+    ordinal: u64,
+}
+
+impl Ticket {
+    /// Whether it has finished or failed.
+    pub(crate) fn is_settled(&self) -> bool {
+        let links = lock(&self.links);
+        links.has_failed || links.ends[self.end].finished >= self.ordinal
+    }
+
+    pub(crate) fn protocol(&self) -> Protocol {
+        lock(&self.links).protocol(self.end)
+    }
+}
+
+/// Queues a send or a receive.
+///
+/// # Safety
+/// Its buffer must be lent until [`complete`] has returned for its ticket.
+pub(crate) unsafe fn post(shared: &Arc<Mutex<Links>>, request: &Request) -> Ticket {
+    let (mut links, (sends, buffer), peer) = (lock(shared), request.transfer(), request.call.root);
+    let end = Links::index(sends, peer);
+    let ordinal = links.ends[end].posted + 1;
+    let name = if sends {
+        CallName::of_transfer(links.me, peer, ordinal)
+    } else {
+        CallName::of_transfer(peer, links.me, ordinal)
+    };
+    let transfer =
+        Transfer::new(&request.call, buffer.clone(), links.offer(buffer, buffer), buffer.len(), name);
+    // SAFETY: passed on.
+    unsafe { links.post(end, transfer) };
+    // A thread that sleeps for these links would not see this transfer before some peer rang.
+    let bell = &links.job.control.desks()[links.me].link_bell.0;
+    LinkBell::ring([LinkBell(bell)].into_iter(), futex::wake);
+    Ticket { links: shared.clone(), end, ordinal }
+}
+
+/// Refuses blocking transfers of a rank to itself that nothing would match.
+pub(crate) fn check_self_transfers<'a>(
+    links: &Mutex<Links>,
+    requests: impl Iterator<Item = &'a Request> + Clone,
+) -> Result<()> {
+    let links = lock(links);
+    let own = requests.filter(|request| request.call.root == links.me);
+    let total = |sends| {
+        links.ends[Links::index(sends, links.me)].posted
+            + own.clone().filter(|request| request.transfer().0 == sends).count() as u64
+    };
+    match own.clone().find(|request| total(request.transfer().0) > total(!request.transfer().0)) {
+        Some(request) => {
+            Err(Error::refusal(request.call, links.me, "nothing matches this; put both ends in one group"))
+        }
+        None => Ok(()),
+    }
+}
+
+/// Tends the tickets' links until each ticket has finished or failed, and returns the first failure.
+pub(crate) fn complete(tickets: &[Ticket]) -> Result<()> {
+    let (mut outcome, mut rest) = (Ok(()), tickets);
+    let is_same = |a: &Ticket, b: &Ticket| Arc::ptr_eq(&a.links, &b.links);
+    // A thread can sleep on only one bell, so with several it keeps waking.
+    let nap_ms = if tickets.chunk_by(is_same).count() > 1 { 1 } else { 50 };
+    while let Some((first, others)) = rest.split_first() {
+        let (job, me, side) = {
+            let links = lock(&first.links);
+            (links.job.clone(), links.me, links.side)
+        };
+        let tend = |is_wary| {
+            let mut moved = false;
+            for run in rest.chunk_by(is_same).skip(1) {
+                // A failure stays, for that ticket's turn.
+                moved |= lock(&run[0].links).tend(is_wary).unwrap_or(false);
+            }
+            let mut links = lock(&first.links);
+            let tended =
+                if links.ends[first.end].finished < first.ordinal { links.tend(is_wary) } else { Ok(false) };
+            Ok(match links.stall_at(first.end) {
+                _ if links.ends[first.end].finished >= first.ordinal => Progress::Done,
+                Some(stall) if !(tended.clone()? | moved) => Progress::Stalled(stall),
+                _ => tended.map(|_| Progress::Moved)?,
+            })
+        };
+        outcome = outcome.and(drive((&job, me, side), nap_ms, tend));
+        rest = others;
+    }
+    outcome
+}
+
+impl Exchange {
+    /// The addresses of each rank's piece of the input, or of the output.
+    ///
+    /// # Safety
+    /// The request's buffers must be lent, and its plan must have run if that counts the pieces.
+    pub(super) unsafe fn pieces_of(
+        &self,
+        request: &Request,
+        sends: bool,
+        shared: Shared<'_>,
+    ) -> Result<impl Fn(usize) -> Range<usize>> {
+        let (side, mut counted) = (usize::from(!sends), Vec::new());
+        let buffer = &self.buffers[side];
+        if self.pieces.is_none() {
+            let (row, list) =
+                (request.call.count * request.call.element_bytes(), [&request.input, &request.output][side]);
+            let (mut rows, room) = (0u64, buffer.len() as u64 / row);
+            for at in list.clone().step_by(size_of::<u64>()) {
+                // SAFETY: the list is lent, and aligned.
+                let count = unsafe { std::ptr::with_exposed_provenance::<u64>(at).read() };
+                counted.push(Span { start: rows.wrapping_mul(row), len: count.wrapping_mul(row) });
+                rows = rows.saturating_add(count);
+            }
+            if rows > room {
+                return Err(shared
+                    .job
+                    .control
+                    .fail_in(overflow(shared.me, sends, [rows, room], shared.name()), shared.name()));
+            }
+        }
+        Ok(move |peer: usize| {
+            let span = self.pieces.as_ref().map_or(&counted, |pieces| &pieces[side])[peer];
+            buffer.start + span.start as usize..buffer.start + (span.start + span.len) as usize
+        })
+    }
+}
+
+impl HostRank {
+    /// Makes a call that has an exchange. Where the pieces are listed, it starts before the plan has met all ranks.
+    ///
+    /// # Safety
+    /// As for [`Self::call`].
+    #[inline(never)]
+    pub(super) unsafe fn run_exchange(&mut self, request: &Request, exchange: &Exchange) -> Result<Protocol> {
+        let is_listed = exchange.pieces.is_some();
+        // SAFETY: passed on, and no transfer is left when this returns.
+        let begun = unsafe {
+            let early = if is_listed {
+                self.job.control.check().and_then(|()| self.post_exchange(request, exchange))
+            } else {
+                Ok(())
+            };
+            early
+                .and_then(|()| self.run(request))
+                .and_then(|_| if is_listed { Ok(()) } else { self.post_exchange(request, exchange) })
+        };
+        begun.inspect_err(|_| self.links.give_up())?;
+        let links = &mut self.links;
+        drive((&self.job, self.rank, links.side), 50, |is_wary| {
+            let moved = links.tend(is_wary)?;
+            Ok(links.stall().map_or(Progress::Done, |stall| {
+                if moved { Progress::Moved } else { Progress::Stalled(stall) }
+            }))
+        })?;
+        Ok(links.protocol(Links::index(true, (self.rank + 1) % self.job.size())))
+    }
+
+    unsafe fn post_exchange(&mut self, request: &Request, exchange: &Exchange) -> Result<()> {
+        let (shared, [input, output]) =
+            (Shared { job: &self.job, me: self.rank, call: self.calls }, &exchange.buffers);
+        let offer = self.links.offer(input, output);
+        // SAFETY: passed on.
+        unsafe {
+            let (sent, received) =
+                (exchange.pieces_of(request, true, shared)?, exchange.pieces_of(request, false, shared)?);
+            // The copy to this rank itself comes last, while the first data is on its way.
+            for peer in self.rounds.peers().chain([self.rank]) {
+                for (sends, piece) in [(false, received(peer)), (true, sent(peer))] {
+                    self.links.post(
+                        Links::index(sends, peer),
+                        Transfer::new(&request.call, piece, offer, output.len(), self.calls),
+                    );
+                }
+            }
+        }
+        self.links.tend(false).map(drop)
+    }
+}

@@ -1,0 +1,228 @@
+// A launch of transfers. Its jobs are dealt out to the blocks, a thread for each. A block turns between polling
+// for all its jobs and making the copies of those that are ready, so all progress together however few the blocks.
+#pragma once
+#include "inline.cuh"
+#include "link.cuh"
+
+namespace tutti {
+
+struct Transfers {
+  const Exchange& exchange;
+  const Comm* comms;
+  const Transfer* transfers;
+
+  TUTTI_INLINE Link link(Job& job) const { return {job, transfers[job.transfer], comms[transfers[job.transfer].comm]}; }
+
+  // Moves on to the next transfer in which the job's lane has a part, from the present one on.
+  TUTTI_INLINE void seek(Job& job) const {
+#pragma unroll 1
+    while (job.state == Job::Live && !begin(link(job)) && job.state == Job::Live) {
+      if (job.transfer + 1 == job.end) job.state = Job::Over;
+      else ++job.transfer;
+    }
+  }
+
+  // Finds a thread's job. Returns false if it has none.
+  TUTTI_INLINE bool assign(Job& job) const {
+    // The first block gets its jobs last, since it may have to greet.
+    u32 number = threadIdx.x * gridDim.x + (blockIdx.x + gridDim.x - exchange.greets) % gridDim.x;
+    if (threadIdx.x >= JOBS_PER_BLOCK || number >= exchange.jobs) return false;
+    u32 low = 0;
+    for (u32 high = exchange.transfers; high - low > 1;) {
+      u32 middle = (low + high) / 2;
+      if (transfers[middle].first_job <= number) low = middle;
+      else high = middle;
+    }
+    const Transfer& first = transfers[low];
+    job.transfer = low, job.end = low + first.queued, job.lane = number - first.first_job;
+    job.signals = 0, job.vigil = {0, NOBODY}, job.state = Job::Live, job.is_dirty = false, job.is_unsure = true;
+    Link own = link(job);
+    job.own_end = own.end_of(first.me, first.peer, own.sends());
+    job.other_end = own.end_of(first.peer, first.me, !own.sends());
+    return true;
+  }
+
+  TUTTI_INLINE void prepare(Job& job) const {
+    if (transfers[job.transfer].role == Role::Local) begin_local(link(job));
+    else seek(job);
+  }
+
+  // Takes the job's lane, or takes it up again.
+  TUTTI_INLINE void enter(Job& job, bool is_prepared) const {
+    Link own = link(job);
+    LinkWord found = {};
+    if (own.transfer.role != Role::Local) {
+      if (is_prepared && own.sends() && job.way == Way::Inline) prefetch(job.data, job.len);
+      Condition condition = own.comm.head(own.transfer.me).condition;
+      found = bit_cast<LinkWord>(atomicOr(const_cast<u64*>(own.word()), exchange.resumes ? 0ull : 1ull));
+      job.round = found.round;
+      if (condition != Condition::Working || found.busy != exchange.resumes) {
+        refuse(own.caller(), exchange.resumes, condition);
+        job.state = Job::Over;
+        return;
+      }
+    } else if (exchange.resumes) {
+      job.state = Job::Over;
+      return;
+    }
+    if (exchange.resumes) job.transfer = found.transfer;
+    if (!is_prepared) prepare(job);
+    if (exchange.resumes) job.way = Way(found.way), job.signals = own.word()[1];
+    if (job.state == Job::Over) leave(job);
+  }
+
+  // Leaves the job's lane idle or parked.
+  TUTTI_INLINE void leave(Job& job) const {
+    Link own = link(job);
+    if (own.transfer.role == Role::Local) return;
+    bool parked = job.state == Job::Parked;
+    if (parked) own.word()[1] = job.signals;
+    own.word()[0] = bit_cast<u64>(LinkWord{parked, u32(job.way), job.transfer, job.round});
+    end_vigil(own);
+  }
+
+  // Follows a step's copy: signals, or goes on to the next transfer.
+  TUTTI_INLINE void conclude(Job& job) const {
+    if (!job.is_last) return signal(link(job));
+    if (job.transfer + 1 == job.end) {
+      job.state = Job::Over;
+    } else {
+      ++job.transfer, job.signals = 0;
+      seek(job);
+    }
+  }
+
+  // Takes a step if the job can. Returns its copy, after which the job must be concluded if it `owes` that.
+  TUTTI_INLINE Errand advance(Job& job, bool& owes) const {
+    Link own = link(job);
+    if (own.transfer.role == Role::Local) {
+      // A tile for each warp at a time, so that the block's links are not kept waiting.
+      u64 len = min(job.len, u64(COPY_TILE<Block>));
+      Errand errand = {{{job.data, own.transfer.reuse}, {job.local_to, own.transfer.reuse}, len}};
+      job.data += len, job.local_to += len, job.len -= len;
+      if (!job.len) job.state = Job::Over;
+      return errand;
+    }
+    Address takes = 0;
+    if (job.signals && !hear(own, exchange.parks, takes)) return {};
+    Errand errand = step(own, takes);
+    // Packets need no fence, so their header goes ahead of them.
+    owes = errand.copy.bytes && errand.kind != Errand::Pack;
+    if (!owes) conclude(job);
+    else job.is_dirty |= errand.kind != Errand::Unpack;
+    return errand;
+  }
+
+  // A warp makes one tile of an errand.
+  TUTTI_INLINE void run_tile(const Errand& errand, u64 offset) const {
+    const Copy& copy = errand.copy;
+    if (errand.kind == Errand::Plain || errand.kind == Errand::FromSlot) {
+      copy_tile<Warp>(copy, offset);
+      if (errand.kind == Errand::Plain) return;
+      // As `discard_read_slots`.
+      __syncwarp();
+      u64 line = offset + Warp::thread() * CACHE_LINE;
+      if (line < copy.bytes) discard_line(copy.from.at + line);
+      return;
+    }
+    u32 at = offset + Warp::thread() * 8, bytes = copy.bytes;
+    if (at >= bytes) return;
+    if (errand.kind == Errand::Pack) return send(copy.to.at + 2 * at, Packet::of(load_payload(copy.from.at + at, bytes - at), errand.round));
+    // The sender's header has come, and it waits for nothing before it sends these.
+    const Transfer& transfer = transfers[errand.transfer];
+    Packet packet;
+    Caller caller = {comms[transfer.comm], transfer.number, transfer.me};
+    if (wait_until(caller, [&] { return (packet = peek(copy.from.at + 2 * at)).is_of(errand.round) ? NOBODY : transfer.peer; }))
+      store_payload(copy.to.at + at, packet.data(), bytes - at);
+    else give_up(caller);
+  }
+
+  // The warps take the tiles of all errands in turn.
+  TUTTI_INLINE void run_errands(const Errand* errands, int count) const {
+    constexpr u32 WARPS = THREADS / WARP_THREADS;
+    u32 tile = threadIdx.x / WARP_THREADS;
+#pragma unroll 1
+    for (const Errand* errand = errands; errand < errands + count; ++errand) {
+      u32 size = errand->kind >= Errand::Pack ? 8 * WARP_THREADS : COPY_TILE<Warp>;
+      u32 tiles = errand->kind >= Errand::Pack ? (u32(errand->copy.bytes) + size - 1) / (8 * WARP_THREADS) : tiles_in(errand->copy.bytes);
+#pragma unroll 1
+      for (; tile < tiles; tile += WARPS) run_tile(*errand, u64(tile) * size);
+      tile -= tiles;
+    }
+  }
+
+  // Where processes take turns, the stream then waits for its doorbell, so the last block out rings it unless
+  // some job has parked. Such a launch has only one rank.
+  TUTTI_INLINE void sign_off(bool has_parked) const {
+    const Comm& comm = comms[0];
+    int me = transfers[0].me;
+    u32 own = 1 | has_parked << 16, all = atomicAdd(const_cast<u32*>(&comm.head(me).leavers), own) + own;
+    if ((all & 0xffff) != gridDim.x) return;
+    comm.head(me).leavers = 0;
+    if (all >> 16) return void(comm.desk(me).parked.ended = u32(nanoseconds() >> 8));
+    end_wait(comm.desk(me).parked);
+    comm.desk(me).doorbell = 1;
+  }
+
+  // The collective's own round, which has no data.
+  TUTTI_INLINE void greet_all() const {
+    __shared__ Notes notes;
+    Lane lane{comms[0], exchange.greeting, notes};
+    if (!tutti::enter(lane)) return;
+    greet(lane, false, false);
+    hear_greetings(lane, false);
+    if (agree(lane)) tutti::leave(lane, false);
+  }
+
+  TUTTI_INLINE void run() const {
+    __shared__ Job jobs[JOBS_PER_BLOCK];
+    __shared__ Errand errands[JOBS_PER_BLOCK];
+    __shared__ u32 listed, unsure;
+    Job& job = jobs[threadIdx.x % JOBS_PER_BLOCK];
+    bool greets = exchange.greets && blockIdx.x == 0, has_job = assign(job);
+    bool is_prepared = has_job && !exchange.resumes && !transfers[job.transfer].counts && transfers[job.transfer].role != Role::Local;
+    if (is_prepared) seek(job);
+    u32 all_jobs = __syncthreads_count(has_job);
+    if (threadIdx.x == 0) listed = 0, unsure = all_jobs;
+    __syncthreads();
+    wait_for_stream();
+    if (exchange.resumes && !exchange.parks && blockIdx.x == 0 && threadIdx.x == 0) end_wait(comms[0].desk(transfers[0].me).parked);
+    if (greets) greet_all();
+    if (has_job) enter(job, is_prepared);
+
+    // Once every peer's block that this one needs is resident, the next kernel cannot take its place.
+    auto note_progress = [&](bool has_heard) {
+      bool is_sure = job.state != Job::Live || transfers[job.transfer].role == Role::Local || has_heard && job.transfer + 1 == job.end;
+      if (!is_sure || !job.is_unsure) return;
+      job.is_unsure = false;
+      if (atomicSub(&unsure, 1) == 1) admit_next_kernel();
+    };
+    bool is_live = has_job && job.state == Job::Live;
+    if (has_job) note_progress(false);
+#pragma unroll 1
+    for (;;) {
+      bool owes = false, has_errand = false;
+      if (is_live) {
+        Errand errand = advance(job, owes);
+        has_errand = errand.copy.bytes;
+        if (has_errand) errands[atomicAdd(&listed, 1)] = errand;
+        note_progress(job.signals > !owes);
+      }
+      int count = __syncthreads_count(has_errand);
+      if (count) {
+        run_errands(errands, count);
+        __syncthreads();
+        if (threadIdx.x == 0) listed = 0;
+        if (owes) conclude(job);
+      }
+      if (is_live && job.state != Job::Live) leave(job), is_live = false;
+      if (!__syncthreads_or(is_live)) break;
+    }
+    if (has_job && job.state == Job::Lending) take_back(link(job));
+    if (!exchange.parks) return;
+    bool has_parked = __syncthreads_or(has_job && job.state == Job::Parked);
+    if (threadIdx.x == 0) sign_off(has_parked);
+  }
+};
+
+}  // namespace tutti

@@ -145,6 +145,12 @@ impl Call {
         matches!(self.op, Some(Reducer::Builtin { widens: true, .. }))
     }
 
+    /// Whether it scales or widens.
+    #[inline]
+    pub fn converts(&self) -> bool {
+        self.scales() || self.widens()
+    }
+
     /// Whether it can travel inline, where a GPU combines eight bytes at a time before it has seen the headers.
     /// A `bool` may not, since a mismatch would then leave bytes that are none.
     #[inline]

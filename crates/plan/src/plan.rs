@@ -132,6 +132,8 @@ pub struct Plan {
     pub widens: bool,
     /// Whether the pieces that are given have `ends` of their own. Then `gives` only bounds their length.
     pub is_uneven: bool,
+    /// Whether staging cuts a rank's scratch into a slot for each rank. Otherwise it holds only one thing.
+    pub has_slots: bool,
 }
 
 impl Plan {
@@ -160,6 +162,7 @@ impl Plan {
             concatenates: false,
             widens: call.widens(),
             is_uneven: false,
+            has_slots: false,
         };
         let pull_pieces = Self { gives: pieces, gives_alike: false, ..pull };
         let from_root = |plan| Self { gives_to: at_root(all), sources: root, ..plan };
@@ -196,7 +199,8 @@ impl Plan {
             (AllGatherV | AllToAllV | Send | Receive, _) => Self::default(),
             (Barrier | Split | Attach | AllocateHost | AllocateGpu, _) => Self::default(),
         };
-        if plan.widens { Self { takes: plan.takes.doubled(), ..plan } } else { plan }
+        let has_slots = plan.reads_peers && !plan.gives_alike && (ranks > 2 || plan.writes_peers);
+        Self { takes: if plan.widens { plan.takes.doubled() } else { plan.takes }, has_slots, ..plan }
     }
 
     /// The span of this rank's input that the move of `owner` reads. An uneven plan needs the `ends` of its pieces.
@@ -219,12 +223,6 @@ impl Plan {
     #[inline]
     pub fn widened(&self, bytes: u64) -> u64 {
         bytes << u8::from(self.widens)
-    }
-
-    /// Whether staging gives each peer a slot of its own. Otherwise a rank only shows one thing to all.
-    #[inline]
-    pub fn has_slots(&self) -> bool {
-        self.reads_peers && !self.gives_alike
     }
 
     /// The length of the longest move of any rank.

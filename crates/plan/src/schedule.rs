@@ -101,7 +101,7 @@ impl Schedule {
         } else {
             let plan =
                 if bytes <= tuning.one_shot_limit(call.collective) { one_shot } else { plan_for(Shots::Two) };
-            let room = if plan.has_slots() { tuning.half / ranks as u64 } else { tuning.half };
+            let room = if plan.has_slots { tuning.half / ranks as u64 } else { tuning.half };
             let protocol = if tuning.direct { Protocol::Direct } else { Protocol::Staged };
             (protocol, plan, tuning.least_chunk, round_down(room >> u8::from(plan.widens)))
         };
@@ -187,7 +187,7 @@ impl Schedule {
         let (plan, me) = (&self.plan, usize::from(self.me));
         // A rank's half has a slot for each peer's gift. Its own slot holds what it shows to all.
         let slot = |host: usize, from: usize| {
-            Place::Scratch(host, if plan.has_slots() { from as u64 * plan.widened(self.chunk) } else { 0 })
+            Place::Scratch(host, if plan.has_slots { from as u64 * plan.widened(self.chunk) } else { 0 })
         };
         let gift = |from, to| slot(if plan.gives_alike { from } else { to }, from);
         let move_step = u64::from(plan.reads_peers);

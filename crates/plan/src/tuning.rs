@@ -123,11 +123,11 @@ impl Tuning {
         let is_staged = overrides.protocol.is_some_and(|protocol| protocol != Protocol::Inline);
         let inline_up_to =
             if is_staged { 0 } else { overrides.inline_up_to.unwrap_or(inline_up_to).min(inline_up_to) };
-        let inline_room = if placement == Placement::Host { inline_up_to } else { inline_up_to.min(2 * KIB) };
+        let inline_room = if placement == Placement::Host { inline_up_to } else { inline_up_to.min(KIB) };
         LinkTuning {
             lanes: lanes as u32,
             slot: (1 << slot.max(128).ilog2()) as u32,
-            least_share: overrides.chunk.unwrap_or(16 * KIB) as u32,
+            least_share: overrides.chunk.unwrap_or(16 * KIB).min(MIB) as u32,
             inline_up_to: inline_up_to.min(lanes * inline_room) as u32,
             inline_room: inline_room.max(1).next_multiple_of(128) as u32,
         }

@@ -193,7 +193,7 @@ fn every_row_of_the_real_table_fits_its_scratch() {
                         assert!(schedule.rounds == 1 && chunk <= tuning.inline_room());
                         assert!(u64::from(schedule.lanes) <= tuning.inline_lanes());
                     }
-                    _ => assert!(chunk * if plan.has_slots() { ranks as u64 } else { 1 } <= tuning.half),
+                    _ => assert!(chunk * if plan.has_slots { ranks as u64 } else { 1 } <= tuning.half),
                 }
             }
         }

@@ -63,7 +63,9 @@ impl Task<'_> {
         // SAFETY: the contract is the same.
         unsafe {
             match (dtype, dtype.size()) {
-                (DType::F16, _) if self.conversion.widens => self.widen::<L, F16>(op, |wide| wide),
+                (DType::F16, _) if self.conversion.widens => {
+                    self.widen::<L, F16>(op, |wide| if L::WIDENS_IN_ORDER { wide } else { interleave(wide) })
+                }
                 (DType::BF16, _) if self.conversion.widens => self.widen::<L, BF16>(op, interleave),
                 (DType::F16, _) => self.scale::<L, F16>(),
                 (DType::BF16, _) => self.scale::<L, BF16>(),
@@ -148,7 +150,7 @@ impl Task<'_> {
     }
 }
 
-/// Puts the even and the odd elements of a line of `bf16` in their order.
+/// Puts the even and the odd elements of a line of 16-bit floats in their order.
 #[inline(always)]
 fn interleave<L: Line>(wide: [L; 2]) -> [L; 2] {
     // SAFETY: a line is 16 words, and any bits are either.

@@ -32,6 +32,8 @@ lanes!(i8, u8, i16, u16, i32, u32, i64, u64, f32, f64);
 /// The type is [`LINE`] bytes of vectors, and every bit pattern is a value.
 pub(crate) unsafe trait Line: Copy {
     const NAME: &str;
+    /// Whether [`Self::widen_f16`] keeps the order. Otherwise it gives the even elements and then the odd.
+    const WIDENS_IN_ORDER: bool = true;
 
     fn is_supported() -> bool;
 

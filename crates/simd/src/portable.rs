@@ -15,6 +15,7 @@ pub(crate) struct Portable([Vector; 4]);
 // SAFETY: it is four vectors of 16 bytes.
 unsafe impl Line for Portable {
     const NAME: &str = "portable";
+    const WIDENS_IN_ORDER: bool = false;
 
     fn is_supported() -> bool {
         true

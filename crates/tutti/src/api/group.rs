@@ -13,7 +13,8 @@ use crate::{Communicator, Error, Result, cpu, gpu};
 /// launch, or one thread's calls for several ranks.
 ///
 /// The group borrows its buffers, and nothing happens before [`Self::launch`]. Each rank's collectives keep their
-/// order. All sends and receives progress together, whatever their communicators and streams.
+/// order. All sends and receives progress together, whatever their communicators and streams. On a GPU they
+/// follow the collectives, which all ranks must add in one order, even across communicators.
 ///
 /// ```
 /// use tutti::{Communicator, Group, Host, Op};
@@ -124,7 +125,18 @@ impl<'a> Group<'a> {
             cpu::check_self_transfers(entry.comm.links(), own.map(|other| &other.call))?;
         }
 
-        let (orders, mut made_any): (Vec<_>, _) = (self.gpu.iter().map(|entry| &entry.call).collect(), false);
+        // SAFETY: promised when the calls were added, and all are complete before this returns.
+        let post = |entry: &&Entry<'_, Request>| unsafe { cpu::post(entry.comm.links(), &entry.call) };
+        let tickets: Vec<_> = transfers.iter().map(post).collect();
+        // The other calls may keep this thread waiting.
+        for (entry, ticket) in
+            transfers.iter().zip(&tickets).filter(|_| !collectives.is_empty() || !self.gpu.is_empty())
+        {
+            entry.comm.background().tend(ticket.clone()).unwrap_or_else(|error| entry.fail(&error));
+        }
+
+        let (orders, mut made_any): (Vec<_>, _) =
+            (self.gpu.iter().map(|entry| &entry.call).collect(), !tickets.is_empty());
         let on_gpus = gpu::launch_group(&orders, &mut |index, (protocol, placement)| {
             made_any = true;
             self.gpu[index].comm.took(protocol, placement, true);
@@ -133,15 +145,7 @@ impl<'a> Group<'a> {
             self.gpu.iter().for_each(|entry| entry.fail(error));
             self.host.iter().for_each(|entry| entry.fail(error));
         }
-        on_gpus?;
-
-        // SAFETY: promised when the calls were added, and all are complete before this returns.
-        let tickets: Vec<_> =
-            transfers.iter().map(|entry| unsafe { cpu::post(entry.comm.links(), &entry.call) }).collect();
-        for (entry, ticket) in transfers.iter().zip(&tickets).filter(|_| !collectives.is_empty()) {
-            entry.comm.background().tend(ticket.clone()).unwrap_or_else(|error| entry.fail(&error));
-        }
-        let outcome = run_on_host(collectives).and(cpu::complete(&tickets));
+        let outcome = on_gpus.and_then(|()| run_on_host(collectives)).and(cpu::complete(&tickets));
         transfers
             .iter()
             .zip(&tickets)

@@ -64,7 +64,9 @@ impl Communicator {
     pub fn allocate(&self, bytes: usize, memory: Memory) -> Result<Allocation> {
         let (start, _owner) = match memory {
             Memory::Host => {
-                let window = self.host()?.allocate(bytes)?;
+                // The lock is kept, so that both lists number the windows alike.
+                let mut host = self.host()?;
+                let window = host.allocate(bytes)?;
                 lock(self.links()).windows.add(&window, window.addresses());
                 (window.addresses().start + self.rank() * window.stride, Owner::Host(window))
             }

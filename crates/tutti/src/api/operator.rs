@@ -164,6 +164,8 @@ impl<T: Element> Operator<T> {
 
     fn of(name: &str, on_host: Option<tutti_simd::Custom>, on_gpu: Option<gpu::Kernels>) -> Self {
         const { assert!(size_of::<T>() > 0 && size_of::<T>() <= MAX_ELEMENT, "an element has 1 to 256 bytes") };
+        // Ranks know an operator only by its name and size, so a peer's could make bytes that are no `bool`.
+        const { assert!(!matches!(T::DTYPE, tutti_plan::DType::Bool), "`bool` has only Tutti's own operators") };
         let (reducer, alignment) = (Reducer::custom(name, size_of::<T>()), align_of::<T>().min(16));
         Self {
             code: Arc::new(Code { name: name.to_owned(), reducer, alignment, on_host, on_gpu }),

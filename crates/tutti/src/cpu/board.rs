@@ -1,6 +1,6 @@
 //! The real memory and the real sleep under `rounds.rs`.
 
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use super::layout::Mailbox;
@@ -47,6 +47,8 @@ impl Shared<'_> {
     #[cold]
     pub(super) fn reclaim(&self) {
         let (Self { job, me, .. }, start) = (*self, Instant::now());
+        // Whoever has reported the failure may not have stopped the calls yet.
+        self.stop_from().fetch_min(self.call, SeqCst);
         let is_thread = |peer| job.roster.leader_of(peer) == job.roster.leader_of(me);
         let may_leave_soon =
             |peer| !job.control.is_gone(peer) && start.elapsed() < Duration::from_millis(500);

@@ -56,10 +56,12 @@ pub(super) struct End {
 }
 
 /// A transfer that can do nothing until its peer does.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Stall {
     pub(super) peer: usize,
     pub(super) name: u64,
+    /// The round that it waits in.
+    pub(super) round: u64,
 }
 
 pub(crate) struct Links {
@@ -144,7 +146,7 @@ impl Links {
 
     pub(super) fn stall_at(&self, index: usize) -> Option<Stall> {
         let end = &self.ends[index];
-        end.queue.front().map(|transfer| Stall { peer: end.peer, name: transfer.name })
+        end.queue.front().map(|transfer| Stall { peer: end.peer, name: transfer.name, round: end.round })
     }
 
     /// Takes a step at every end that can, and returns whether any did. With `is_wary`, an end that cannot looks
@@ -174,7 +176,8 @@ impl Links {
     /// Drops every transfer of a call that has been stopped.
     #[cold]
     pub(super) fn give_up(&mut self) {
-        Shared { job: &self.job, me: self.me, call: 0 }.reclaim();
+        let names = self.active.iter().filter_map(|index| self.stall_at(*index)).map(|stall| stall.name);
+        names.min().into_iter().for_each(|call| Shared { job: &self.job, me: self.me, call }.reclaim());
         self.active.drain(..).for_each(|index| self.ends[index].queue.clear());
         self.has_failed = true;
     }

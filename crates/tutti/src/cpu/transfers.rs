@@ -3,6 +3,7 @@
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use tutti_plan::{Protocol, Span};
 
@@ -16,11 +17,15 @@ use crate::job::{Job, Side, overflow};
 use crate::os::futex;
 use crate::{Error, Result};
 
+/// How much later than the monitor a waiter calls a timeout.
+const MONITORS_LEAD: Duration = Duration::from_millis(300);
+
 /// What came of tending some links.
 enum Progress {
     Done,
     Moved,
-    Stalled(Stall),
+    /// The awaited transfer has not moved, whether or not others have.
+    Stalled(Stall, bool),
 }
 
 /// Calls `tend(is_wary)` until it is done or has failed, sleeping for at most `nap_ms` at a time while it stalls.
@@ -35,15 +40,28 @@ fn drive(
         let mut progress = Ok(Progress::Moved);
         let has_news = Shared { job, me, call: 0 }.spin(|| {
             progress = tend(false);
-            !matches!(progress, Ok(Progress::Stalled(_)))
+            !matches!(progress, Ok(Progress::Stalled(..)))
         });
+        let (mut waited, mut last) = (Duration::ZERO, None::<Instant>);
         while !has_news {
             LinkBell(&desk.link_bell.0).set();
             progress = tend(true);
-            let Ok(Progress::Stalled(stall)) = progress else { break };
+            let Ok(Progress::Stalled(stall, others_moved)) = progress else { break };
             desk.wait(side).post(stall.name, stall.peer);
             has_posted = true;
-            futex::nap(&desk.link_bell.0, LinkBell::SET, nap_ms);
+            // The monitor's clock starts again whenever another thread's wait ends, so this one is its stand-in.
+            waited +=
+                last.replace(Instant::now()).map_or(Duration::ZERO, |last| last.elapsed().min(MONITORS_LEAD));
+            if waited > desk.timeout() + MONITORS_LEAD {
+                job.control.time_out(
+                    vec![stall.peer],
+                    desk.timeout(),
+                    CallName { on_gpu: false, number: stall.name },
+                );
+            }
+            if !others_moved {
+                futex::nap(&desk.link_bell.0, LinkBell::SET, nap_ms);
+            }
         }
         if std::mem::take(&mut has_posted) {
             desk.wait(side).end();
@@ -135,13 +153,15 @@ pub(crate) fn complete(tickets: &[Ticket]) -> Result<()> {
                 moved |= lock(&run[0].links).tend(is_wary).unwrap_or(false);
             }
             let mut links = lock(&first.links);
-            let tended =
-                if links.ends[first.end].finished < first.ordinal { links.tend(is_wary) } else { Ok(false) };
-            Ok(match links.stall_at(first.end) {
-                _ if links.ends[first.end].finished >= first.ordinal => Progress::Done,
-                Some(stall) if !(tended.clone()? | moved) => Progress::Stalled(stall),
-                _ => tended.map(|_| Progress::Moved)?,
-            })
+            let is_done = |links: &Links| links.ends[first.end].finished >= first.ordinal;
+            let before = links.stall_at(first.end);
+            let tended = if is_done(&links) { Ok(false) } else { links.tend(is_wary) };
+            if is_done(&links) {
+                return Ok(Progress::Done);
+            }
+            let (moved, stall) =
+                (moved | tended?, links.stall_at(first.end).filter(|stall| Some(*stall) == before));
+            Ok(stall.map_or(Progress::Moved, |stall| Progress::Stalled(stall, moved)))
         };
         outcome = outcome.and(drive((&job, me, side), nap_ms, tend));
         rest = others;
@@ -210,7 +230,7 @@ impl HostRank {
         drive((&self.job, self.rank, links.side), 50, |is_wary| {
             let moved = links.tend(is_wary)?;
             Ok(links.stall().map_or(Progress::Done, |stall| {
-                if moved { Progress::Moved } else { Progress::Stalled(stall) }
+                if moved { Progress::Moved } else { Progress::Stalled(stall, false) }
             }))
         })?;
         Ok(links.protocol(Links::index(true, (self.rank + 1) % self.job.size())))

@@ -189,13 +189,15 @@ pub(super) struct Transfer {
 /// A launch of transfers.
 #[repr(C)]
 pub(super) struct Exchange {
-    /// The collective that they belong to, if the launch `greets` for it.
-    pub(super) greeting: std::mem::MaybeUninit<Launch>,
+    /// Each `first_job` of a launch of up to 16 transfers, in one line of the constant cache, whose misses would delay a small launch.
+    pub(super) first_jobs: [u16; 16],
     pub(super) transfers: u32,
     pub(super) jobs: u32,
     pub(super) greets: bool,
     pub(super) resumes: bool,
     pub(super) parks: bool,
+    /// The collective that they belong to, if the launch `greets` for it.
+    pub(super) greeting: std::mem::MaybeUninit<Launch>,
 }
 
 /// A type and an operator, in the few cases that `reduce.cuh` tells apart. It documents the fields.

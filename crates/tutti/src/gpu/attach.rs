@@ -22,8 +22,8 @@ pub(super) struct Attachment {
     pub(super) comm: Comm,
     pub(super) tuning: Tuning,
     pub(super) placement: Placement,
-    /// The most blocks that each rank may have.
-    pub(super) blocks: usize,
+    /// Whether a rank may have a block more than it has lanes.
+    pub(super) has_spare_block: bool,
     pub(super) topology: Topology,
     pub(super) is_one_process: bool,
     /// Whether the ranks' GPUs can use each other's memory.
@@ -52,7 +52,7 @@ impl GpuRank {
         let load = |device| Ok((device, Builtins::load(device, job.size())?));
         let (device, kernels) = host.agree(Device::get(ordinal).and_then(load))?;
         let facts =
-            device.resident_blocks(kernels.rank).and_then(|blocks| Facts::new(device, blocks, settings));
+            device.resident_blocks(kernels.rank[0]).and_then(|blocks| Facts::new(device, blocks, settings));
         let topology = Topology { facts: host.exchange(facts)?, roster: job.roster, here: rank };
 
         let placement = topology.placement(settings.link);
@@ -79,7 +79,7 @@ impl GpuRank {
                 tuning: Tuning { direct: tuning.direct && has_peer_access, ..tuning },
                 audience: if spans_gpus { topology.local_gpus() } else { Vec::new() },
                 _control: control,
-                blocks: (topology.lanes().min(tuning.lanes + 1) as usize).max(1),
+                has_spare_block: topology.max_blocks() > tuning.lanes,
                 is_one_process: job.is_one_process(),
                 job: job.clone(),
                 comm,

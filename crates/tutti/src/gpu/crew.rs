@@ -16,7 +16,7 @@ use tutti_plan::{Placement, Plan, Protocol, Shots};
 
 use super::arguments::{Comm, Ends, FusedRank, Launch};
 use super::board::Board;
-use super::compile::{self, Kernel, THREADS};
+use super::compile::{self, Folds, Kernel, THREADS};
 use super::cuda::{self, Device, Event, Function, RawEvent};
 use super::links::{self, Transfers};
 use super::order::{Order, Pending, custom_kernels, launch_rounds};
@@ -30,7 +30,8 @@ pub(super) struct Crew {
     pub(super) ranks: Vec<usize>,
     /// The joint launch's kernel, if there is any use for one.
     pub(super) kind: Option<Kernel>,
-    kernel: Option<Function>,
+    /// The plain one, and the one that converts.
+    kernels: Vec<Function>,
     is_fused: bool,
     /// Whether calls outside captures always meet.
     meets: bool,
@@ -64,8 +65,10 @@ impl Crew {
         let launches_block = variable::<u8>("CUDA_LAUNCH_BLOCKING").is_ok_and(|blocking| blocking == Some(1));
         let side_by_side =
             queues.is_some_and(|queues| queues >= 2 * ranks.len()) && !launches_block && !comm.takes_turns;
+        let kernels: Vec<_> =
+            kind.into_iter().flat_map(|kind| [(kind, Folds::Plain), (kind, Folds::Converting)]).collect();
         Ok(Self {
-            kernel: compile::load(device, kind.as_slice(), size, None)?.pop(),
+            kernels: compile::load(device, &kernels, size)?,
             kind,
             board: Board::default(),
             is_fused,
@@ -157,7 +160,10 @@ impl Crew {
         let (attachment, first) = (&*rank.attachment, &seats[0]);
         let (size, kernel) = (
             attachment.job.size(),
-            custom_kernels(&first.request).map_or(self.kernel, |kernels| kernels.joint),
+            custom_kernels(&first.request)
+                .map_or(self.kernels.get(usize::from(first.request.call.converts())).copied(), |kernels| {
+                    kernels.joint
+                }),
         );
         let Some(kernel) = kernel else { return Err(Error::usage("this crew has no joint kernel")) };
         // SAFETY: each seated rank is inside its call, so its event lives and its order's promises hold. Each
@@ -279,7 +285,7 @@ pub(super) fn is_joint(pending: &Pending<'_>, step: &[Pending<'_>]) -> Result<bo
             .filter(|other| std::ptr::eq(other.order.rank.crew(), crew) && !std::ptr::eq(*other, pending))
     };
     let is_whole = 1 + mates().filter(|mate| mate.capture == pending.capture).count() == crew.ranks.len();
-    if crew.kernel.is_some() && (is_whole || crew.meets && pending.capture.is_none()) {
+    if crew.kind.is_some() && (is_whole || crew.meets && pending.capture.is_none()) {
         return Ok(true);
     }
     // Separate graphs cannot share a launch, so their kernels must run side by side.

@@ -195,7 +195,8 @@ unsafe fn launch_once(
     }
     // Blocks that wait must all be resident, so the launch keeps within the share of one communicator's ranks.
     let share = |(index, attachment): (usize, &&Attachment)| {
-        attachment.blocks * ranks.iter().filter(|(comm, _)| usize::from(*comm) == index).count()
+        attachment.tuning.lanes as usize
+            * ranks.iter().filter(|(comm, _)| usize::from(*comm) == index).count()
     };
     let budget = attachments.iter().enumerate().map(share).max().filter(|blocks| *blocks > 0);
     for [sender, receiver] in copies {
@@ -204,8 +205,9 @@ unsafe fn launch_once(
         let lanes = sender.bytes.min(receiver.bytes).div_ceil(tuning.least_share.into()).clamp(1, most);
         enter(&[Transfer { role: Role::Local, ..*sender }, *receiver], 1, lanes);
     }
-    let blocks = (jobs as usize + usize::from(greeting.is_some())).min(budget.unwrap_or(usize::MAX));
-    let blocks = blocks.max((jobs as usize).div_ceil(JOBS_PER_BLOCK));
+    let workers =
+        (jobs as usize).min(budget.unwrap_or(usize::MAX)).max((jobs as usize).div_ceil(JOBS_PER_BLOCK));
+    let blocks = workers + usize::from(greeting.is_some());
 
     // Each peer may wake the stream once more than there are rounds. The last launch polls for whatever is left.
     let is_one_rank = attachments.len() == 1 && table.iter().all(|end| end.me == table[0].me);
@@ -218,6 +220,9 @@ unsafe fn launch_once(
     for round in 0..=parks {
         let exchange = arguments::Exchange {
             greeting: greeting.map_or(MaybeUninit::zeroed(), MaybeUninit::new),
+            first_jobs: std::array::from_fn(
+                |at| if at < count { table[at].first_job as u16 } else { u16::MAX },
+            ),
             transfers: count as u32,
             jobs,
             greets: greeting.is_some(),

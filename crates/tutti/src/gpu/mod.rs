@@ -22,7 +22,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use attach::Attachment;
-use compile::{Kernel, Source};
+use compile::{Folds, Kernel};
 pub use compile::{check_kernels, compile_kernels};
 use cuda::{Device, Function, PrivateStream};
 pub use cuda::{GpuInfo, gpus};
@@ -47,16 +47,22 @@ const GRACE: Duration = Duration::from_secs(5);
 /// The kernels that every rank has.
 #[derive(Clone, Copy)]
 struct Builtins {
-    rank: Function,
+    /// The plain one, and the one that converts.
+    rank: [Function; 2],
     batch: Function,
     links: [Function; compile::LINK_CAPACITIES.len()],
 }
 
 impl Builtins {
     fn load(device: &Device, ranks: usize) -> Result<Self> {
-        let kernels = [Kernel::Rank, Kernel::Batch, Kernel::Links(0), Kernel::Links(1), Kernel::Links(2)];
-        let loaded = compile::load(device, &kernels, ranks, None)?;
-        Ok(Self { rank: loaded[0], batch: loaded[1], links: [loaded[2], loaded[3], loaded[4]] })
+        let plain = [Kernel::Batch, Kernel::Links(0), Kernel::Links(1), Kernel::Links(2), Kernel::Rank];
+        let kernels: Vec<_> = plain
+            .map(|kernel| (kernel, Folds::Plain))
+            .into_iter()
+            .chain([(Kernel::Rank, Folds::Converting)])
+            .collect();
+        let loaded = compile::load(device, &kernels, ranks)?;
+        Ok(Self { batch: loaded[0], links: [loaded[1], loaded[2], loaded[3]], rank: [loaded[4], loaded[5]] })
     }
 }
 
@@ -133,13 +139,9 @@ impl GpuRank {
         if text.contains('\0') {
             return Err(crate::Error::argument("its source has a zero byte"));
         }
-        let kinds: Vec<_> = [Kernel::Rank].into_iter().chain(self.crew().kind).collect();
-        let loaded = compile::load(
-            self.device,
-            &kinds,
-            self.attachment.job.size(),
-            Some(Source { text, size, alignment }),
-        )?;
+        let kinds = [Kernel::Rank].into_iter().chain(self.crew().kind);
+        let kernels: Vec<_> = kinds.map(|kernel| (kernel, Folds::Custom { text, size, alignment })).collect();
+        let loaded = compile::load(self.device, &kernels, self.attachment.job.size())?;
         Ok(Kernels { fit: self.fit(), rank: loaded[0], joint: loaded.get(1).copied() })
     }
 

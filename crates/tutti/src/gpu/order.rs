@@ -245,8 +245,11 @@ impl Pending<'_> {
             Offer::default()
         };
         let passes_through = request.input.len().max(request.output.len()) >= PASS_THROUGH_FROM;
-        let fills_lines =
-            schedule.plan.has_slots() && !schedule.plan.widens && schedule.chunk.is_multiple_of(128);
+        // Only a slot that one block reads, and that ends with a cache line, can be dropped.
+        let fills_lines = schedule.plan.reads_peers
+            && !schedule.plan.gives_alike
+            && !schedule.plan.widens
+            && schedule.chunk.is_multiple_of(128);
         Ok(Launch {
             schedule,
             signature: request.call.signature(number),
@@ -325,7 +328,8 @@ impl Pending<'_> {
     pub(super) fn launch_alone(&mut self, launch: Launch) -> Result<(Protocol, Placement)> {
         let Order { rank, stream, ref request, .. } = *self.order;
         let (kernel, comm) = (
-            custom_kernels(request).map_or(rank.kernels.rank, |kernels| kernels.rank),
+            custom_kernels(request)
+                .map_or(rank.kernels.rank[usize::from(request.call.converts())], |kernels| kernels.rank),
             &rank.attachment.comm,
         );
         // SAFETY: the order's promise covers the stream and the buffers, and the rank holds the rest.
@@ -334,7 +338,9 @@ impl Pending<'_> {
             None => plan().map(|()| launch.hoped_protocol()),
             Some(exchange) => self.exchange(exchange).and_then(|transfers| {
                 // Where nothing parks, a plan that has no data needs no launch of its own.
-                let greeting = (exchange.pieces.is_some() && !comm.takes_turns).then_some(launch);
+                let greeting =
+                    (exchange.pieces.is_some() && !comm.takes_turns && rank.attachment.has_spare_block)
+                        .then_some(launch);
                 if greeting.is_none() {
                     plan()?;
                 }

@@ -94,6 +94,11 @@ impl Topology {
         self.facts.iter().enumerate().map(lanes).min().unwrap_or(1)
     }
 
+    /// The lowest of the ranks' own limits.
+    pub(super) fn max_blocks(&self) -> u64 {
+        self.facts.iter().map(|facts| facts.max_blocks).min().unwrap_or(1)
+    }
+
     pub(super) fn granularity(&self) -> usize {
         self.facts.iter().map(|facts| facts.granularity as usize).max().unwrap_or(1)
     }

@@ -5,8 +5,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, fence};
+use std::time::Duration;
 
-use tutti_plan::{MAX_RANKS, Signature, describe_mismatch, describe_unequal_ends};
+use tutti_plan::{MAX_RANKS, Signature, describe_mismatch, describe_unequal_ends, name_ranks};
 
 use crate::error::{CallName, lock};
 use crate::os::memory::Mapping;
@@ -112,6 +113,10 @@ pub(crate) struct Desk {
 }
 
 impl Desk {
+    pub(crate) fn timeout(&self) -> Duration {
+        Duration::from_millis(self.timeout_ms.load(Relaxed))
+    }
+
     pub(crate) fn wait(&self, side: Side) -> &WaitPost {
         match side {
             Side::Host => &self.host_wait,
@@ -270,6 +275,13 @@ impl Control {
             _ => (ErrorKind::Died, "died: its process has ended"),
         };
         Error::new(kind, format!("rank {rank} {what}")).blaming([rank]).in_call(call)
+    }
+
+    pub(crate) fn time_out(&self, late: Vec<usize>, timeout: Duration, call: CallName) {
+        let who = name_ranks(&late);
+        let message =
+            format!("{who} did not come within the timeout of {timeout:?}; TUTTI_TIMEOUT changes it");
+        self.fail(Error::new(ErrorKind::Timeout, message).blaming(late).in_call(call), 0);
     }
 
     /// Fails the communicator because its ranks made different calls.

@@ -10,7 +10,7 @@ use tutti_plan::name_ranks;
 
 use super::{Control, Roster, Side};
 use crate::error::{CallName, Doing, warn};
-use crate::{Error, ErrorKind, Result};
+use crate::{ErrorKind, Result};
 
 const TICK: Duration = Duration::from_millis(50);
 const FIRST_WARNING: Duration = Duration::from_secs(30);
@@ -141,7 +141,7 @@ fn time(control: &Control, clock: &mut Clock, elapsed: Duration) -> Option<Strin
     if waited.is_zero() {
         clock.warnings = 0;
     }
-    let timeout = Duration::from_millis(desk.timeout_ms.load(Relaxed));
+    let timeout = desk.timeout();
     let next_warning = FIRST_WARNING.min(timeout / 2) * 2u32.saturating_pow(clock.warnings);
     if waited < next_warning.min(timeout) {
         return None;
@@ -161,7 +161,6 @@ fn time(control: &Control, clock: &mut Clock, elapsed: Duration) -> Option<Strin
         clock.warnings += 1;
         return Some(format!("{call}: waited {next_warning:?} so far for {who}, alive but late"));
     }
-    let message = format!("{who} did not come within the timeout of {timeout:?}; TUTTI_TIMEOUT changes it");
-    control.fail(Error::new(ErrorKind::Timeout, message).blaming(late).in_call(call), 0);
+    control.time_out(late, timeout, call);
     None
 }

@@ -42,6 +42,7 @@ const SOURCES: &[(&str, &str)] = sources!(
     "move.cuh",
     "plan.cuh",
     "ptx.cuh",
+    "quick.cuh",
     "reduce.cuh",
     "rounds.cuh",
     "steps.cuh",
@@ -61,12 +62,18 @@ pub(super) enum Kernel {
     Links(usize),
 }
 
-/// A user's operator.
+/// The reductions that a kernel makes.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Source<'a> {
-    pub(super) text: &'a str,
-    pub(super) size: usize,
-    pub(super) alignment: usize,
+pub(super) enum Folds<'a> {
+    Plain,
+    /// Premultiplied sums, and reductions into `f32`.
+    Converting,
+    /// A user's operator.
+    Custom {
+        text: &'a str,
+        size: usize,
+        alignment: usize,
+    },
 }
 
 /// The rank counts that kernels are built for. A communicator takes the smallest that holds it.
@@ -80,7 +87,7 @@ pub(super) fn capacity_for(ranks: usize) -> usize {
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Build<'a> {
     kernel: Kernel,
-    operator: Option<Source<'a>>,
+    folds: Folds<'a>,
     capacity: usize,
     arch: u32,
     /// Whether to stop at PTX, which the driver can finish for a later GPU.
@@ -90,17 +97,10 @@ struct Build<'a> {
 }
 
 impl<'a> Build<'a> {
-    fn new(
-        kernel: Kernel,
-        ranks: usize,
-        operator: Option<Source<'a>>,
-        arch: u32,
-        portable: bool,
-        cuda: u32,
-    ) -> Self {
+    fn new(kernel: Kernel, ranks: usize, folds: Folds<'a>, arch: u32, portable: bool, cuda: u32) -> Self {
         let capacity =
             capacity_for(if let Kernel::Links(_) = kernel { tutti_plan::MAX_RANKS } else { ranks });
-        Self { kernel, operator, capacity, arch, portable, cuda }
+        Self { kernel, folds, capacity, arch, portable, cuda }
     }
 
     fn name(self) -> String {
@@ -125,24 +125,31 @@ impl<'a> Build<'a> {
             ("MOST_TRANSFERS", transfers),
             ("MOST_COMMS", comms),
         ];
-        let element = self
-            .operator
-            .map(|source| [("ELEMENT_BYTES", source.size), ("ELEMENT_ALIGNMENT", source.alignment)]);
+        let folds = match self.folds {
+            Folds::Custom { size, alignment, .. } => {
+                vec![("CONVERTS", 0), ("ELEMENT_BYTES", size), ("ELEMENT_ALIGNMENT", alignment)]
+            }
+            folds => vec![("CONVERTS", usize::from(folds == Folds::Converting))],
+        };
         // A fused multiply-add would round differently from the CPU.
         let fixed = ["-std=c++17", "-default-device", "--fmad=false"].map(str::to_owned);
         let entry = format!("-DKERNEL_{}", self.name()).to_uppercase();
         let arch = format!("-arch={}_{}", if self.portable { "compute" } else { "sm" }, self.arch);
         macros
             .iter()
-            .chain(element.iter().flatten())
+            .chain(&folds)
             .map(|(name, value)| format!("-D{name}={value}"))
             .chain(fixed)
             .chain([entry, arch])
             .collect()
     }
 
+    fn operator(self) -> Option<&'a str> {
+        if let Folds::Custom { text, .. } = self.folds { Some(text) } else { None }
+    }
+
     fn sources(self) -> Vec<(&'a str, &'a str)> {
-        SOURCES.iter().copied().chain(self.operator.map(|source| ("operator.cu", source.text))).collect()
+        SOURCES.iter().copied().chain(self.operator().map(|text| ("operator.cu", text))).collect()
     }
 
     /// NVRTC's own version is left out, so that a warm cache needs no NVRTC.
@@ -186,21 +193,14 @@ fn images(builds: &[Build<'_>]) -> Result<Vec<Vec<u8>>> {
 }
 
 /// Kernels for communicators of `ranks` ranks, loaded on a device.
-pub(super) fn load(
-    device: &Device,
-    kernels: &[Kernel],
-    ranks: usize,
-    operator: Option<Source<'_>>,
-) -> Result<Vec<Function>> {
+pub(super) fn load(device: &Device, kernels: &[(Kernel, Folds<'_>)], ranks: usize) -> Result<Vec<Function>> {
     /// Each with its GPU, and its options and operator as text.
     static LOADED: Mutex<Vec<((usize, String), Function)>> = Mutex::new(Vec::new());
     let (older, cuda) = (variable::<u32>("TUTTI_GPU_ARCH")?, newest_cuda()?);
-    let build = |kernel: &Kernel| {
-        Build::new(*kernel, ranks, operator, older.unwrap_or(device.arch), older.is_some(), cuda)
+    let build = |&(kernel, folds)| {
+        Build::new(kernel, ranks, folds, older.unwrap_or(device.arch), older.is_some(), cuda)
     };
-    let key = |build: &Build<'_>| {
-        (device.ordinal, build.options().concat() + operator.map_or("", |source| source.text))
-    };
+    let key = |build: &Build<'_>| (device.ordinal, build.options().concat() + build.operator().unwrap_or(""));
     let find = |loaded: &[(_, Function)], key| {
         loaded.iter().find(|(other, _)| *other == key).map(|(_, function)| *function)
     };
@@ -225,20 +225,33 @@ pub fn check_kernels() -> Result<()> {
 /// of each. With an operator's source and element size, they are that operator's. It needs no GPU.
 pub fn compile_kernels(arch: u32, sizes: &[usize], operator: Option<(&str, usize)>) -> Result<Vec<usize>> {
     use Kernel::*;
-    let operator =
-        operator.map(|(text, size)| Source { text, size, alignment: 1 << size.trailing_zeros().min(2) });
-    let (family, links) = if operator.is_some() {
-        (&[Rank, Fused][..], 0)
-    } else {
-        (&[Rank, Crew, Fused, Batch][..], LINK_CAPACITIES.len())
+    let custom =
+        |(text, size): (_, usize)| Folds::Custom { text, size, alignment: 1 << size.trailing_zeros().min(2) };
+    let kernels = match operator.map(custom) {
+        Some(folds) => vec![(Rank, folds), (Fused, folds)],
+        None => {
+            let folding = [Rank, Crew, Fused]
+                .into_iter()
+                .flat_map(|kernel| [(kernel, Folds::Plain), (kernel, Folds::Converting)]);
+            folding
+                .chain(
+                    [Batch]
+                        .into_iter()
+                        .chain((0..LINK_CAPACITIES.len()).map(Links))
+                        .map(|kernel| (kernel, Folds::Plain)),
+                )
+                .collect()
+        }
     };
-    let kernels = sizes
-        .iter()
-        .flat_map(|size| family.iter().map(|kernel| (*kernel, *size)))
-        .chain((0..links).map(|index| (Links(index), 1)));
-    let builds: Vec<_> = kernels
-        .map(|(kernel, size)| Build::new(kernel, size, operator, arch, false, nvrtc::NEWEST))
-        .collect();
+    let mut builds = Vec::new();
+    for (size, (kernel, folds)) in
+        sizes.iter().flat_map(|size| kernels.iter().map(move |kernel| (*size, *kernel)))
+    {
+        builds.extend(
+            Some(Build::new(kernel, size, folds, arch, false, nvrtc::NEWEST))
+                .filter(|build| !builds.contains(build)),
+        );
+    }
     Ok(builds
         .chunks(std::thread::available_parallelism().map_or(1, usize::from))
         .map(images)

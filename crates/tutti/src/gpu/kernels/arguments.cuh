@@ -97,9 +97,10 @@ struct Transfer {
 };
 
 struct Exchange {
-  Launch greeting;
+  u16 first_jobs[16];
   u32 transfers, jobs;
   bool greets, resumes, parks;
+  Launch greeting;
 };
 
 // A rank in a call, as waits and faults name it.

@@ -1,4 +1,5 @@
-// The reductions that multiply each source by a scalar of its own, or keep the wide result, or both.
+// The reductions that multiply each source by a scalar of its own, or keep the wide result, or both. They have
+// kernels of their own, compiled with CONVERTS, since in the others they would spill registers.
 #pragma once
 #include "reduce.cuh"
 

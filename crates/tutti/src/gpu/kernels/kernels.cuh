@@ -31,7 +31,7 @@ TUTTI_INLINE void run(const Comm& comm, const Launch& call, const Ends& ends) {
   Lane lane{comm, call, notes, 0, 0, Mode::Greeting, ends.at};
   warm(comm, notes.sink);
   warm(call, notes.sink);
-  if (call.schedule.protocol == Protocol::Inline) run_inline(lane);
+  if (!CONVERTS && call.schedule.protocol == Protocol::Inline) run_inline(lane);
   else run_in_steps(lane);
 }
 
@@ -76,7 +76,7 @@ TUTTI_KERNEL tutti_kernel(const Arithmetic how, ARGUMENT List<FusedRank> all, AR
   if (threadIdx.x == 0) measure(work, own.plan, owner, ends.at);
   __syncthreads();
   wait_for_stream();
-  if (how.scalar != Scalar::None) {
+  if (CONVERTS && how.scalar != Scalar::None) {
     Arithmetic theirs = how;
     theirs.factor = rank.scalar, theirs.scalar = rank.scalar_kind;
     if (threadIdx.x < gridDim.y) scalars()[threadIdx.x] = theirs.own_scalar();
@@ -90,8 +90,8 @@ TUTTI_KERNEL tutti_kernel(const Arithmetic how, ARGUMENT List<FusedRank> all, AR
 // Transfers of any ranks and communicators on this GPU.
 TUTTI_KERNEL tutti_kernel(ARGUMENT Exchange exchange, ARGUMENT List<Comm, MOST_COMMS> comms, ARGUMENT List<Transfer, MOST_TRANSFERS> transfers) {
   __shared__ u32 sink;
-  warm(exchange, sink);
   warm(comms.at[0], sink);
+  if (exchange.greets && blockIdx.x == 0) warm(exchange.greeting, sink);
   Transfers{exchange, comms.at, transfers.at}.run();
 }
 #endif

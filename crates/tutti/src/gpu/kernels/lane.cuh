@@ -50,7 +50,7 @@ struct Lane {
 
   TUTTI_INLINE int me() const { return call.schedule.me; }
   TUTTI_INLINE Caller caller() const { return {comm, call.number, me()}; }
-  TUTTI_INLINE bool has_extras() const { return call.schedule.plan.is_uneven || call.arithmetic.scalar != Scalar::None; }
+  TUTTI_INLINE bool has_extras() const { return call.schedule.plan.is_uneven || CONVERTS && call.arithmetic.scalar != Scalar::None; }
 
   TUTTI_INLINE Work& work() const {
     // For the step after an even round, and after an odd one.

@@ -109,7 +109,9 @@ TUTTI_OUTLINE void take_back(Link link) {
   u32 greeting = link.job.round + 1 - link.job.signals;
   for (u64 deadline = nanoseconds() + LEASE; nanoseconds() < deadline;) {
     Packet offer = link.heard(greeting, OFFER);
-    bool is_inside = offer.is_of(greeting) && offer.data() == POINTER_OFFER && !link.heard(greeting + 1, COUNT).is_of(greeting + 1);
+    // A header that was heard may since have been refreshed.
+    bool has_offered = link.job.signals > 1 || offer.is_of(greeting) && offer.data() == POINTER_OFFER;
+    bool is_inside = has_offered && !link.heard(greeting + 1, COUNT).is_of(greeting + 1);
     if (!is_inside || link.heard(0, QUIT).data()) return;
   }
 }
@@ -127,6 +129,8 @@ TUTTI_INLINE bool begin(Link link) {
   job.way = whole.len <= tuning.inline_up_to ? Way::Inline : link.transfer.offer ? Way::Direct : Way::Staged;
   return job.lane < lanes;
 }
+
+TUTTI_INLINE bool is_sound_copy(const Transfer& sender) { return sender.bytes == (&sender)[1].bytes && sender.kind == (&sender)[1].kind; }
 
 // The same for a copy within the GPU, whose receiving end is the next transfer.
 TUTTI_INLINE void begin_local(Link link) {

@@ -110,7 +110,7 @@ TUTTI_INLINE bool is_misaligned(const Move& move) {
 
 // Makes this scope's share of a move: of every `parts` rows, the one numbered `part`. A thread reads a place
 // before it writes that place, so a destination may be a source.
-template <class Scope, bool CONVERTS = false>
+template <class Scope, bool CONVERTING = false>
 TUTTI_INLINE void fold(const Move& move, Arithmetic how, u32 part, u32 parts) {
   constexpr u32 ROW = Scope::SIZE * sizeof(Vector);
   int stride = parts * ROW, sweep = FOLD_ROWS * stride;
@@ -124,6 +124,13 @@ TUTTI_INLINE void fold(const Move& move, Arithmetic how, u32 part, u32 parts) {
     bool ragged = misaligned;
 #pragma unroll
     for (int row = 0; row < FOLD_ROWS; ++row) ragged |= u32(left - row * stride - 1) < sizeof(Vector) - 1;
+    // A thread that widens takes two half vectors, half a warp's bytes apart, so that the warp's stores have no
+    // gaps. That needs all of the warp's bytes.
+    constexpr int WARP_BYTES = WARP_THREADS * sizeof(Vector);
+    const bool widens = CONVERTING && how.widens;
+#pragma unroll
+    for (int row = 0; row < FOLD_ROWS; ++row) ragged |= widens && u32(left + 16 * Warp::thread() - row * stride - 1) < WARP_BYTES - 1;
+    const u64 half_at = at - 8 * Warp::thread();
     Climb climb = {0, move.sources, waiting};
 #pragma unroll 1
     for (;; climb.first += BATCH) {
@@ -139,6 +146,13 @@ TUTTI_INLINE void fold(const Move& move, Arithmetic how, u32 part, u32 parts) {
           slowly[i] = operand(i, [&](Cursor from, int offset) { return load_ragged(from.at + at + offset, min(left - offset, 16)); });
 #pragma unroll
         for (int i = 0; i < FOLD_LOADS; ++i) v[i] = slowly[i];
+      } else if (widens) {
+#pragma unroll
+        for (int i = 0; i < FOLD_LOADS; ++i)
+          v[i] = operand(i, [&](Cursor from, int offset) {
+            const u64* halves = &global<u64>(from.at + half_at + offset);
+            return bit_cast<Vector>(Packet{halves[0], halves[WARP_THREADS]});
+          });
       } else {
 #pragma unroll
         for (int i = 0; i < FOLD_LOADS; ++i) v[i] = operand(i, [&](Cursor from, int offset) { return load(from.at + at + offset, from.reuse); });
@@ -155,11 +169,12 @@ TUTTI_INLINE void fold(const Move& move, Arithmetic how, u32 part, u32 parts) {
             else store(to.at + start, result, to.reuse);
           }
         };
-        if constexpr (CONVERTS) {
+        if constexpr (CONVERTING) {
           Converted result = convert(v, climb, how);
-          int bytes = min(left - offset, 16) << how.widens;
-          write(result.half[0], at + offset << how.widens, bytes);
-          if (bytes > 16) write(result.half[1], 2 * (at + offset) + 16, bytes - 16);
+          int bytes = min(left - offset, 16) << widens;
+          u64 start = (widens && !ragged ? half_at : at) + offset << widens;
+          write(result.half[0], start, bytes);
+          if (bytes > 16) write(result.half[1], start + (ragged ? 16 : WARP_BYTES), bytes - 16);
         } else {
           write(reduce(v, climb, how), at + offset, left - offset);
         }

@@ -30,7 +30,7 @@ struct Spans {
 struct Plan {
   Spans gives, takes;
   Ranks gives_to, takes_from, sources, destinations;
-  bool reads_peers, writes_peers, gives_alike, concatenates, widens, is_uneven;
+  bool reads_peers, writes_peers, gives_alike, concatenates, widens, is_uneven, has_slots;
 
   TUTTI_INLINE Span given(int owner, const u64* ends) const {
     if (!is_uneven) return gives.of(owner);
@@ -38,7 +38,6 @@ struct Plan {
     return {start, ends[owner] - start};
   }
   TUTTI_INLINE Span own_span(int me, const u64* ends) const { return sources.count() ? given(me, ends) : Span{}; }
-  TUTTI_INLINE bool has_slots() const { return reads_peers && !gives_alike; }
 };
 
 enum class Protocol : u8 { Inline, Staged, Direct };
@@ -61,14 +60,15 @@ struct LinkTuning {
   u32 lanes, slot, least_share, inline_up_to, inline_room;
 
   TUTTI_INLINE u32 lanes_for(u64 bytes) const {
-    u32 least = bytes <= inline_up_to ? inline_room : least_share;
-    return max(min((bytes + least - 1) / least, u64(lanes)), 1ull);
+    if (bytes <= inline_up_to) return max((u32(bytes) + inline_room - 1) / inline_room, 1u);
+    return bytes >> 31 ? lanes : min((u32(bytes) + least_share - 1) / least_share, lanes);
   }
 };
 
-// One of `lanes` shares of a transfer.
+// One of `lanes` shares of a transfer. Dividing 64 bits would be a good part of a small one's time.
 TUTTI_INLINE Span share_of(u64 bytes, u32 lane, u32 lanes) {
-  u64 share = ((bytes + lanes - 1) / lanes + 127) / 128 * 128;
+  u64 share = bytes >> 31 ? (bytes + lanes - 1) / lanes : (u32(bytes) + lanes - 1) / lanes;
+  share = (share + 127) / 128 * 128;
   return Span{0, bytes}.part(lane * share, share);
 }
 

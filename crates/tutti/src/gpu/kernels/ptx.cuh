@@ -57,12 +57,6 @@ TUTTI_INLINE void store(Address at, Vector v, Reuse reuse) {
 
 constexpr u32 CACHE_LINE = 128;
 
-// Starts to bring a short range into the cache.
-TUTTI_INLINE void prefetch(Address at, u32 bytes) {
-#pragma unroll 1
-  for (u32 line = 0; line < bytes; line += CACHE_LINE) asm volatile("prefetch.global.L1 [%0];" :: "l"(at + line));
-}
-
 // Forgets a line, which counts as writing unknown bytes to it.
 TUTTI_INLINE void discard_line(Address at) { asm volatile("discard.global.L2 [%0], 128;" :: "l"(at) : "memory"); }
 

@@ -72,28 +72,28 @@ TUTTI_INLINE void open_round(Lane& lane, bool publishes, Tell tell) {
 }
 
 // Only calls that are not inline have these further packets in their headers.
-TUTTI_OUTLINE void tell_extras(Lane lane, int peer) {
+TUTTI_INLINE void tell_extras(const Lane& lane, int peer) {
   auto put = [&](Field field, u64 data) { send(lane.header(lane.me(), peer, lane.round, field), Packet::of(data, lane.round)); };
   put(PIECE, lane.call.schedule.plan.given(peer, lane.ends).len);
-  put(SCALAR, lane.call.arithmetic.own_scalar());
+  put(SCALAR, CONVERTS ? lane.call.arithmetic.own_scalar() : 0);
 }
 
-TUTTI_OUTLINE void hear_extras(Lane lane, int peer) {
+TUTTI_INLINE void hear_extras(const Lane& lane, int peer) {
   Packet piece, scalar;
   bool heard = wait_until(lane.caller(), [&] {
     piece = peek(lane.header(peer, lane.me(), lane.round, PIECE));
     scalar = peek(lane.header(peer, lane.me(), lane.round, SCALAR));
     return piece.is_of(lane.round) && scalar.is_of(lane.round) ? NOBODY : peer;
   });
-  scalars()[peer] = scalar.data();
-  if (lane.call.parks) global<u64>(lane.kept_scalar(peer)) = scalar.data();
+  if (CONVERTS) scalars()[peer] = scalar.data();
+  if (CONVERTS && lane.call.parks) global<u64>(lane.kept_scalar(peer)) = scalar.data();
   u64 own = lane.call.schedule.plan.given(lane.me(), lane.ends).len, kind = lane.call.signature.word[KIND];
   if (heard && piece.data() != own) report_unequal(lane.caller(), false, peer, {own, kind}, {piece.data(), kind});
   if (!heard || piece.data() != own) lane.note(Notes::GAVE_UP);
 }
 
 // Notes the scalars that a launch will not hear: its own, and the peers' if it resumes after the greeting.
-TUTTI_OUTLINE void note_scalars(Lane lane) {
+TUTTI_INLINE void note_scalars(const Lane& lane) {
   if (threadIdx.x == HERALD) scalars()[lane.me()] = lane.call.arithmetic.own_scalar();
   if (lane.mode != Mode::Greeting) lane.for_each_peer([&](int peer) { scalars()[peer] = global<u64>(lane.kept_scalar(peer)); });
 }

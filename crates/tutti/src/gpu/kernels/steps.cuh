@@ -11,15 +11,16 @@ TUTTI_INLINE void prepare_step(const Lane& lane, int distance) {
   const Schedule& schedule = call.schedule;
   const Plan& plan = schedule.plan;
   Work& work = lane.work();
+  const bool widens = CONVERTS && plan.widens;
   int ranks = lane.comm.ranks;
   if (distance >= ranks) return;
   // Ranks start from their next, so that links are evenly loaded.
   int me = lane.me(), rank = me + distance < ranks ? me + distance : me + distance - ranks;
   u32 last = lane.round, next = lane.round + 1, move_step = plan.reads_peers, turn = lane.step - move_step;
   auto chunk = [&](Span span, u32 turn) { return schedule.chunk_of(span, blockIdx.x, turn); };
-  auto taken = [&](int owner, u32 turn) { return schedule.chunk_of(plan.takes.of(owner), blockIdx.x, turn, plan.widens); };
+  auto taken = [&](int owner, u32 turn) { return schedule.chunk_of(plan.takes.of(owner), blockIdx.x, turn, widens); };
   auto slot = [&](int host, int from, u32 round) {
-    return Cursor{lane.staging(host, round) + (plan.has_slots() ? from * schedule.chunk << plan.widens : 0), Reuse::Soon};
+    return Cursor{lane.staging(host, round) + (plan.has_slots ? from * schedule.chunk << widens : 0), Reuse::Soon};
   };
   // What a rank shows to all lies in its own scratch. With a single peer, it may as well be pushed to that peer's.
   auto shown = [&](int by, u32 round) {
@@ -44,7 +45,7 @@ TUTTI_INLINE void prepare_step(const Lane& lane, int distance) {
   if (rank == me) {
     bool keeps = plan.destinations.has(me);
     work.copies = pushes + collects + (own.len && plan.concatenates ? plan.sources.count() : 0);
-    work.tiles = tiles_in(schedule.chunk << plan.widens);
+    work.tiles = tiles_in(schedule.chunk << widens);
     work.move.bytes = plan.concatenates ? 0 : own.len;
     if (!own.len) return;
     work.move.sources = plan.sources.count();
@@ -80,7 +81,7 @@ TUTTI_INLINE void discard_read_slots(const Lane& lane) {
   __syncthreads();
   u32 chunk = lane.call.schedule.chunk;
 #pragma unroll 1
-  for (u32 at = threadIdx.x * CACHE_LINE; at < chunk * lane.comm.ranks; at += THREADS * CACHE_LINE) {
+  for (u32 at = threadIdx.x * CACHE_LINE; at < chunk * (lane.call.schedule.plan.has_slots ? lane.comm.ranks : 1); at += THREADS * CACHE_LINE) {
     bool shown_to_peers = lane.comm.ranks > 2 && at - lane.me() * chunk < chunk;
     if (!shown_to_peers) discard_line(lane.staging(lane.me(), lane.round) + at);
   }
@@ -102,7 +103,7 @@ TUTTI_INLINE void run_in_steps(Lane& lane) {
   if (!call.offer) prepare_step(guess, threadIdx.x % (THREADS / 2));
   wait_for_stream();
   if (!enter(lane)) return;
-  if (call.arithmetic.scalar != Scalar::None) note_scalars(lane);
+  if (CONVERTS && call.arithmetic.scalar != Scalar::None) note_scalars(lane);
 #pragma unroll 1
   for (bool must_listen = call.resumes;;) {
     bool is_staged = lane.mode == Mode::Staged || !call.offer;

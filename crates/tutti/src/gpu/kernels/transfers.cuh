@@ -1,8 +1,7 @@
 // A launch of transfers. Its jobs are dealt out to the blocks, a thread for each. A block turns between polling
 // for all its jobs and making the copies of those that are ready, so all progress together however few the blocks.
 #pragma once
-#include "inline.cuh"
-#include "link.cuh"
+#include "quick.cuh"
 
 namespace tutti {
 
@@ -24,14 +23,18 @@ struct Transfers {
 
   // Finds a thread's job. Returns false if it has none.
   TUTTI_INLINE bool assign(Job& job) const {
-    // The first block gets its jobs last, since it may have to greet.
-    u32 number = threadIdx.x * gridDim.x + (blockIdx.x + gridDim.x - exchange.greets) % gridDim.x;
+    u32 number = threadIdx.x * (gridDim.x - exchange.greets) + blockIdx.x - exchange.greets;
     if (threadIdx.x >= JOBS_PER_BLOCK || number >= exchange.jobs) return false;
     u32 low = 0;
-    for (u32 high = exchange.transfers; high - low > 1;) {
-      u32 middle = (low + high) / 2;
-      if (transfers[middle].first_job <= number) low = middle;
-      else high = middle;
+    if (MOST_TRANSFERS <= 16) {
+#pragma unroll
+      for (int at = 1; at < 16; ++at) low += exchange.first_jobs[at] <= number;
+    } else {
+      for (u32 high = exchange.transfers; high - low > 1;) {
+        u32 middle = (low + high) / 2;
+        if (transfers[middle].first_job <= number) low = middle;
+        else high = middle;
+      }
     }
     const Transfer& first = transfers[low];
     job.transfer = low, job.end = low + first.queued, job.lane = number - first.first_job;
@@ -52,7 +55,6 @@ struct Transfers {
     Link own = link(job);
     LinkWord found = {};
     if (own.transfer.role != Role::Local) {
-      if (is_prepared && own.sends() && job.way == Way::Inline) prefetch(job.data, job.len);
       Condition condition = own.comm.head(own.transfer.me).condition;
       found = bit_cast<LinkWord>(atomicOr(const_cast<u64*>(own.word()), exchange.resumes ? 0ull : 1ull));
       job.round = found.round;
@@ -96,8 +98,8 @@ struct Transfers {
   TUTTI_INLINE Errand advance(Job& job, bool& owes) const {
     Link own = link(job);
     if (own.transfer.role == Role::Local) {
-      // A tile for each warp at a time, so that the block's links are not kept waiting.
-      u64 len = min(job.len, u64(COPY_TILE<Block>));
+      // A tile for each warp at a time, so that the block's links are not kept waiting, unless those go direct.
+      u64 len = own.transfer.offer ? job.len : min(job.len, u64(COPY_TILE<Block>));
       Errand errand = {{{job.data, own.transfer.reuse}, {job.local_to, own.transfer.reuse}, len}};
       job.data += len, job.local_to += len, job.len -= len;
       if (!job.len) job.state = Job::Over;
@@ -137,16 +139,21 @@ struct Transfers {
     else give_up(caller);
   }
 
-  // The warps take the tiles of all errands in turn.
+  // The warps take the tiles of all errands in turn. Unpacking waits for a peer's packing, so it comes last.
   TUTTI_INLINE void run_errands(const Errand* errands, int count) const {
     constexpr u32 WARPS = THREADS / WARP_THREADS;
     u32 tile = threadIdx.x / WARP_THREADS;
 #pragma unroll 1
-    for (const Errand* errand = errands; errand < errands + count; ++errand) {
-      u32 size = errand->kind >= Errand::Pack ? 8 * WARP_THREADS : COPY_TILE<Warp>;
-      u32 tiles = errand->kind >= Errand::Pack ? (u32(errand->copy.bytes) + size - 1) / (8 * WARP_THREADS) : tiles_in(errand->copy.bytes);
+    for (int turn = 0; turn < 2 * count; ++turn) {
+      const Errand& errand = errands[turn < count ? turn : turn - count];
+      if ((errand.kind == Errand::Unpack) == (turn < count)) continue;
+      bool has_packets = errand.kind >= Errand::Pack;
+      u32 tiles = has_packets ? (u32(errand.copy.bytes) + QUICK_ROW - 1) / QUICK_ROW : tiles_in(errand.copy.bytes);
+      // Shares often lie a power of two apart, so blocks start at different places in theirs.
+      u32 first = tiles > 16 * WARPS ? blockIdx.x * 13 * WARPS % tiles : 0;
 #pragma unroll 1
-      for (; tile < tiles; tile += WARPS) run_tile(*errand, u64(tile) * size);
+      for (; tile < tiles; tile += WARPS)
+        run_tile(errand, u64(tile + first < tiles ? tile + first : tile + first - tiles) * (has_packets ? QUICK_ROW : COPY_TILE<Warp>));
       tile -= tiles;
     }
   }
@@ -164,14 +171,34 @@ struct Transfers {
     comm.desk(me).doorbell = 1;
   }
 
-  // The collective's own round, which has no data.
+  // The collective's own round, which has no data. The first block does only this.
   TUTTI_INLINE void greet_all() const {
     __shared__ Notes notes;
     Lane lane{comms[0], exchange.greeting, notes};
+    wait_for_stream();
     if (!tutti::enter(lane)) return;
     greet(lane, false, false);
     hear_greetings(lane, false);
+    __syncwarp();
+    if (threadIdx.x == HERALD) admit_next_kernel();
     if (agree(lane)) tutti::leave(lane, false);
+  }
+
+  // Gives each of a few small jobs a warp. All warps share the copies within the GPU, which wait for nothing.
+  template <class Admit>
+  TUTTI_INLINE void hurry(Job* jobs, u32 count, Admit admit) const {
+    u32 warp = threadIdx.x / WARP_THREADS;
+    auto is_local = [&](u32 index) { return transfers[jobs[index].transfer].role == Role::Local; };
+    if (warp < count && !is_local(warp)) run_quickly(link(jobs[warp]), admit);
+#pragma unroll 1
+    for (u32 index = 0; index < count; ++index) {
+      if (!is_local(index)) continue;
+      Copy copy = {{jobs[index].data, Reuse::Soon}, {jobs[index].local_to, Reuse::Soon}, jobs[index].len};
+      wait_for_stream();
+      if (threadIdx.x == THREADS - 1) admit();
+      // The last warps are the likeliest to be idle.
+      copy_tile<Warp>(copy, (THREADS / WARP_THREADS - 1 - warp) * COPY_TILE<Warp>);
+    }
   }
 
   TUTTI_INLINE void run() const {
@@ -179,23 +206,31 @@ struct Transfers {
     __shared__ Errand errands[JOBS_PER_BLOCK];
     __shared__ u32 listed, unsure;
     Job& job = jobs[threadIdx.x % JOBS_PER_BLOCK];
-    bool greets = exchange.greets && blockIdx.x == 0, has_job = assign(job);
-    bool is_prepared = has_job && !exchange.resumes && !transfers[job.transfer].counts && transfers[job.transfer].role != Role::Local;
-    if (is_prepared) seek(job);
+    if (exchange.greets && blockIdx.x == 0) return greet_all();
+    bool has_job = assign(job);
+    const Transfer& first = transfers[has_job ? job.transfer : 0];
+    // What reads no memory and cannot fail is done while the stream's earlier work ends.
+    bool is_local = first.role == Role::Local;
+    bool is_prepared = has_job && !exchange.resumes && !first.counts && (!is_local || is_sound_copy(first));
+    if (is_prepared) prepare(job);
+    bool may_hurry = is_prepared && !comms[first.comm].takes_turns && (is_local || is_quick(job, first));
     u32 all_jobs = __syncthreads_count(has_job);
     if (threadIdx.x == 0) listed = 0, unsure = all_jobs;
-    __syncthreads();
+    // Once every peer's block that this one needs is resident, the next kernel cannot take its place.
+    auto admit = [&] {
+      if (atomicSub(&unsure, 1) == 1) admit_next_kernel();
+    };
+    bool hurries = __syncthreads_and(!has_job || may_hurry && (!is_local || job.len <= 8 * COPY_TILE<Warp>)) && all_jobs <= THREADS / WARP_THREADS;
+    if (hurries && !exchange.parks && !exchange.resumes) return hurry(jobs, all_jobs, admit);
     wait_for_stream();
     if (exchange.resumes && !exchange.parks && blockIdx.x == 0 && threadIdx.x == 0) end_wait(comms[0].desk(transfers[0].me).parked);
-    if (greets) greet_all();
     if (has_job) enter(job, is_prepared);
 
-    // Once every peer's block that this one needs is resident, the next kernel cannot take its place.
     auto note_progress = [&](bool has_heard) {
       bool is_sure = job.state != Job::Live || transfers[job.transfer].role == Role::Local || has_heard && job.transfer + 1 == job.end;
       if (!is_sure || !job.is_unsure) return;
       job.is_unsure = false;
-      if (atomicSub(&unsure, 1) == 1) admit_next_kernel();
+      admit();
     };
     bool is_live = has_job && job.state == Job::Live;
     if (has_job) note_progress(false);

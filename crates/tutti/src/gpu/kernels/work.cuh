@@ -57,9 +57,6 @@ TUTTI_INLINE void fold_elements(const Move& move, u32 part, u32 parts) {
     for (int i = 0; i < move.destinations; ++i) transfer(&global<u8>(move.destination[i].at + at), &batch[0]);
   }
 }
-#else
-// It stands apart, so that it takes no registers from the usual fold.
-TUTTI_OUTLINE void fold_converting(const Move& move, Arithmetic how, u32 part, u32 parts) { fold<Block, true>(move, how, part, parts); }
 #endif
 
 // Does this block's share, as number `part` of `parts` that have the same table. Warps take copies a tile at a time.
@@ -73,8 +70,7 @@ TUTTI_INLINE void perform(const Work& work, Arithmetic how, u32 part, u32 parts)
   if constexpr (sizeof(Vector) % sizeof(Element) == 0) fold<Block>(work.move, how, part, parts);
   else fold_elements(work.move, part, parts);
 #else
-  if (how.widens || how.scalar != Scalar::None) fold_converting(work.move, how, part, parts);
-  else fold<Block>(work.move, how, part, parts);
+  fold<Block, CONVERTS>(work.move, how, part, parts);
 #endif
 }
 

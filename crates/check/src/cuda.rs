@@ -146,7 +146,10 @@ pub struct Stream {
 #[derive(Clone, Copy)]
 pub struct Event(sys::CUevent);
 
-pub struct Graph(sys::CUgraphExec);
+pub struct Graph {
+    raw: sys::CUgraphExec,
+    pub nodes: usize,
+}
 
 impl Stream {
     /// This loads a module, so no collective may be in flight.
@@ -268,26 +271,27 @@ impl Stream {
 
     /// This allocates and uploads, so no collective may be in flight.
     pub fn end_capture(&self) -> Result<Graph> {
-        let (stream, mut captured, mut graph) = (self.entered()?, null_mut(), null_mut());
+        let (stream, mut captured, mut graph, mut nodes) = (self.entered()?, null_mut(), null_mut(), 0);
         // SAFETY: each call gets the handle that the one before made; an instance outlives its template.
         unsafe {
             driver!(cuStreamEndCapture(stream, &mut captured))?;
             driver!(cuGraphInstantiateWithFlags(&mut graph, captured, 0))?;
+            driver!(cuGraphGetNodes(captured, null_mut(), &mut nodes))?;
             driver!(cuGraphDestroy(captured))?;
             driver!(cuGraphUpload(graph, stream))?;
         }
-        Ok(Graph(graph))
+        Ok(Graph { raw: graph, nodes })
     }
 
     pub fn replay(&self, graph: &Graph) -> Result<()> {
         // SAFETY: the graph lives until `destroy` takes it, and the buffers that it names outlive all calls.
-        unsafe { driver!(cuGraphLaunch(graph.0, self.entered()?)) }
+        unsafe { driver!(cuGraphLaunch(graph.raw, self.entered()?)) }
     }
 
     /// This frees memory, so no collective may be in flight.
     pub fn destroy(&self, graph: Graph) -> Result<()> {
         self.context.enter()?;
         // SAFETY: the only handle to the graph is given up.
-        unsafe { driver!(cuGraphExecDestroy(graph.0)) }
+        unsafe { driver!(cuGraphExecDestroy(graph.raw)) }
     }
 }

@@ -15,4 +15,4 @@ pub use arguments::{Arguments, custom_sum, submit};
 pub use case::{Case, Collective, Kind, Pattern, Variant, hash, spelling};
 pub use part::Part;
 pub use rig::{Rig, Trial};
-pub use team::Team;
+pub use team::{Team, on_each};

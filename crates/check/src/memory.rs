@@ -4,15 +4,14 @@
 use std::alloc::{Layout, alloc_zeroed};
 use std::ffi::c_void;
 use std::ptr::null_mut;
-use std::thread;
 
 use anyhow::{Context as _, Result, ensure};
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 use tutti::Communicator;
 use tutti::raw::{Allocation, Memory, Queue};
 
-use crate::Kind;
 use crate::cuda::{Context, Stream};
+use crate::{Kind, on_each};
 
 pub const PAGE: usize = 4096;
 const CACHE_LINE: usize = 64;
@@ -195,15 +194,7 @@ impl Place {
     }
 }
 
-/// Allocation is collective and blocks, so each rank gets a thread for it.
+/// Allocates on each of a thread's ranks.
 pub fn allocate_symmetric(comms: &[Communicator], len: usize, on_gpu: bool) -> Result<Vec<Allocation>> {
-    let abort = || comms.iter().for_each(Communicator::abort);
-    let allocate = |comm: &Communicator| comm.allocate(len, if on_gpu { Memory::Gpu } else { Memory::Host });
-    thread::scope(|scope| {
-        let threads =
-            comms.iter().map(|comm| thread::Builder::new().spawn_scoped(scope, move || allocate(comm)));
-        let threads = threads.collect::<Result<Vec<_>, _>>().inspect_err(|_| abort());
-        let results = threads.context("cannot start a thread")?.into_iter().map(|thread| thread.join());
-        results.map(|result| Ok(result.ok().context("an allocation panicked")??)).collect()
-    })
+    on_each(comms, |comm| comm.allocate(len, if on_gpu { Memory::Gpu } else { Memory::Host }))
 }

@@ -1,8 +1,9 @@
 //! How the threads or processes that make the calls agree with each other.
 
+use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use rustix::time::{ClockId, clock_gettime};
 use tutti::{Communicator, Op};
 
@@ -59,4 +60,18 @@ impl Team<'_> {
     pub fn share(self, bytes: &mut [u8]) -> Result<()> {
         Ok(self.0.map_or(Ok(()), |comm| comm.all_reduce_in_place(bytes, Op::Sum))?)
     }
+}
+
+/// Makes a call that waits for all ranks, on a thread for each of these.
+pub fn on_each<T: Send>(
+    comms: &[Communicator],
+    call: impl Fn(&Communicator) -> tutti::Result<T> + Sync,
+) -> Result<Vec<T>> {
+    let (abort, call) = (|| comms.iter().for_each(Communicator::abort), &call);
+    thread::scope(|scope| {
+        let threads = comms.iter().map(|comm| thread::Builder::new().spawn_scoped(scope, move || call(comm)));
+        let threads = threads.collect::<Result<Vec<_>, _>>().inspect_err(|_| abort());
+        let results = threads.context("cannot start a thread")?.into_iter().map(|thread| thread.join());
+        results.map(|result| Ok(result.ok().context("a call panicked")??)).collect()
+    })
 }

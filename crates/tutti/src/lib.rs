@@ -17,7 +17,8 @@
 //! ```
 //!
 //! Processes started by `tutti run`, torchrun, mpirun or srun call [`Communicator::from_env`] instead. One thread
-//! drives several GPUs with [`Communicator::on_devices`] and a [`Group`].
+//! drives several GPUs with [`Communicator::on_devices`] and a [`Group`]. [`On`] lists the calls, and
+//! [`Reduction`] the operators.
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("Tutti runs on 64-bit Linux only");

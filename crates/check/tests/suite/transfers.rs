@@ -95,6 +95,18 @@ pub(crate) fn small_calls_in_one_group(rig: &mut Rig, _: &Setup) -> Result<()> {
     Ok(())
 }
 
+pub(crate) fn a_groups_small_calls_are_one_kernel(rig: &mut Rig, _: &Setup) -> Result<()> {
+    let sums = (1..=20).map(|turn| Case::sum(DType::F32, 100 * turn));
+    let trials = sums
+        .chain((0..3).map(|turn| ring(5000 * turn, turn)))
+        .map(|case| rig.load(case))
+        .collect::<Result<Vec<_>>>()?;
+    let graphs = rig.capture(|| Ok(rig.call_all(&trials.iter().collect::<Vec<_>>())?))?;
+    assert_eq!(graphs[0].nodes, 2, "one for the collectives, and one for the transfers");
+    rig.replay(&graphs)?;
+    trials.iter().try_for_each(|trial| rig.verify(trial))
+}
+
 pub(crate) fn unequal_ends(rig: &mut Rig, _: &Setup) -> Result<()> {
     // Rank 2 expects less from rank 1 than it is sent. It has no room for more, and guards to show it.
     for (sent, expected) in [(10, 9), (10, 0), (900_000, 899_999), (900_000, 5)] {

@@ -31,7 +31,8 @@ pub(super) fn header(settings: &Settings, job: &Job, nccl: Option<&Nccl>) -> Hea
     let Settings { flags, ranks, hardware, .. } = settings;
     let (version, name) = (env!("CARGO_PKG_VERSION"), collective::name(flags.collective));
     let (layout, buffers) = (spelling(settings.layout), spelling(flags.buffers));
-    let ready_ms = rounded(job.ready_seconds * 1e3);
+    let [ready_ms, duplicate_ms] =
+        [job.ready_seconds, job.duplicate_seconds].map(|seconds| rounded(seconds * 1e3));
     let scratch_bytes = job.comms[0].scratch_bytes();
 
     let modes = [(flags.in_place, ", in place"), (flags.graph, ", from a graph"), (flags.busy, ", busy")];
@@ -41,7 +42,10 @@ pub(super) fn header(settings: &Settings, job: &Job, nccl: Option<&Nccl>) -> Hea
     let mut prose = vec![
         format!("tutti {version} {name}: {ranks} ranks ({layout}), {buffers} buffers{modes}"),
         format!("on {hardware}"),
-        format!("ready in {ready_ms:.1} ms, with {} KiB of scratch for each rank", scratch_bytes >> 10),
+        format!(
+            "ready in {ready_ms:.1} ms and duplicated in {duplicate_ms:.1}, with {} KiB of scratch for each rank",
+            scratch_bytes >> 10
+        ),
     ];
     if job.shares_gpu() {
         prose.push("ranks share a GPU: these figures say nothing about links between GPUs".to_owned());
@@ -65,6 +69,7 @@ pub(super) fn header(settings: &Settings, job: &Job, nccl: Option<&Nccl>) -> Hea
         "version": version,
         "hardware": hardware.as_str(),
         "ready_ms": ready_ms,
+        "duplicate_ms": duplicate_ms,
         "scratch_bytes": scratch_bytes,
         "nccl_version": nccl.map(Nccl::version),
     };

@@ -21,6 +21,8 @@ pub(super) struct Job {
     control: Vec<Communicator>,
     /// How long `comms` took to make, once CUDA and every process had started.
     pub(super) ready_seconds: f64,
+    /// How long a duplicate of it then took.
+    pub(super) duplicate_seconds: f64,
 }
 
 impl Job {
@@ -49,7 +51,12 @@ impl Job {
             _ => Communicator::local(settings.ranks)?,
         };
         let ready_seconds = processes.max(start.elapsed().as_secs_f64())?;
-        Ok(Self { comms, control, ready_seconds })
+        let start = Instant::now();
+        let duplicates = tutti_check::on_each(&comms, Communicator::duplicate)?;
+        let duplicate_seconds = processes.max(start.elapsed().as_secs_f64())?;
+        drop(duplicates);
+        processes.barrier()?;
+        Ok(Self { comms, control, ready_seconds, duplicate_seconds })
     }
 
     pub(super) fn shares_gpu(&self) -> bool {

@@ -327,7 +327,7 @@ impl Memory<'_> {
                     return Err(format!("{:?} folds {operands:?}, which is not the fixed tree", one.actor));
                 }
                 let size = self.scenes[result.call].call.element_bytes();
-                if at == 0 && (result.offset % size != 0 || one.len % size != 0) {
+                if at == 0 && (result.offset % size != 0 || !one.len.is_multiple_of(size)) {
                     return Err(format!("{:?} folds a part of an element", one.actor));
                 }
                 result = Symbol { ranks: first..first + operands.len(), folded: true, ..result };

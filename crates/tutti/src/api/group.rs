@@ -125,8 +125,10 @@ impl<'a> Group<'a> {
             cpu::check_self_transfers(entry.comm.links(), own.map(|other| &other.call))?;
         }
 
-        // SAFETY: promised when the calls were added, and all are complete before this returns.
-        let post = |entry: &&Entry<'_, Request>| unsafe { cpu::post(entry.comm.links(), &entry.call) };
+        let post = |entry: &&Entry<'_, Request>| {
+            // SAFETY: promised when the call was added, and it is complete before this returns.
+            unsafe { cpu::post(entry.comm.links(), &entry.call) }
+        };
         let tickets: Vec<_> = transfers.iter().map(post).collect();
         // The other calls may keep this thread waiting.
         for (entry, ticket) in

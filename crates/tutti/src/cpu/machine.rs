@@ -130,8 +130,8 @@ impl<'a> Executor<'a> {
             return Err(job.control.fail_in(unequal_ends((peer, sent), (me, expected), name), name));
         }
         // SAFETY: the request is lent.
-        let scalar =
-            |rank| if rank == me { unsafe { scalar_of(self.request) } } else { told(rank, Mailbox::SCALAR) };
+        let own = unsafe { scalar_of(self.request) };
+        let scalar = |rank| if rank == me { own } else { told(rank, Mailbox::SCALAR) };
         self.scalars.extend((0..job.size()).filter(|_| call.scales()).map(scalar));
         Ok(())
     }

@@ -38,12 +38,12 @@ fn drive(
     let (desk, mut has_posted) = (&job.control.desks()[me], false);
     loop {
         let mut progress = Ok(Progress::Moved);
-        let has_news = Shared { job, me, call: 0 }.spin(|| {
+        Shared { job, me, call: 0 }.spin(|| {
             progress = tend(false);
             !matches!(progress, Ok(Progress::Stalled(..)))
         });
         let (mut waited, mut last) = (Duration::ZERO, None::<Instant>);
-        while !has_news {
+        while let Ok(Progress::Stalled(..)) = progress {
             LinkBell(&desk.link_bell.0).set();
             progress = tend(true);
             let Ok(Progress::Stalled(stall, others_moved)) = progress else { break };

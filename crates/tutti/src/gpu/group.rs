@@ -267,7 +267,7 @@ fn bundles(entries: Vec<Entry<'_>>) -> Result<Vec<Vec<Entry<'_>>>> {
                 .filter(|request| request.call.root == rank[0].1.rank.rank);
             if let Some(request) = own
                 .clone()
-                .last()
+                .next_back()
                 .filter(|_| 2 * own.clone().filter(|request| request.transfer().0).count() != own.count())
             {
                 return Err(Error::refusal(

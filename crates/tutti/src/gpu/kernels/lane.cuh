@@ -43,8 +43,10 @@ struct Lane {
   const Comm& comm;
   const Launch& call;
   Notes& notes;
-  u32 round, step;
-  Mode mode;
+  u32 round;
+  // These share a register, since the fold leaves none to spare.
+  u32 step : 30;
+  Mode mode : 2;
   // Where the pieces of an uneven plan end.
   const u64* ends;
 

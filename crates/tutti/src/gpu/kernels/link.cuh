@@ -96,7 +96,7 @@ TUTTI_INLINE Span resolve(const Transfer& transfer, const Comm& comm) {
 }
 
 // Ends a job that has failed. A receiver that has lent its buffer is left to take it back.
-TUTTI_OUTLINE void abandon(Link link) {
+TUTTI_INLINE void abandon(Link link) {
   Job& job = link.job;
   give_up(link.caller());
   job.state = Job::Over;

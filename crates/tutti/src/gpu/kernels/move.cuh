@@ -6,7 +6,7 @@
 
 namespace tutti {
 
-constexpr int WARP_THREADS = 32;
+constexpr int WARP_THREADS = 32, WARPS = THREADS / WARP_THREADS;
 // The vectors that a thread loads before it uses the first. More would spill registers, and a spill costs as much
 // as a store of data.
 constexpr int COPY_LOADS = 8, FOLD_LOADS = BATCH < 4 ? 4 : BATCH;

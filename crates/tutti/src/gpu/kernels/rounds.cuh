@@ -30,7 +30,7 @@ TUTTI_INLINE bool enter(Lane& lane) {
 // Ends this launch, leaving the lane idle or parked.
 TUTTI_INLINE void leave(const Lane& lane, bool parked) {
   if (threadIdx.x != HERALD) return;
-  LaneWord left = {parked, parked ? u32(lane.mode) : 0, parked ? lane.step : 0, lane.round};
+  LaneWord left = {parked, parked ? u32(lane.mode) : 0, parked ? u32(lane.step) : 0, lane.round};
   const_cast<volatile u64&>(lane.word()) = bit_cast<u64>(left);
 }
 

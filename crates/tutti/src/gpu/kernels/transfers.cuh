@@ -5,6 +5,19 @@
 
 namespace tutti {
 
+// Deals the tiles of those errands that `has` to the warps in turn.
+template <u32 TILE, class Has, class Body>
+TUTTI_INLINE void for_each_tile(const Errand* errands, int count, Has has, Body body) {
+  u32 tile = threadIdx.x / WARP_THREADS;
+#pragma unroll 1
+  for (int index = 0; index < count;) {
+    const Errand& errand = errands[index];
+    u32 tiles = has(errand.kind) ? (errand.copy.bytes + TILE - 1) / TILE : 0;
+    if (tile < tiles) body(errand, u64(tile) * TILE), tile += WARPS;
+    else tile -= tiles, ++index;
+  }
+}
+
 struct Transfers {
   const Exchange& exchange;
   const Comm* comms;
@@ -115,21 +128,10 @@ struct Transfers {
     return errand;
   }
 
-  // A warp makes one tile of an errand.
-  TUTTI_INLINE void run_tile(const Errand& errand, u64 offset) const {
+  TUTTI_INLINE void unpack(const Errand& errand, u32 offset) const {
     const Copy& copy = errand.copy;
-    if (errand.kind == Errand::Plain || errand.kind == Errand::FromSlot) {
-      copy_tile<Warp>(copy, offset);
-      if (errand.kind == Errand::Plain) return;
-      // As `discard_read_slots`.
-      __syncwarp();
-      u64 line = offset + Warp::thread() * CACHE_LINE;
-      if (line < copy.bytes) discard_line(copy.from.at + line);
-      return;
-    }
     u32 at = offset + Warp::thread() * 8, bytes = copy.bytes;
     if (at >= bytes) return;
-    if (errand.kind == Errand::Pack) return send(copy.to.at + 2 * at, Packet::of(load_payload(copy.from.at + at, bytes - at), errand.round));
     // The sender's header has come, and it waits for nothing before it sends these.
     const Transfer& transfer = transfers[errand.transfer];
     Packet packet;
@@ -139,23 +141,21 @@ struct Transfers {
     else give_up(caller);
   }
 
-  // The warps take the tiles of all errands in turn. Unpacking waits for a peer's packing, so it comes last.
+  // Unpacking waits for a peer's packing, so it comes last.
   TUTTI_INLINE void run_errands(const Errand* errands, int count) const {
-    constexpr u32 WARPS = THREADS / WARP_THREADS;
-    u32 tile = threadIdx.x / WARP_THREADS;
-#pragma unroll 1
-    for (int turn = 0; turn < 2 * count; ++turn) {
-      const Errand& errand = errands[turn < count ? turn : turn - count];
-      if ((errand.kind == Errand::Unpack) == (turn < count)) continue;
-      bool has_packets = errand.kind >= Errand::Pack;
-      u32 tiles = has_packets ? (u32(errand.copy.bytes) + QUICK_ROW - 1) / QUICK_ROW : tiles_in(errand.copy.bytes);
-      // Shares often lie a power of two apart, so blocks start at different places in theirs.
-      u32 first = tiles > 16 * WARPS ? blockIdx.x * 13 * WARPS % tiles : 0;
-#pragma unroll 1
-      for (; tile < tiles; tile += WARPS)
-        run_tile(errand, u64(tile + first < tiles ? tile + first : tile + first - tiles) * (has_packets ? QUICK_ROW : COPY_TILE<Warp>));
-      tile -= tiles;
-    }
+    for_each_tile<QUICK_ROW>(errands, count, [](auto kind) { return kind == Errand::Pack; }, [](const Errand& errand, u32 offset) {
+      u32 at = offset + Warp::thread() * 8, bytes = errand.copy.bytes;
+      if (at < bytes) send(errand.copy.to.at + 2 * at, Packet::of(load_payload(errand.copy.from.at + at, bytes - at), errand.round));
+    });
+    for_each_tile<COPY_TILE<Warp>>(errands, count, [](auto kind) { return kind < Errand::Pack; }, [](const Errand& errand, u64 offset) {
+      copy_tile<Warp>(errand.copy, offset);
+      if (errand.kind != Errand::FromSlot) return;
+      // As `discard_read_slots`.
+      __syncwarp();
+      u64 line = offset + Warp::thread() * CACHE_LINE;
+      if (line < errand.copy.bytes) discard_line(errand.copy.from.at + line);
+    });
+    for_each_tile<QUICK_ROW>(errands, count, [](auto kind) { return kind == Errand::Unpack; }, [&](const Errand& errand, u32 offset) { unpack(errand, offset); });
   }
 
   // Where processes take turns, the stream then waits for its doorbell, so the last block out rings it unless
@@ -197,7 +197,7 @@ struct Transfers {
       wait_for_stream();
       if (threadIdx.x == THREADS - 1) admit();
       // The last warps are the likeliest to be idle.
-      copy_tile<Warp>(copy, (THREADS / WARP_THREADS - 1 - warp) * COPY_TILE<Warp>);
+      copy_tile<Warp>(copy, (WARPS - 1 - warp) * COPY_TILE<Warp>);
     }
   }
 
@@ -220,7 +220,7 @@ struct Transfers {
     auto admit = [&] {
       if (atomicSub(&unsure, 1) == 1) admit_next_kernel();
     };
-    bool hurries = __syncthreads_and(!has_job || may_hurry && (!is_local || job.len <= 8 * COPY_TILE<Warp>)) && all_jobs <= THREADS / WARP_THREADS;
+    bool hurries = __syncthreads_and(!has_job || may_hurry && (!is_local || job.len <= 8 * COPY_TILE<Warp>)) && all_jobs <= WARPS;
     if (hurries && !exchange.parks && !exchange.resumes) return hurry(jobs, all_jobs, admit);
     wait_for_stream();
     if (exchange.resumes && !exchange.parks && blockIdx.x == 0 && threadIdx.x == 0) end_wait(comms[0].desk(transfers[0].me).parked);

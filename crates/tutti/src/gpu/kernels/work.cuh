@@ -61,7 +61,6 @@ TUTTI_INLINE void fold_elements(const Move& move, u32 part, u32 parts) {
 
 // Does this block's share, as number `part` of `parts` that have the same table. Warps take copies a tile at a time.
 TUTTI_INLINE void perform(const Work& work, Arithmetic how, u32 part, u32 parts) {
-  constexpr u32 WARPS = THREADS / WARP_THREADS;
 #pragma unroll 1
   for (u32 job = part * WARPS + threadIdx.x / WARP_THREADS; job < work.copies * work.tiles; job += parts * WARPS)
     copy_tile<Warp>(work.copy[job % work.copies], u64(job / work.copies) * COPY_TILE<Warp>);

@@ -45,6 +45,28 @@ fn every_layout_works_with_every_kind_of_buffer() {
 }
 
 #[test]
+fn the_uneven_calls_and_the_variants_are_timed_too() {
+    let calls = [
+        ("all-to-all-v --pattern skewed", 0.75),
+        ("all-to-all-counted --pattern ragged", 0.75),
+        ("all-gather-v --pattern ragged --in-place", 0.75),
+        ("reduce-scatter-v --pattern skewed --variant to-f32 -d bf16", 0.75),
+        ("send-receive -r 1", 1.0),
+        ("all-reduce --variant custom", 1.5),
+    ];
+    let run =
+        |call| json_of(&mut tutti(&format!("{} --ranks 4 --sizes 1M", BENCH.replace("all-reduce", call))));
+    for (call, factor) in calls {
+        let row = &run(call)["results"][0];
+        let [bus, algorithm] = ["busbw_gbs", "algbw_gbs"].map(|name| row[name].as_f64().unwrap());
+        assert!(row["bytes"] == 1 << 20 && (bus - factor * algorithm).abs() < 0.002, "{call}: {row}");
+    }
+    assert_eq!(column(&run("barrier"), "bytes"), json!([0]));
+    assert_refused("bench all-reduce --device cpu --pattern skewed", "drop --pattern");
+    assert_refused("bench all-reduce --device cpu --variant to-f32", "does not go with");
+}
+
+#[test]
 fn one_rank_is_a_job_too() {
     for layout in ["threads", "processes", "group"] {
         assert_eq!(
@@ -57,7 +79,7 @@ fn one_rank_is_a_job_too() {
 #[test]
 fn types_and_operators_come_by_name_by_list_or_all() {
     let rows = column(&bench("-d all -o all --sizes 20K"), "type");
-    assert_eq!(rows.as_array().unwrap().len(), 8 * 8 + 6 * 5);
+    assert_eq!(rows.as_array().unwrap().len(), 8 * 8 + 6 * 5 + 7);
     let run = bench("-d half,int64 -o prod,avg --sizes 1K");
     assert_eq!(column(&run, "type"), json!(["f16", "f16", "i64", "i64"]));
     assert_eq!(column(&run, "redop"), json!(["product", "average", "product", "average"]));

@@ -414,11 +414,10 @@ fn a_closure_is_applied_in_the_fixed_tree() {
         (Custom::new(|a: [f32; 3], b| [0, 1, 2].map(|at| a[at] + b[at])), Custom::new(u8::wrapping_sub));
     for (ranks, count) in SOURCE_COUNTS.into_iter().zip([3, 3000].into_iter().cycle()) {
         let inputs: Vec<_> = (0..ranks).map(|rank| random(DType::F32, Op::Sum, 3, rank, count)).collect();
-        // SAFETY: the buffers hold whole elements of either operator.
         let run = |custom: &Custom| {
-            fenced_fold(&inputs, 4 * count, ranks % 3 == 0, |from, to| unsafe {
-                custom.fold(from, to, 4 * count)
-            })
+            // SAFETY: the buffers hold whole elements of either operator.
+            let fold = |from: &[_], to: &[_]| unsafe { custom.fold(from, to, 4 * count) };
+            fenced_fold(&inputs, 4 * count, ranks % 3 == 0, fold)
         };
         assert!(
             run(&sum) == reduce(DType::F32, Op::Sum, &inputs.iter().map(Vec::as_slice).collect::<Vec<_>>())

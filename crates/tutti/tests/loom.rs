@@ -234,16 +234,17 @@ fn a_buffer_is_its_owners_again_however_the_call_ends() {
 fn no_sleeper_on_a_link_is_missed() {
     model(2, 3, Some(3), |job, thread| {
         let flag = |link| job.flag(1, 0, link as u64);
-        for link in (0..2).filter(|_| thread == 2) {
-            flag(link).store(1, Relaxed);
-            LinkBell::ring([LinkBell(job.bell(0))].into_iter(), |_| job.wake(0));
-        }
-        while thread < 2 {
-            LinkBell(job.bell(0)).set();
-            if flag(thread).load(Relaxed) == 1 {
-                break;
+        if thread == 2 {
+            for link in 0..2 {
+                flag(link).store(1, Relaxed);
+                LinkBell::ring([LinkBell(job.bell(0))].into_iter(), |_| job.wake(0));
             }
+            return;
+        }
+        LinkBell(job.bell(0)).set();
+        while flag(thread).load(Relaxed) == 0 {
             job.sleep(0, LinkBell::SET);
+            LinkBell(job.bell(0)).set();
         }
     });
 }

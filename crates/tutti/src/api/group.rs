@@ -104,8 +104,8 @@ impl<'a> Group<'a> {
             }
             raw::Queue::Stream(stream) => {
                 // SAFETY: passed on.
-                self.gpu
-                    .push(Entry { comm, call: unsafe { comm.gpu()?.order(request, stream, may_capture) }? });
+                let call = unsafe { comm.gpu()?.order(request, stream, may_capture) }?;
+                self.gpu.push(Entry { comm, call });
             }
         }
         self.guards.push(Box::new(guards));

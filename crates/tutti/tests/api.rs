@@ -174,7 +174,11 @@ fn each_collective_moves_the_pieces_that_it_says() {
 fn bad_roots_pieces_and_overlaps_are_refused() {
     let (comm, bad) = (&Communicator::local(3).unwrap()[1], ErrorKind::InvalidArgument);
     let mut data = [7_i32; 6];
-    assert_refused(comm.broadcast_in_place(&mut data, 3), bad, "root 3): the root is not one of the 3 ranks");
+    assert_refused(
+        comm.broadcast_in_place(&mut data, 3),
+        bad,
+        "root 3) on rank 1: the root is not one of the 3 ranks",
+    );
     assert_refused(
         comm.all_gather_in_place(&mut data[..4]),
         bad,

@@ -115,11 +115,11 @@ impl<'a> Group<'a> {
     /// Enqueues the GPU calls and completes the host calls. After an error, either no call was made, or each was
     /// made or has failed its communicator.
     pub fn launch(self) -> Result<()> {
-        let (transfers, collectives): (Vec<_>, Vec<_>) =
+        let (mut transfers, collectives): (Vec<_>, Vec<_>) =
             self.host.iter().partition(|entry| entry.call.call.collective.is_transfer());
-        for entry in &self.host {
-            entry.comm.check()?;
-        }
+        // A communicator that has failed takes no more transfers, and costs the others none of their calls.
+        let mut refused = Ok(());
+        transfers.retain(|entry| entry.comm.check().map_err(|error| refused = Err(error)).is_ok());
         for entry in transfers.iter().filter(|entry| entry.call.call.root == entry.comm.rank()) {
             let own = transfers.iter().filter(|other| std::ptr::eq(other.comm, entry.comm));
             cpu::check_self_transfers(entry.comm.links(), own.map(|other| &other.call))?;
@@ -152,7 +152,7 @@ impl<'a> Group<'a> {
             .iter()
             .zip(&tickets)
             .for_each(|(entry, ticket)| entry.comm.took(ticket.protocol(), Placement::Host, false));
-        outcome
+        outcome.and(refused)
     }
 }
 

@@ -10,11 +10,11 @@ template <u32 TILE, class Has, class Body>
 TUTTI_INLINE void for_each_tile(const Errand* errands, int count, Has has, Body body) {
   u32 tile = threadIdx.x / WARP_THREADS;
 #pragma unroll 1
-  for (int index = 0; index < count;) {
-    const Errand& errand = errands[index];
-    u32 tiles = has(errand.kind) ? (errand.copy.bytes + TILE - 1) / TILE : 0;
-    if (tile < tiles) body(errand, u64(tile) * TILE), tile += WARPS;
-    else tile -= tiles, ++index;
+  for (const Errand* errand = errands; errand < errands + count; ++errand) {
+    u32 tiles = has(errand->kind) ? (errand->copy.bytes + TILE - 1) / TILE : 0;
+#pragma unroll 1
+    for (; tile < tiles; tile += WARPS) body(*errand, u64(tile) * TILE);
+    tile -= tiles;
   }
 }
 
@@ -142,8 +142,8 @@ struct Transfers {
   }
 
   // Unpacking waits for a peer's packing, so it comes last.
-  TUTTI_INLINE void run_errands(const Errand* errands, int count) const {
-    for_each_tile<QUICK_ROW>(errands, count, [](auto kind) { return kind == Errand::Pack; }, [](const Errand& errand, u32 offset) {
+  TUTTI_INLINE void run_errands(const Errand* errands, int count, bool has_packets) const {
+    for_each_tile<QUICK_ROW>(errands, has_packets ? count : 0, [](auto kind) { return kind == Errand::Pack; }, [](const Errand& errand, u32 offset) {
       u32 at = offset + Warp::thread() * 8, bytes = errand.copy.bytes;
       if (at < bytes) send(errand.copy.to.at + 2 * at, Packet::of(load_payload(errand.copy.from.at + at, bytes - at), errand.round));
     });
@@ -155,7 +155,7 @@ struct Transfers {
       u64 line = offset + Warp::thread() * CACHE_LINE;
       if (line < errand.copy.bytes) discard_line(errand.copy.from.at + line);
     });
-    for_each_tile<QUICK_ROW>(errands, count, [](auto kind) { return kind == Errand::Unpack; }, [&](const Errand& errand, u32 offset) { unpack(errand, offset); });
+    for_each_tile<QUICK_ROW>(errands, has_packets ? count : 0, [](auto kind) { return kind == Errand::Unpack; }, [&](const Errand& errand, u32 offset) { unpack(errand, offset); });
   }
 
   // Where processes take turns, the stream then waits for its doorbell, so the last block out rings it unless
@@ -205,6 +205,7 @@ struct Transfers {
     __shared__ Job jobs[JOBS_PER_BLOCK];
     __shared__ Errand errands[JOBS_PER_BLOCK];
     __shared__ u32 listed, unsure;
+    __shared__ bool has_packets;
     Job& job = jobs[threadIdx.x % JOBS_PER_BLOCK];
     if (exchange.greets && blockIdx.x == 0) return greet_all();
     bool has_job = assign(job);
@@ -215,7 +216,7 @@ struct Transfers {
     if (is_prepared) prepare(job);
     bool may_hurry = is_prepared && !comms[first.comm].takes_turns && (is_local || is_quick(job, first));
     u32 all_jobs = __syncthreads_count(has_job);
-    if (threadIdx.x == 0) listed = 0, unsure = all_jobs;
+    if (threadIdx.x == 0) listed = 0, has_packets = false, unsure = all_jobs;
     // Once every peer's block that this one needs is resident, the next kernel cannot take its place.
     auto admit = [&] {
       if (atomicSub(&unsure, 1) == 1) admit_next_kernel();
@@ -241,13 +242,14 @@ struct Transfers {
         Errand errand = advance(job, owes);
         has_errand = errand.copy.bytes;
         if (has_errand) errands[atomicAdd(&listed, 1)] = errand;
+        if (has_errand && errand.kind >= Errand::Pack) has_packets = true;
         note_progress(job.signals > !owes);
       }
       int count = __syncthreads_count(has_errand);
       if (count) {
-        run_errands(errands, count);
+        run_errands(errands, count, has_packets);
         __syncthreads();
-        if (threadIdx.x == 0) listed = 0;
+        if (threadIdx.x == 0) listed = 0, has_packets = false;
         if (owes) conclude(job);
       }
       if (is_live && job.state != Job::Live) leave(job), is_live = false;

@@ -190,7 +190,7 @@ fn bad_roots_pieces_and_overlaps_are_refused() {
     assert_refused(
         comm.all_reduce_in_place(&mut [1.0], Op::Xor),
         bad,
-        "xor, f64 x 1): that operator is for integers",
+        "xor, f64 x 1) on rank 1: that operator is for integers",
     );
     let start = data.as_mut_ptr().cast();
     for (call, words) in [

@@ -241,10 +241,10 @@ fn no_sleeper_on_a_link_is_missed() {
             }
             return;
         }
-        LinkBell(job.bell(0)).set();
+        let mut bell = LinkBell(job.bell(0)).set();
         while flag(thread).load(Relaxed) == 0 {
-            job.sleep(0, LinkBell::SET);
-            LinkBell(job.bell(0)).set();
+            job.sleep(0, bell);
+            bell = LinkBell(job.bell(0)).set();
         }
     });
 }

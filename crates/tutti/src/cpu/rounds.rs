@@ -140,24 +140,26 @@ impl Rounds {
 }
 
 /// The bell of a rank's links, which any number of its threads sleep on and any peer rings.
+///
+/// It is odd while it may have a sleeper, and only counts up. Were it cleared, one thread could set it again between
+/// another's last look and its sleep, and that one would miss the ring.
 pub(crate) struct LinkBell<'a>(pub(crate) &'a AtomicU32);
 
 impl LinkBell<'_> {
-    /// What a sleeper sleeps on.
-    pub(crate) const SET: u32 = 1;
-
-    /// Comes before a thread's last look at its links. Only a ringer clears the bell, since others may sleep on it.
-    pub(crate) fn set(&self) {
-        self.0.swap(Self::SET, Relaxed);
+    /// Comes before a thread's last look at its links, and returns the value to sleep on.
+    pub(crate) fn set(&self) -> u32 {
+        let value = self.0.fetch_or(1, Relaxed) | 1;
         fence(SeqCst);
+        value
     }
 
     /// Follows a rank's signals, and passes `wake` each bell that has a sleeper. The fence pairs with that in `set`.
     #[inline(always)]
     pub(crate) fn ring<'a>(bells: impl Iterator<Item = LinkBell<'a>>, wake: impl Fn(&AtomicU32)) {
         fence(SeqCst);
-        bells
-            .filter(|bell| bell.0.load(Relaxed) != 0 && bell.0.swap(0, Relaxed) != 0)
-            .for_each(|bell| wake(bell.0));
+        for LinkBell(bell) in bells.filter(|bell| bell.0.load(Relaxed) % 2 == 1) {
+            bell.fetch_add(1, Relaxed);
+            wake(bell);
+        }
     }
 }

@@ -44,7 +44,7 @@ fn drive(
         });
         let (mut waited, mut last) = (Duration::ZERO, None::<Instant>);
         while let Ok(Progress::Stalled(..)) = progress {
-            LinkBell(&desk.link_bell.0).set();
+            let bell = LinkBell(&desk.link_bell.0).set();
             progress = tend(true);
             let Ok(Progress::Stalled(stall, others_moved)) = progress else { break };
             desk.wait(side).post(stall.name, stall.peer);
@@ -60,7 +60,7 @@ fn drive(
                 );
             }
             if !others_moved {
-                futex::nap(&desk.link_bell.0, LinkBell::SET, nap_ms);
+                futex::nap(&desk.link_bell.0, bell, nap_ms);
             }
         }
         if std::mem::take(&mut has_posted) {

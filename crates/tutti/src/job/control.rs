@@ -101,7 +101,7 @@ pub(crate) struct Desk {
     pub(crate) gpu: GpuDesk,
     /// One more than the peer whose signal this rank sleeps for. Peers read it in every round.
     pub(crate) bell: Padded<AtomicU32>,
-    /// Set while threads of this rank sleep for any of its links.
+    /// Odd while threads of this rank sleep for any of its links.
     pub(crate) link_bell: Padded<AtomicU32>,
     /// The threads of this rank that read or write its peers' host buffers.
     pub(crate) inside: Padded<AtomicU32>,
@@ -231,10 +231,10 @@ impl Control {
         for desk in self.desks() {
             desk.gpu.doorbell.store(1, Relaxed);
             // Whoever cleared the bell before may have died before it could wake the sleeper.
-            for Padded(bell) in [&desk.bell, &desk.link_bell] {
-                bell.swap(0, Relaxed);
-                futex::wake(bell);
-            }
+            desk.bell.0.swap(0, Relaxed);
+            desk.link_bell.0.fetch_add(2, Relaxed);
+            futex::wake(&desk.bell.0);
+            futex::wake(&desk.link_bell.0);
         }
     }
 

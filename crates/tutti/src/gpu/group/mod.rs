@@ -1,0 +1,62 @@
+//! The GPU calls of a group: first its collectives, in the order that they were added, and then its transfers.
+
+mod collectives;
+mod transfers;
+
+use collectives::{launch_collectives, steps};
+use transfers::{bundles, launch_transfers};
+use tutti_plan::{Placement, Protocol};
+
+use super::cuda::Stream;
+use super::order::{Order, Pending};
+use crate::Result;
+
+/// Hears the route of the order with this index.
+type Took<'a> = &'a mut dyn FnMut(usize, (Protocol, Placement));
+
+/// An order, and its index in the group.
+type Entry<'a> = (usize, &'a Order<'a>);
+
+/// Launches calls of any ranks. None waits for another thread while a call of another communicator could start.
+pub(crate) fn launch_group<'a>(orders: &[&'a Order<'a>], took: Took<'_>) -> Result<()> {
+    let (transfers, collectives): (Vec<Entry<'a>>, Vec<_>) = orders
+        .iter()
+        .copied()
+        .enumerate()
+        .partition(|(_, order)| order.request.call.collective.is_transfer());
+    orders.iter().try_for_each(|order| order.rank.control().check())?;
+    let bundles = bundles(transfers)?;
+    launch_collectives(&steps(&collectives), took)?;
+    bundles.iter().try_for_each(|bundle| launch_transfers(bundle, took))
+}
+
+fn is_same_rank(one: &Order<'_>, other: &Order<'_>) -> bool {
+    std::ptr::eq(one.rank, other.rank)
+}
+
+/// Runs `launch` on the first rank's stream, after the earlier work of all ranks' streams and `others`, and before
+/// their later work. All are of one GPU and one capture.
+fn launch_as_one<'a>(
+    pendings: &mut [Pending<'a>],
+    others: &[Stream],
+    launch: impl FnOnce(&mut [Pending<'a>], Stream) -> Result<()>,
+) -> Result<()> {
+    let (stream, spare) = (pendings[0].order.stream, pendings[0].spare());
+    let all = pendings.iter().map(|pending| pending.order.stream).chain(others.iter().copied());
+    let mut joined: Vec<_> = all.filter(|other| *other != stream).collect();
+    joined.sort_unstable();
+    joined.dedup();
+    // SAFETY: the streams are live, and the ranks hold the events.
+    unsafe {
+        joined.iter().try_for_each(|other| spare.record(*other).and_then(|()| spare.precede(stream)))?;
+        // Part of a launch that fails may still run, so the streams follow it regardless.
+        let launched = launch(pendings, stream);
+        let done = pendings[0].mark()?;
+        joined.iter().try_for_each(|other| done.precede(*other))?;
+        pendings[0].ends_at(done);
+        pendings[1..]
+            .iter_mut()
+            .try_for_each(|pending| pending.mark().map(|event| pending.ends_at(event)))
+            .and(launched)
+    }
+}

@@ -113,7 +113,11 @@ impl<'env> Context<'env> {
     pub fn fetch<T: Element>(&self, data: &Data<T>) -> Result<Vec<T>> {
         self.planner.borrow().refuse_while_recording("fetch")?;
         let (reply, value) = mpsc::channel();
-        self.task("fetch", data.read()).on_host(move |view: View<'_, T>| _ = reply.send(view.to_vec()))?;
+        self.planner.borrow_mut().set_fetching(true);
+        let submitted =
+            self.task("fetch", data.read()).on_host(move |view: View<'_, T>| _ = reply.send(view.to_vec()));
+        self.planner.borrow_mut().set_fetching(false);
+        submitted?;
         // Only a failure stops the task, and that was noted before.
         let failure =
             || self.planner.borrow().failure().err().unwrap_or_else(|| Error::refusal("it has no value"));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys;
 
-use super::{Gpu, Lanes, Mark, RawStream};
+use super::{Gpu, Lanes, Mark, RawStream, Role};
 use crate::{Few, Result};
 
 /// An executable graph.
@@ -18,13 +18,13 @@ impl Graph {
         issue: impl FnOnce(&mut Lanes, &Arc<Mark>) -> Result<()>,
     ) -> Result<Self> {
         let (_current, mut lanes, mut origin) = (gpu.enter()?, Lanes::default(), null_mut());
-        let start = lanes.issue(gpu, false, Few::new(), |stream| origin = stream.cast())?;
+        let start = lanes.issue(gpu, Role::Work, Few::new(), |stream| origin = stream.cast())?;
         // In this mode, no thread's other calls spoil the capture.
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the stream is ours.
         unsafe { driver!(cuStreamBeginCapture_v2(origin, mode)) }?;
         let issued = issue(&mut lanes, &start);
-        let joined = lanes.issue_in(start.lane, lanes.ends(), |_| ());
+        let joined = lanes.issue_in(start.lane, Role::Work, lanes.ends(), |_| ());
 
         let (mut graph, mut executable) = (null_mut(), null_mut());
         // SAFETY: each call writes one handle, and the executable graph does not need its model.

@@ -14,12 +14,23 @@ use crate::{Few, Result, lock};
 /// As many as CUDA has hardware queues. Each GPU has one more, for collectives alone.
 const WORK_LANES: usize = 8;
 
-/// The end of a step in its lane. One without an event is its lane's latest.
+/// The end of a step in its lane. One without an event is its lane's latest, or is loose.
 pub(crate) struct Mark {
     pub(crate) lane: usize,
     /// Steps are counted over all lanes, from 1.
     pub(crate) number: u64,
+    /// Whether a later point of its lane may stand for it. Whoever waits for a relaxed step waits for its fellows too.
+    is_loose: bool,
     event: OnceLock<Event>,
+}
+
+/// What a step is, as far as its lane cares.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Role {
+    Work,
+    /// It writes only parts of relaxed data.
+    Relaxed,
+    Collective,
 }
 
 struct Event(&'static Gpu, usize);
@@ -53,13 +64,13 @@ impl Lanes {
     pub(crate) fn issue(
         &mut self,
         gpu: &'static Gpu,
-        is_collective: bool,
+        role: Role,
         after: Few<Arc<Mark>>,
         enqueue: impl FnOnce(RawStream),
     ) -> Result<Arc<Mark>> {
         let work = self.work_lanes(gpu);
-        let index = if is_collective { work.end } else { self.choose(work, &after) };
-        self.issue_in(index, after, enqueue)
+        let index = if role == Role::Collective { work.end } else { self.choose(work, &after) };
+        self.issue_in(index, role, after, enqueue)
     }
 
     fn work_lanes(&mut self, gpu: &'static Gpu) -> Range<usize> {
@@ -82,6 +93,7 @@ impl Lanes {
     pub(super) fn issue_in(
         &mut self,
         index: usize,
+        role: Role,
         mut after: Few<Arc<Mark>>,
         enqueue: impl FnOnce(RawStream),
     ) -> Result<Arc<Mark>> {
@@ -92,7 +104,10 @@ impl Lanes {
         self.lanes[index].waited.resize(lanes, 0);
 
         after.retain(|mark| mark.lane != index);
-        if let Some(latest) = self.lanes[index].latest.as_ref().filter(|latest| Arc::strong_count(latest) > 1)
+        if let Some(latest) = self.lanes[index]
+            .latest
+            .as_ref()
+            .filter(|latest| Arc::strong_count(latest) > 1 && !latest.is_loose)
         {
             self.event(latest)?;
         }
@@ -106,7 +121,8 @@ impl Lanes {
         }
         enqueue(stream as _);
         self.steps += 1;
-        let mark = Mark { lane: index, number: self.steps, event: OnceLock::new() };
+        let mark =
+            Mark { lane: index, number: self.steps, is_loose: role == Role::Relaxed, event: OnceLock::new() };
         Ok(self.lanes[index].latest.insert(Arc::new(mark)).clone())
     }
 

@@ -24,7 +24,7 @@ use cudarc::driver::sys;
 pub(crate) use graph::Graph;
 pub(crate) use kernel::{Argument, source_name};
 pub use kernel::{Arguments, Kernel};
-pub(crate) use lanes::{Lanes, Mark};
+pub(crate) use lanes::{Lanes, Mark, Role};
 pub(crate) use memory::Allocation;
 pub use memory::release_memory;
 

@@ -299,6 +299,12 @@ impl Planner {
         self.scheduler.wait()
     }
 
+    pub(crate) fn set_fetching(&mut self, is_fetching: bool) {
+        // Other data's write-backs must not hold a fetch up.
+        self.collect();
+        self.scheduler.is_fetching = is_fetching;
+    }
+
     pub(crate) fn failure(&self) -> Result<()> {
         self.scheduler.failure()
     }

@@ -88,10 +88,7 @@ fn capture(gpu: &'static Gpu, mut members: Vec<Staged>) -> Result<Step> {
             let mut after: Few<_> = after.iter().filter_map(|earlier| marks.get(earlier).cloned()).collect();
             after.extend(after.is_empty().then(|| start.clone()));
             let mut outcome = Ok(());
-            marks.insert(
-                *number,
-                lanes.issue(gpu, !step.comms.is_empty(), after, |stream| outcome = step.run(stream))?,
-            );
+            marks.insert(*number, lanes.issue(gpu, step.role(), after, |stream| outcome = step.run(stream))?);
             outcome?;
         }
         Ok(())

@@ -5,6 +5,7 @@
 //! | on a GPU | the submitting one if the step is ready at once, else the clerk |
 //! | on the host | the pool, after the clerk has seen the GPUs pass the steps that it follows |
 //! | a collective on the host | the courier, likewise |
+//! | one that a fetch makes | the submitting one if the step is ready soon, since it waits anyway |
 //!
 //! So the pool's threads, which other ranks' contexts may share, never wait for a peer or take the lock of the lanes.
 
@@ -26,6 +27,8 @@ use crate::{Error, Few, Result, lock};
 
 /// Submitting waits when so many steps are not over, until half are. That bounds their memory.
 const WINDOW: usize = 2048;
+/// How long a thread polls the GPU without a pause.
+const EAGERNESS: Duration = Duration::from_micros(200);
 
 /// A step, as later ones know it.
 pub(crate) struct Node {
@@ -49,6 +52,8 @@ struct Job {
 pub(crate) struct Scheduler {
     shared: Arc<Shared>,
     steps: u64,
+    /// Whether the submitting thread will wait for the steps that it submits.
+    pub(crate) is_fetching: bool,
 }
 
 struct Shared {
@@ -77,7 +82,7 @@ impl Scheduler {
             failure: Mutex::default(),
             comms: Mutex::default(),
         };
-        Ok(Self { shared: Arc::new(shared), steps: 0 })
+        Ok(Self { shared: Arc::new(shared), steps: 0, is_fetching: false })
     }
 
     pub(crate) fn submit(&mut self, step: Step) {
@@ -115,6 +120,7 @@ impl Scheduler {
         let Some(job) = ready else { return };
         match job.step.gpu {
             Some(gpu) => self.shared.issue(gpu, job),
+            None if self.is_fetching => self.shared.run_soon(job),
             None => self.shared.dispatch(Box::new(job)),
         }
     }
@@ -228,7 +234,7 @@ impl Shared {
     fn issue(self: &Arc<Self>, gpu: &'static Gpu, mut job: Job) {
         let after = job.after.drain(..).filter_map(|earlier| earlier.mark.get().cloned()).collect();
         let mut has_succeeded = false;
-        let issued = lock(&self.lanes).issue(gpu, !job.step.comms.is_empty(), after, |stream| {
+        let issued = lock(&self.lanes).issue(gpu, job.step.role(), after, |stream| {
             has_succeeded = !job.step.lacks_input() && self.note(job.number, job.step.run(stream));
         });
         self.note(
@@ -262,7 +268,7 @@ impl Shared {
         loop {
             let pause = match last_news.elapsed() {
                 _ if waiting.is_empty() => Duration::MAX,
-                quiet if quiet < Duration::from_micros(200) => Duration::ZERO,
+                quiet if quiet < EAGERNESS => Duration::ZERO,
                 quiet => (quiet / 8).min(Duration::from_millis(1)),
             };
             match jobs.recv_timeout(pause) {
@@ -279,15 +285,27 @@ impl Shared {
                 Err(_) => std::thread::yield_now(),
             }
             let before = waiting.len();
-            waiting = self.pass_on(waiting);
+            waiting = self.pass_on(waiting, |job| self.dispatch(Box::new(job)));
             if waiting.len() < before {
                 last_news = Instant::now();
             }
         }
     }
 
-    /// Dispatches the host's jobs whose GPU steps are done, and returns the rest.
-    fn pass_on(self: &Arc<Self>, waiting: Vec<Job>) -> Vec<Job> {
+    /// Runs a host's job on this thread if its GPU steps end soon, which spares waking three others.
+    fn run_soon(self: &Arc<Self>, job: Job) {
+        if job.after.is_empty() {
+            return self.run(job, Some);
+        }
+        let (mut waiting, start) = (vec![job], Instant::now());
+        while !waiting.is_empty() && start.elapsed() < EAGERNESS {
+            waiting = self.pass_on(waiting, |job| self.run(job, Some));
+        }
+        waiting.into_iter().for_each(|job| self.dispatch(Box::new(job)));
+    }
+
+    /// Starts the host's jobs whose GPU steps are done, and returns the rest.
+    fn pass_on(self: &Arc<Self>, waiting: Vec<Job>, start: impl Fn(Job)) -> Vec<Job> {
         let mut busy = Vec::new();
         let try_one = |mut job: Job| {
             let mut lanes = lock(&self.lanes);
@@ -302,7 +320,7 @@ impl Shared {
             };
             job.after.clear();
             if self.note(job.number, outcome) {
-                self.dispatch(Box::new(job))
+                start(job)
             } else {
                 self.end(job, false, Some)
             }

@@ -10,7 +10,7 @@ use tutti::Health;
 
 use super::Block;
 use crate::error::Cause;
-use crate::gpu::{Gpu, RawStream};
+use crate::gpu::{Gpu, RawStream, Role};
 use crate::{Error, ErrorKind, Few, Result};
 
 pub(crate) type Name = Cow<'static, str>;
@@ -65,6 +65,17 @@ impl Step {
             uses: uses.into_iter().collect(),
             comms: Vec::new(),
             work: Box::new(work),
+        }
+    }
+
+    pub(super) fn role(&self) -> Role {
+        let touches = || self.uses.iter().map(|(_, touch)| *touch);
+        if !self.comms.is_empty() {
+            Role::Collective
+        } else if touches().any(|touch| touch == Touch::Share) && !touches().any(Touch::is_exclusive) {
+            Role::Relaxed
+        } else {
+            Role::Work
         }
     }
 

@@ -100,7 +100,7 @@ fn check_type<T: Element>(place: Place, ops: &[Op]) -> Result<()> {
 
 pub(crate) fn built_in_operators_have_the_references_bits(place: Place) -> Result<()> {
     use Op::*;
-    // Each pair is a compilation, which takes the stand-in seconds.
+    // Each pair is a compilation, which takes seconds.
     let is_brief = place != Place::Host && kit::is_stand_in();
     macro_rules! check {
         ($($type:ty: $briefly:expr),*) => {$(

@@ -199,12 +199,13 @@ class ProcessGroup(dist.ProcessGroup):
         end = None
         if self.comm.device is not None:
             token = torch.zeros(1, device=torch.device("cuda", self.comm.device))
-            self.comm.all_reduce(token)
+            self._runner.run(lambda: self.comm.all_reduce(token), [token], (), is_async=False)
             end = torch.cuda.current_stream(token.device).record_event()
 
         def call() -> None:
             if end is not None:
                 end.synchronize()
+                self.comm.check()
             self.comm.barrier()
 
         return self._run(call, [], (), opts)

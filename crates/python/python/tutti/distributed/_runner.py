@@ -82,4 +82,11 @@ class Runner:
         for tensor in tensors:
             if not tensor.is_sparse:
                 tensor.record_stream(stream)
-        return OnStream(outputs, stream, self._comm.check)
+        return OnStream(outputs, stream, self._check)
+
+    def _check(self) -> None:
+        try:
+            self._comm.check()
+        except TuttiError as error:
+            self.translate(error)
+            raise

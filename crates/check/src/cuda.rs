@@ -377,3 +377,8 @@ impl Stream {
         unsafe { driver!(cuGraphExecDestroy(graph.raw)) }
     }
 }
+
+/// Whether the driver is the stand-in, which runs kernels on the CPU.
+pub fn is_stand_in() -> bool {
+    tutti::gpus().is_ok_and(|gpus| gpus.iter().any(|gpu| gpu.name == "stand-in"))
+}

@@ -262,17 +262,17 @@ impl Matrix {
         narrowed().map_or(Vec::new(), |matrix| matrix.cases_of(Collective::AllToAllV, None, ranks, on_gpu, 0))
     }
 
-    /// The cases for a job, by protocol. Jobs with different `seed`s get different samples. A job `lacks_heap` if
-    /// one thread calls for all ranks.
+    /// The cases for a job, by protocol. Jobs with different `seed`s get different samples. `callers` are those who can
+    /// use a heap in this job: none if one thread calls for all ranks, and no kernels across hosts.
     pub fn cases(
         &self,
         ranks: usize,
         on_gpu: bool,
-        lacks_heap: bool,
+        callers: &[Scope],
         seed: impl Hash + Copy,
     ) -> Vec<(Choice, Vec<Case>)> {
         let mut scopes = or_all(&self.scope, Scope::value_variants());
-        scopes.retain(|scope| !lacks_heap && (on_gpu || *scope == Scope::Stream));
+        scopes.retain(|scope| callers.contains(scope) && (on_gpu || *scope == Scope::Stream));
         let of_protocol = |choice| {
             let collectives = &or_all(&self.collective, Collective::value_variants());
             let drawn = [None].into_iter().chain(scopes.iter().copied().map(Some)).flat_map(|scope| {

@@ -4,14 +4,13 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::ProgressBar;
 use tutti::Communicator;
 use tutti_check::matrix::{self, Matrix, Names};
 use tutti_check::{Rig, Scope, Team, spelling};
 
-use crate::launch::parse_ranks;
-use crate::placing::{self, Device, Layout, QUEUES};
-use crate::process::{exit_now, say};
+use crate::placing::{self, Device, Layout, QUEUES, parse_rank_counts};
+use crate::process::{exit_now, progress_bar, say};
 
 /// Tells a process that `tutti check` started it, as one rank of a job.
 const RANK_OF_JOB: &str = "_TUTTI_CHECK_JOB";
@@ -35,16 +34,6 @@ pub(crate) struct Flags {
     hosts: Vec<String>,
     #[command(flatten)]
     matrix: Matrix,
-}
-
-fn parse_rank_counts(text: &str) -> Result<Vec<usize>> {
-    let range = |item: &str| {
-        let (first, last) = item.split_once("..").unwrap_or((item, item));
-        let (first, last) = (parse_ranks(first.trim())?, parse_ranks(last.trim().trim_start_matches('='))?);
-        ensure!(first <= last, "the range {item} is empty");
-        Ok(first..=last)
-    };
-    Ok(text.split(',').map(range).collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
 }
 
 struct Job<'a> {
@@ -134,8 +123,12 @@ fn announce(cases: usize, gpus: &[usize]) {
 
 impl Job<'_> {
     fn cases(&self) -> Vec<(matrix::Choice, Vec<tutti_check::Case>)> {
-        let lacks_heap = self.layout == Layout::Group;
-        self.matrix.cases(self.ranks, !self.gpus.is_empty(), lacks_heap, self.layout)
+        let callers = match self.layout {
+            Layout::Group => &[],
+            _ if self.hosts.is_empty() => Scope::value_variants(),
+            _ => &[Scope::Stream],
+        };
+        self.matrix.cases(self.ranks, !self.gpus.is_empty(), callers, self.layout)
     }
 
     fn count(&self) -> usize {
@@ -144,9 +137,11 @@ impl Job<'_> {
 
     /// The command that selects this job.
     fn command(&self) -> String {
-        let gpus: Vec<_> = self.gpus.iter().map(usize::to_string).collect();
-        let device =
-            if gpus.is_empty() { "--device cpu".to_owned() } else { format!("--devices {}", gpus.join(",")) };
+        let device = if self.gpus.is_empty() {
+            "--device cpu".to_owned()
+        } else {
+            format!("--devices {}", placing::list(self.gpus))
+        };
         if !self.hosts.is_empty() {
             return format!("tutti check {device} --hosts {}", self.hosts.join(","));
         }
@@ -156,12 +151,8 @@ impl Job<'_> {
     /// Does one thread's part. Rank 0 reports, and returns whether anything was wrong.
     fn run_on(&self, comm: Option<&Communicator>) -> bool {
         let (cases, reports) = (self.cases(), comm.is_none_or(|comm| comm.rank() == 0));
-        let style = ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len}")
-            .unwrap_or(ProgressStyle::default_bar());
         let title = format!("{} ranks, {}", self.ranks, spelling(self.layout));
-        let bar = if reports { ProgressBar::new(self.count() as u64) } else { ProgressBar::hidden() }
-            .with_style(style)
-            .with_message(title);
+        let bar = if reports { progress_bar(title, self.count()) } else { ProgressBar::hidden() };
         let mut has_failed = false;
         let rig = Rig::new(Team(comm), self.ranks, self.gpus, matrix::arena_for(&cases, self.ranks));
         let outcome = rig.and_then(|mut rig| {

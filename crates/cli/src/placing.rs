@@ -1,8 +1,9 @@
-//! Where ranks run, as `bench` and `check` both let users say.
+//! Where ranks run, as the commands let users say.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 
+use crate::launch::parse_ranks;
 use crate::process::set_if_unset;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -57,4 +58,19 @@ pub(crate) fn usable_gpus(
             Ok(Vec::new())
         }
     }
+}
+
+pub(crate) fn parse_rank_counts(text: &str) -> Result<Vec<usize>> {
+    let range = |item: &str| {
+        let (first, last) = item.split_once("..").unwrap_or((item, item));
+        let (first, last) = (parse_ranks(first.trim())?, parse_ranks(last.trim().trim_start_matches('='))?);
+        ensure!(first <= last, "the range {item} is empty");
+        Ok(first..=last)
+    };
+    Ok(text.split(',').map(range).collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
+}
+
+/// As a flag takes it.
+pub(crate) fn list(numbers: &[usize]) -> String {
+    numbers.iter().map(usize::to_string).collect::<Vec<_>>().join(",")
 }

@@ -3,10 +3,19 @@
 use std::fmt::Display;
 use std::io::{Write, stderr};
 
+use indicatif::{ProgressBar, ProgressStyle};
+
 /// Prints a line on standard error in one write, so that ranks' lines do not mix.
 pub(crate) fn say(message: impl Display) {
     // With standard error closed there is nobody left to tell.
     let _ = stderr().write_all(format!("tutti: {message}\n").as_bytes());
+}
+
+/// A bar on standard error, if that is a terminal.
+pub(crate) fn progress_bar(title: String, steps: usize) -> ProgressBar {
+    let style =
+        ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len}").unwrap_or(ProgressStyle::default_bar());
+    ProgressBar::new(steps as u64).with_style(style).with_message(title)
 }
 
 /// Ends the process without exit handlers: CUDA's and NCCL's can wait for kernels and peers.

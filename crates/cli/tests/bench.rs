@@ -254,3 +254,44 @@ fn every_collective_is_rated_as_in_nccl_tests() {
         assert!((bus - factor * algorithm).abs() < 0.002, "{row}");
     }
 }
+
+#[test]
+fn one_stall_shows_and_one_flipped_bit_fails_the_run() {
+    let flags =
+        "bench all-reduce --device cpu --ranks 4 -b 8 -e 256M -f 32 --inject stall,flip --format json";
+    let outcome = finish(&mut tutti(flags));
+    assert!(
+        outcome.status == Some(1) && outcome.stderr.contains("Tutti got 1 elements wrong"),
+        "{outcome:?}"
+    );
+    let run: Value = serde_json::from_str(&outcome.stdout).unwrap();
+    assert_eq!(column(&run, "wrong"), json!([1, 0, 0, 0, 0, 0]));
+    let (first, last) = (&run["results"][0], &run["results"][5]);
+    let figure = |name: &str| first[name].as_f64().unwrap();
+    // The last rank stalled, and the first reports it.
+    assert!(figure("max_us") >= 50_000.0 && figure("p50_us") < figure("max_us"), "{first}");
+    assert!(figure("first_us") > 0.0 && figure("p99_us") >= figure("p50_us"), "{first}");
+    assert_eq!(
+        json!([last["bytes"], last["protocol"], last["placement"], run["shared_gpu"]]),
+        json!([256 << 20, "direct", "host", false])
+    );
+}
+
+#[test]
+fn a_plot_has_a_point_for_each_size_in_each_panel() {
+    let path = format!("{}/plot.svg", env!("CARGO_TARGET_TMPDIR"));
+    for (flags, points, words) in [
+        ("--layout processes --sizes 0,8,1K,1M", 6, "2 ranks (processes)"),
+        ("--sizes 1K -d f32,i8", 4, "Tutti, i8 sum"),
+        ("--sizes 0", 0, "microseconds"),
+    ] {
+        bench(&format!("{flags} --plot {path}"));
+        let svg = fs::read_to_string(&path).unwrap();
+        assert!(
+            svg.matches("<circle").count() == points && svg.contains(words) && svg.contains("GB/s"),
+            "{svg}"
+        );
+    }
+    assert_refused("bench all-reduce --plot /no/plot.svg", "no such folder");
+    assert_refused("bench all-reduce --plot plot.png", "ends in .svg");
+}

@@ -45,7 +45,12 @@ fn under_a_launcher_it_checks_that_job() {
 
 #[test]
 fn a_cases_flags_select_it_alone() {
-    for (choice, cases) in Choice::value_variants().iter().zip(Matrix::default().cases(3, false, false, 0)) {
+    for (choice, cases) in Choice::value_variants().iter().zip(Matrix::default().cases(
+        3,
+        false,
+        &[tutti_check::Scope::Stream],
+        0,
+    )) {
         for case in cases.1.iter().step_by(11) {
             assert_passes(
                 &format!("--device cpu --ranks 3 --layout threads --protocol {} {case}", spelling(*choice)),

@@ -26,20 +26,24 @@ pub(crate) fn start_logging() {
             _ => return,
         };
         let ([major, minor, patch], ours) = (VERSION, env!("CARGO_PKG_VERSION"));
-        let line = format!("NCCL version {major}.{minor}.{patch}+tutti{ours} (this is Tutti, not NVIDIA's library)\n");
+        let line = format!(
+            "NCCL version {major}.{minor}.{patch}+tutti{ours} (this is Tutti, not NVIDIA's library)\n"
+        );
         let _ = std::io::stdout().write_all(line.as_bytes());
-        let _ = level.map(|level| tracing_subscriber::fmt().with_max_level(level).log_internal_errors(false).try_init());
-        if let Some(name) = variable("NCCL_SOCKET_IFNAME") {
-            tracing::info!(target: "tutti", "NCCL_SOCKET_IFNAME={name} restricts nothing: ranks of one host use no interface");
-        }
+        let _ = level.map(|level| {
+            tracing_subscriber::fmt().with_max_level(level).log_internal_errors(false).try_init()
+        });
     });
 }
 
-/// The id that `NCCL_COMM_ID` stands for. Nothing binds that address.
+/// The id that `NCCL_COMM_ID` stands for. A loopback address is only a name, unless ranks pose as hosts.
 pub(crate) fn shared_id() -> Outcome<Option<UniqueId>> {
-    Ok(variable("NCCL_COMM_ID")
-        .map(|address| UniqueId::named(&format!("NCCL_COMM_ID {address}")))
-        .transpose()?)
+    let Some(address) = variable("NCCL_COMM_ID") else { return Ok(None) };
+    let is_local = ["localhost:", "127.", "[::1]:"].iter().any(|start| address.starts_with(start));
+    Ok(Some(match is_local && variable("TUTTI_HOST_ID").is_none() {
+        true => UniqueId::named(&format!("NCCL_COMM_ID {address}"))?,
+        false => UniqueId::at(&address)?,
+    }))
 }
 
 /// How to make a communicator.

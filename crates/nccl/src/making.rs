@@ -119,7 +119,7 @@ exports! {
         unsafe { join(slot, size, given(id), rank, config) }
     }
 
-    /// One meeting serves a whole host, so only the first id is used.
+    /// One meeting serves a whole job, so only the first id is used.
     fn ncclCommInitRankScalable(slot: Slot, size: c_int, rank: c_int, count: c_int, ids: Option<&Id>, config: *const Config) {
         let first = || ids.filter(|_| count > 0).ok_or_else(|| Failure::argument("there must be at least one id"));
         // SAFETY: promised by the caller.

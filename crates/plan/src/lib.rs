@@ -27,7 +27,7 @@ pub use link::{Hop, Leg, LinkTuning, Step, Way};
 pub use plan::{Plan, Ranks, Shots, Span, Spans};
 pub use schedule::{Machine, Offers, Place, Schedule};
 pub use signature::{Signature, describe_calls, describe_mismatch, describe_unequal_ends};
-pub use text::{ParseError, name_ranks, parse_bytes};
+pub use text::{ParseError, name_bytes, name_ranks, parse_bytes};
 pub use tuning::{Overrides, Placement, Protocol, Tuning};
 
 /// The most ranks that one host may hold.

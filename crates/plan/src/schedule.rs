@@ -109,7 +109,8 @@ impl Schedule {
         let (lanes, chunk, chunks) = if longest <= least.min(most) {
             (1, round_down(longest + grain - 1), 1)
         } else {
-            let lanes = longest.div_ceil(least.min(most).max(1)).min(tuning.lanes);
+            let widest = if protocol == Protocol::Inline { tuning.most_inline_lanes } else { tuning.lanes };
+            let lanes = longest.div_ceil(least.min(most).max(1)).min(widest);
             let chunk = longest.div_ceil(lanes).next_multiple_of(grain).min(most);
             (lanes, chunk, if chunk == 0 { u32::MAX.into() } else { longest.div_ceil(lanes * chunk) })
         };

@@ -77,6 +77,12 @@ pub fn parse_bytes(text: &str) -> Result<u64, ParseError> {
     }
 }
 
+/// Writes a size as [`parse_bytes`] reads it, in the largest unit that divides it.
+pub fn name_bytes(bytes: u64) -> String {
+    let steps = if bytes == 0 { 0 } else { (bytes.trailing_zeros() / 10).min(4) };
+    format!("{}{}", bytes >> (10 * steps), ["", "K", "M", "G", "T"][steps as usize])
+}
+
 /// Names ascending ranks for a message: `rank 2`, `ranks 0, 1 and 3`, `ranks 0 to 5 and 7`.
 pub fn name_ranks(ranks: &[usize]) -> String {
     let mut parts = Vec::new();

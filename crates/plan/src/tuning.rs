@@ -50,6 +50,8 @@ pub struct Tuning {
     pub direct: bool,
     /// The most lanes that a call uses.
     pub lanes: u64,
+    /// The most that an inline call uses.
+    pub most_inline_lanes: u64,
     /// The size of each half of a lane's scratch.
     pub half: u64,
     /// The least that is worth another lane in the inline protocol.
@@ -104,12 +106,24 @@ impl Tuning {
             one_shot_broadcast_up_to: if spares_root { one_shot_up_to } else { u64::MAX },
             direct: matches!(overrides.protocol, None | Some(Protocol::Direct)),
             lanes,
+            most_inline_lanes: lanes,
             half,
             // On a GPU, 8 bytes for each thread that carries data.
             least_inline_chunk: if on_host { u64::MAX } else { 1792 },
             least_chunk: if on_host { u64::MAX } else { overrides.chunk.unwrap_or(least_chunk) },
             grain,
         }
+    }
+
+    /// Keeps a pair's inline calls within so many lanes. On a shared GPU a wider call costs a second launch, which is more
+    /// than the inline protocol saves. More ranks have too few lanes each for that.
+    pub fn with_narrow_inline(self, ranks: usize, lanes: u64, overrides: &Overrides) -> Self {
+        if ranks != 2 || lanes >= self.lanes {
+            return self;
+        }
+        let is_chosen = overrides.inline_up_to.is_some() || overrides.protocol.is_some();
+        let inline_up_to = if is_chosen { self.inline_up_to } else { self.inline_up_to.min(lanes * 8 * KIB) };
+        Self { most_inline_lanes: lanes, inline_up_to, ..self }
     }
 
     fn for_links(placement: Placement, n: u64, lanes: u64, overrides: &Overrides) -> LinkTuning {
@@ -154,13 +168,16 @@ impl Tuning {
 
     /// The most lanes that an inline call uses.
     pub fn inline_lanes(&self) -> u64 {
-        self.inline_up_to.div_ceil(self.least_inline_chunk.min(self.inline_room())).clamp(1, self.lanes)
+        self.inline_up_to
+            .div_ceil(self.least_inline_chunk.min(self.inline_room()))
+            .clamp(1, self.most_inline_lanes)
     }
 
     /// The data that fits beside one lane's header.
     #[inline]
     pub fn inline_room(&self) -> u64 {
-        let share = if self.lanes == 1 { self.inline_up_to } else { self.inline_up_to.div_ceil(self.lanes) };
+        let lanes = self.most_inline_lanes;
+        let share = if lanes == 1 { self.inline_up_to } else { self.inline_up_to.div_ceil(lanes) };
         (share.max(self.least_inline_chunk.min(self.inline_up_to)).max(1) + self.grain - 1)
             & !(self.grain - 1)
     }
@@ -188,14 +205,42 @@ pub struct Overrides {
 impl Overrides {
     /// Beyond this, staging would be mostly waiting.
     pub const MOST_THRIFT: u32 = 7;
+    /// The names of the [`fields`](Self::fields).
+    pub const KEYS: [&str; 5] = ["inline", "one-shot", "lanes", "chunk", "scratch"];
+
+    /// What a user or a tuner may set.
+    pub fn fields(&mut self) -> [&mut Option<u64>; 5] {
+        [
+            &mut self.inline_up_to,
+            &mut self.one_shot_up_to,
+            &mut self.lanes,
+            &mut self.chunk,
+            &mut self.scratch,
+        ]
+    }
+
+    /// Sets a field from text.
+    pub fn set(&mut self, key: &str, value: &str) -> Result<(), ParseError> {
+        const RANGES: [(u64, u64); 5] =
+            [(0, u64::MAX), (0, u64::MAX), (1, 1024), (1, 1024 * MIB), (1, 1024 * MIB)];
+        let (key, value) = (key.trim(), value.trim());
+        let index = Self::KEYS.iter().position(|known| known.eq_ignore_ascii_case(&key.replace('_', "-")));
+        let index = index.ok_or_else(|| {
+            ParseError(format!("`{key}` is not a key; the keys are {}", Self::KEYS.join(", ")))
+        })?;
+        let ((least, most), number) = (RANGES[index], parse_bytes(value)?);
+        if !(least..=most).contains(&number) {
+            return Err(ParseError(format!("`{key}={value}` is outside {least} to {most}")));
+        }
+        *self.fields()[index] = Some(number);
+        Ok(())
+    }
 }
 
 /// As it is parsed.
 impl std::fmt::Display for Overrides {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { inline_up_to, one_shot_up_to, lanes, chunk, scratch, .. } = *self;
-        let keys = ["inline", "one-shot", "lanes", "chunk", "scratch"].into_iter();
-        let entries = keys.zip([inline_up_to, one_shot_up_to, lanes, chunk, scratch]);
+        let entries = Self::KEYS.into_iter().zip({ *self }.fields().map(|field| *field));
         let entries: Vec<_> = entries.filter_map(|(key, value)| Some(format!("{key}={}", value?))).collect();
         f.write_str(&entries.join(","))
     }
@@ -208,21 +253,7 @@ impl std::str::FromStr for Overrides {
         let mut overrides = Self::default();
         for entry in text.split(',').filter(|entry| !entry.trim().is_empty()) {
             let (key, value) = entry.split_once('=').unwrap_or((entry, ""));
-            let (field, range) = match key.trim().to_ascii_lowercase().replace('_', "-").as_str() {
-                "inline" => (&mut overrides.inline_up_to, 0..=u64::MAX),
-                "one-shot" => (&mut overrides.one_shot_up_to, 0..=u64::MAX),
-                "lanes" => (&mut overrides.lanes, 1..=1024),
-                "chunk" => (&mut overrides.chunk, 1..=1024 * MIB),
-                "scratch" => (&mut overrides.scratch, 1..=1024 * MIB),
-                _ => {
-                    let keys = "inline, one-shot, lanes, chunk and scratch";
-                    return Err(ParseError(format!("`{}` is not a key; the keys are {keys}", key.trim())));
-                }
-            };
-            let value = *field.insert(parse_bytes(value)?);
-            if !range.contains(&value) {
-                return Err(ParseError(format!("`{entry}` is outside {} to {}", range.start(), range.end())));
-            }
+            overrides.set(key, value)?;
         }
         Ok(overrides)
     }

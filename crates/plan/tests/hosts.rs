@@ -64,6 +64,11 @@ proptest! {
         for rank in (0..hosts.len()).filter(|_| len.is_none()) {
             let (journey, roll_call) = (Journey::new(&atlas, &call, rank, None, &pace), ways(Journey::roll_call(&atlas, rank)));
             prop_assert!(!journey.calls_the_roll() || ways(journey).starts_with(&roll_call));
+
+            let (mut journey, (banks, bytes)) = (Journey::new(&atlas, &call, rank, None, &pace), Journey::most_scratch(&atlas, rank, &pace));
+            while journey.advance() {
+                prop_assert!(journey.stages().all(|(_, bank, room)| bank < banks && room <= bytes));
+            }
         }
     }
 }

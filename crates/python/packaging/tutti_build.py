@@ -1,6 +1,6 @@
 """The build backend: maturin's, after staging the `tutti` command and the drop-in library for the wheel to carry.
 
-PROFILE=dev takes cargo's quick build.
+PROFILE=dev takes cargo's quick build. KERNELS names a folder from `tutti kernels`, which it carries too.
 """
 
 import json
@@ -33,6 +33,8 @@ def stage() -> dict[str, Any]:
     shutil.rmtree(STAGED, ignore_errors=True)
     for name, place in PLACES.items():
         subprocess.run(["install", "-Ds", built[name], STAGED / place], check=True)
+    if kernels := os.environ.get("KERNELS"):
+        shutil.copytree(kernels, STAGED / "data/share/tutti/kernels")
     # pip's builds are tagged for this machine alone unless they ask for more.
     return {"build-args": ["--profile", PROFILE, "--strip", "--auditwheel", "check", "--compatibility", "pypi"]}
 

@@ -36,17 +36,18 @@ def output_of(*command):
 def test_ddp_and_fsdp2_follow_one_process_and_repeat_their_bits(device):
     first, second = (re.findall(r"digest \w{64}", output_of(*torchrun(4, device))) for _ in range(2))
     assert len(first) == 1 and first == second
-    if device == "cpu":
-        assert re.findall(r"digest \w{64}", on_two_hosts()) == first
+    # Processes that take turns on a GPU would spend a time slice on each step between hosts.
+    if device == "cpu" or "CUDA_MPS_PIPE_DIRECTORY" in os.environ:
+        assert re.findall(r"digest \w{64}", on_two_hosts(device)) == first
 
 
-def on_two_hosts():
+def on_two_hosts(device):
     """Two launchers pose as hosts of three ranks and of one."""
     port = free_port()
 
     def host(number, ranks):
         flags = ["--nnodes=2", f"--node-rank={number}"]
-        return output_of("env", f"TUTTI_HOST_ID={number}", *torchrun(ranks, "cpu", port=port, flags=flags))
+        return output_of("env", f"TUTTI_HOST_ID={number}", *torchrun(ranks, device, port=port, flags=flags))
 
     with ThreadPoolExecutor() as pool:
         return "".join(pool.map(host, [0, 1], [3, 1]))

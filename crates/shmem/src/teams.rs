@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::sync::{Arc, Mutex};
 
 use tutti::raw::{Access, Allocation, Queue, TeamHandle};
-use tutti::{Heap, Team};
+use tutti::{Communicator, Heap, Team};
 
 use crate::exports;
 use crate::job::{OnGpu, job, with_gpu};
@@ -13,8 +13,8 @@ use crate::status::{Code, Number, Outcome, Silent, invalid, lock, natural, neede
 /// `TUTTI_SHMEM_MOST_TEAMS`.
 const MOST: usize = 128;
 const INVALID: c_int = -1;
-/// The team of the PEs that have this one's rank on their hosts. The teams before it have all PEs.
-const ALONE: c_int = 3;
+/// The team of the PEs that have this one's rank on their hosts. The two before it have the PEs of this host.
+const ACROSS: c_int = 3;
 
 pub(crate) struct Teams {
     /// By their numbers.
@@ -31,8 +31,8 @@ impl Teams {
         let (mut handles, mut split) = ([TeamHandle::none(heap.handle()?); MOST + 2], vec![None; MOST]);
         (handles[0], handles[MOST + 1]) = (heap.world().handle()?, heap.world().handle()?);
         // Each is a team of its own, since programs may use them side by side.
-        for (number, width) in [(1, heap.pes()), (2, heap.pes()), (ALONE as usize, 1)] {
-            let row = heap.world().split_2d(width)?.0;
+        for number in 1..=ACROSS as usize {
+            let row = heap.world().split_by(colour(heap.world(), number as c_int, heap.pe()) as u64)?;
             handles[number] = row.handle()?;
             split[number] = Some(Arc::new(row));
         }
@@ -66,7 +66,7 @@ impl Teams {
 
     fn add(&self, heap: &Heap<'_>, team: Team<'static>) -> Outcome<c_int> {
         let mut split = lock(&self.split);
-        let free = (ALONE as usize..MOST).find(|number| split[*number].is_none());
+        let free = (ACROSS as usize..MOST).find(|number| split[*number].is_none());
         let number = free.ok_or_else(|| invalid(format_args!("a PE can be in at most {MOST} teams")))?;
         self.write(heap, number, &team.handle()?)?;
         split[number] = Some(Arc::new(team));
@@ -96,12 +96,23 @@ impl OnGpu {
     }
 }
 
+/// What the members of a predefined team have in common.
+fn colour(comm: &Communicator, number: c_int, pe: usize) -> usize {
+    match number {
+        0 => 0,
+        ACROSS => (0..pe).filter(|other| comm.host_of(*other) == comm.host_of(pe)).count(),
+        _ => comm.host_of(pe).unwrap_or(0),
+    }
+}
+
 /// The PEs of a team, and this one. The first teams are known before the second stage.
 fn members(number: c_int) -> Outcome<(Vec<usize>, usize)> {
     let job = job()?;
     let pes = match number {
-        0..ALONE => Some((0..job.comm.size()).collect()),
-        ALONE => Some(vec![job.comm.rank()]),
+        0..=ACROSS => {
+            let own = colour(&job.comm, number, job.comm.rank());
+            Some((0..job.comm.size()).filter(|pe| colour(&job.comm, number, *pe) == own).collect())
+        }
         _ => {
             job.gpu().and_then(|gpu| gpu.find(number, |team| (0..).map_while(|rank| team.pe(rank)).collect()))
         }
@@ -149,7 +160,7 @@ exports! {
     fn tutti_shmem_destroy(team: c_int) -> Silent {
         match team {
             INVALID => Ok(()),
-            0..=ALONE => Err(invalid(format_args!("team {team} is predefined, and cannot be destroyed"))),
+            0..=ACROSS => Err(invalid(format_args!("team {team} is predefined, and cannot be destroyed"))),
             _ => with_gpu(|gpu| {
                 gpu.with_team(team, |team| Ok(team.synchronize()?))?;
                 gpu.teams.write(&gpu.heap, team as usize, &TeamHandle::none(gpu.heap.handle()?))?;

@@ -120,10 +120,7 @@ impl Tree<'_> {
                 [only] if only.is_wide || wide_size == size => return only.at.add(first * wide_size),
                 [only] => self.recode(true, only.at.add(first * size), to, count),
                 _ => {
-                    let ranks = branches[0].ranks.start..branches[branches.len() - 1].ranks.end;
-                    let middle = ranks.start + ranks.len().next_power_of_two() / 2;
-                    let (left, right) =
-                        branches.split_at(branches.partition_point(|branch| branch.ranks.start < middle));
+                    let (left, right) = Branch::halves(branches);
                     let mut spare = Block::new();
                     let halves = [
                         self.subtree(left, first, count, to),

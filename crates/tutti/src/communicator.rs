@@ -16,7 +16,7 @@ use crate::job::{Control, Job};
 use crate::log::{self, log};
 use crate::net::{self, Directory, Door, Errands, Net};
 use crate::rendezvous::{self, Meeting, Met};
-use crate::{Config, Error, ErrorKind, Network, Queue, Result, UniqueId, raw};
+use crate::{Config, Error, Network, Queue, Result, UniqueId, raw};
 
 /// One rank of a job.
 ///
@@ -253,9 +253,9 @@ impl Communicator {
             .map_err(|error| job.control.fail(error.on_rank(rank), 0))
             .inspect_err(|_| job.control.leave(seat))?;
         log!(INFO, "rank {rank} of {size} is ready, in process {}", std::process::id());
-        host.far = net.clone().map(|net| Box::new(net::Collectives::new(net, host.simd)));
+        host.far = net.clone().map(|net| Box::new(net::Collectives::on_cpu(net, host.simd)));
         let mail = match net.clone() {
-            Some(net) => Mail::Far(Arc::new(Mutex::new(net::Transfers::new(net)))),
+            Some(net) => Mail::Far(Arc::new(Mutex::new(net::Transfers::new(net, None)))),
             None => Mail::Near(Arc::new(Mutex::new(Links::new(
                 job.clone(),
                 seat,
@@ -303,11 +303,6 @@ impl Communicator {
         self.parts.errands.as_ref()
     }
 
-    pub(crate) fn check_is_on_one_host(&self, what: &str) -> Result<()> {
-        let message = || format!("{what} cannot span hosts; split this communicator by `host_of` for it");
-        self.net().map_or(Ok(()), |_| Err(Error::new(ErrorKind::Unavailable, message())))
-    }
-
     /// This rank's GPU, once it has one.
     pub fn device(&self) -> Option<usize> {
         self.parts.gpu.get().map(|gpu| gpu.device())
@@ -323,16 +318,24 @@ impl Communicator {
 
     /// [`Self::attach`], with the kernels for at least so many `ranks`.
     pub(crate) fn attach_like(&self, device: usize, ranks: usize) -> Result<()> {
-        self.check_is_on_one_host("a call on GPU memory")?;
         let mut host = self.host()?;
-        match self.parts.gpu.get() {
-            Some(gpu) if gpu.device() == device => Ok(()),
-            Some(gpu) => {
-                Err(Error::usage(format!("this rank already has GPU {}, and keeps it", gpu.device())))
-            }
-            None => GpuRank::attach(&mut host, device, ranks, &self.settings)
-                .map(|gpu| _ = self.parts.gpu.set(gpu)),
+        match self.device() {
+            Some(own) if own == device => return Ok(()),
+            Some(own) => return Err(Error::usage(format!("this rank already has GPU {own}, and keeps it"))),
+            None => {}
         }
+        let gpu = GpuRank::attach(&mut host, device, ranks, &self.settings)?;
+        if let Some(net) = &self.parts.net {
+            drop(host);
+            let (node, mut room) = (self.split_off_node()?, net.room());
+            host = self.host()?;
+            host.keep_unanimous(std::slice::from_mut(&mut room.is_direct))?;
+            let rings =
+                self.on_node(&mut host, node.as_ref(), |node| gpu.make_rings(node, &room, &self.settings))?;
+            gpu.start_ferry(&mut host, net.clone(), (room, rings), &self.settings)?;
+        }
+        self.parts.gpu.get_or_init(|| gpu);
+        Ok(())
     }
 
     /// Waits until every rank has called it. It does not wait for any stream.

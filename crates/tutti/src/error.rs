@@ -198,7 +198,7 @@ pub(crate) struct CallName {
 impl CallName {
     /// A number that is above every collective's, and also holds the two ranks.
     pub(crate) fn of_transfer(me: usize, sends: bool, peer: usize, ordinal: u64) -> u64 {
-        let TransferName { from, to, .. } = TransferName::new(me, sends, peer, ordinal);
+        let TransferName { from, to, .. } = TransferName::new(me, sends, peer, ordinal, false);
         1 << 63 | (from as u64) << 55 | (to as u64) << 48 | ordinal & ((1 << 48) - 1)
     }
 
@@ -217,11 +217,20 @@ impl CallName {
 /// The name of a call, which has the number that [`Error::call`] gives.
 pub(crate) trait Numbered: fmt::Display {
     fn ordinal(&self) -> u64;
+
+    /// Its number among the host's collectives, if it is one. Those before it can finish even if it fails.
+    fn place(&self) -> Option<u64> {
+        None
+    }
 }
 
 impl Numbered for CallName {
     fn ordinal(&self) -> u64 {
         if self.is_transfer() || self.is_of_heap() { self.number & ((1 << 48) - 1) } else { self.number }
+    }
+
+    fn place(&self) -> Option<u64> {
+        (!self.on_gpu && !self.is_transfer() && !self.is_of_heap()).then_some(self.number)
     }
 }
 
@@ -238,7 +247,7 @@ impl fmt::Display for CallName {
             return write!(f, "{side}call {ordinal}");
         }
         let [from, to] = [55, 48].map(|shift| (self.number >> shift & 127) as usize);
-        write!(f, "{side}{}", TransferName { from, to, ordinal })
+        TransferName { from, to, ordinal, on_gpu: self.on_gpu }.fmt(f)
     }
 }
 
@@ -248,12 +257,13 @@ pub(crate) struct TransferName {
     pub(crate) from: usize,
     pub(crate) to: usize,
     ordinal: u64,
+    on_gpu: bool,
 }
 
 impl TransferName {
-    pub(crate) fn new(me: usize, sends: bool, peer: usize, ordinal: u64) -> Self {
+    pub(crate) fn new(me: usize, sends: bool, peer: usize, ordinal: u64, on_gpu: bool) -> Self {
         let (from, to) = if sends { (me, peer) } else { (peer, me) };
-        Self { from, to, ordinal }
+        Self { from, to, ordinal, on_gpu }
     }
 }
 
@@ -265,7 +275,8 @@ impl Numbered for TransferName {
 
 impl fmt::Display for TransferName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "transfer {} from rank {} to rank {}", self.ordinal, self.from, self.to)
+        let side = if self.on_gpu { "GPU " } else { "" };
+        write!(f, "{side}transfer {} from rank {} to rank {}", self.ordinal, self.from, self.to)
     }
 }
 

@@ -47,11 +47,13 @@ pub use api::{
 };
 pub use communicator::{Communicator, Health, Route, spawn};
 pub use config::Config;
+#[doc(hidden)]
+pub use config::table;
 pub use cpu::simd;
 pub use error::{Error, ErrorKind, Result};
-pub use gpu::{GpuInfo, check_kernels, current_device, device_header, gpus};
+pub use gpu::{GpuInfo, current_device, device_header, gpus};
 #[doc(hidden)]
-pub use gpu::{compile_kernels, compile_program};
+pub use gpu::{check_kernels, compile_kernels, compile_program, ship_kernels};
 pub use heap::{Atomic, Compare, Heap, OnHeap, Team, Word};
 pub use net::Network;
 pub use rendezvous::{Launched, UniqueId, launched};

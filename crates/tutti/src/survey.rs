@@ -2,6 +2,7 @@
 
 use rustix::process::{Resource, getrlimit};
 
+use crate::config::table::Table;
 use crate::config::unknown_variables;
 use crate::os::process;
 use crate::{Config, Error, ErrorKind, Result, gpu};
@@ -31,6 +32,7 @@ pub fn survey() -> Vec<Finding> {
         Finding::new("CPU", Ok(format!("{cores} cores, {} vector instructions", crate::simd()))),
         Finding::new("settings", settings),
     ];
+    findings.extend(Table::current().ok().map(|table| Finding::new("tuning table", Ok(table.describe()))));
     findings.extend(
         unknown_variables().into_iter().map(|remark| Finding::new("settings", Err(Error::argument(remark)))),
     );

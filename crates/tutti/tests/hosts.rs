@@ -153,12 +153,6 @@ fn strangers_disturb_neither_the_meeting_nor_the_job() {
 fn parts_on_one_host_share_memory_again() {
     each(on(&[0, 1, 0, 1, 2]), |comm| {
         let host = comm.host_of(comm.rank()).unwrap();
-        assert_fails(
-            Heap::new(&comm, Memory::Gpu).map(drop),
-            ErrorKind::Unavailable,
-            &[],
-            "split this communicator",
-        );
         let local = comm.split(Some(host as u64), 0).unwrap().unwrap();
         assert_eq!(
             (local.network(), members(&local)),

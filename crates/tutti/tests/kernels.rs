@@ -4,7 +4,7 @@ use tutti::{ErrorKind, compile_kernels};
 
 fn compiles(arch: u32, ranks: &[usize]) {
     let sizes = compile_kernels(arch, ranks, None).unwrap();
-    assert!(sizes.len() == 7 * ranks.len() + 6 && sizes.iter().all(|bytes| *bytes > 1000), "{sizes:?}");
+    assert!(sizes.len() == 7 * ranks.len() + 7 && sizes.iter().all(|bytes| *bytes > 1000), "{sizes:?}");
 }
 
 /// Architectures differ in instructions, which every size of communicator uses alike.
@@ -39,7 +39,7 @@ fn product_of(words: usize) -> String {
 #[test]
 fn an_operator_compiles_whether_or_not_it_tiles_a_vector() {
     for (words, ranks) in [(2, 128), (3, 128), (8, 2)] {
-        assert_eq!(compile_kernels(90, &[ranks], Some((&product_of(words), 4 * words))).unwrap().len(), 2);
+        assert_eq!(compile_kernels(90, &[ranks], Some((&product_of(words), 4 * words))).unwrap().len(), 3);
     }
 }
 

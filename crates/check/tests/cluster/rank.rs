@@ -20,7 +20,7 @@ pub(crate) fn play(role: &str) -> Result<()> {
     anyhow::ensure!(handlers()? == before, "set-up has installed a signal handler");
     match role {
         "matrix" => {
-            let cases = Matrix::default().cases(comm.size(), false, false, 0);
+            let cases = Matrix::default().cases(comm.size(), false, &[tutti_check::Scope::Stream], 0);
             let mut rig =
                 Rig::new(Team(Some(&comm)), comm.size(), &[], matrix::arena_for(&cases, comm.size()))?;
             matrix::run(&mut rig, &cases, |flags, wrong| assert_eq!(wrong, 0, "{flags}"))?;

@@ -163,6 +163,7 @@ int cuCtxSynchronize() {
 int cuCtxEnablePeerAccess(uintptr_t, unsigned) { return 0; }
 
 int cuStreamCreate(Stream** stream, unsigned) { return contexts.back() ? give(stream, new Stream) : INVALID_CONTEXT; }
+int cuStreamCreateWithPriority(Stream** stream, unsigned flags, int) { return cuStreamCreate(stream, flags); }
 int cuStreamDestroy_v2(Stream*) { return 0; }
 int cuStreamQuery(Stream* stream) { return captured(stream).graph ? CAPTURE_UNSUPPORTED : of(stream).is_busy ? NOT_READY : 0; }
 int cuStreamSynchronize(Stream* stream) { return captured(stream).graph ? CAPTURE_UNSUPPORTED : (of(stream).mark()->await(), 0); }

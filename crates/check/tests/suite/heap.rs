@@ -4,6 +4,7 @@ use std::ffi::c_void;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
+use clap::ValueEnum;
 use tutti::raw::{Access, Allocation, Call, Memory, Queue};
 use tutti::{Atomic, Compare, Config, DType, ErrorKind, Heap, Op, Protocol, Word};
 use tutti_check::heap::heap_of;
@@ -39,7 +40,12 @@ pub(crate) fn assert_refused<T>(outcome: tutti::Result<T>, words: &str) {
 }
 
 pub(crate) fn run_matrix(rig: &mut Rig, matrix: Matrix) -> Result<()> {
-    let cases = Matrix { buffers: vec![Kind::Heap], ..matrix }.cases(rig.size, rig.on_gpu(), false, 1);
+    let cases = Matrix { buffers: vec![Kind::Heap], ..matrix }.cases(
+        rig.size,
+        rig.on_gpu(),
+        Scope::value_variants(),
+        1,
+    );
     ensure!(cases.iter().any(|(_, cases)| !cases.is_empty()), "no case passes the filters");
     matrix::run(rig, &cases, |flags, wrong| assert_eq!(wrong, 0, "{flags}"))
 }

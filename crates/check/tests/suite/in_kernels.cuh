@@ -109,6 +109,15 @@ extern "C" __global__ void __launch_bounds__(256) blunder(const Team team, u64* 
   check.finish();
 }
 
+// PE 1 calls on another host, if it sees the job as it should. All others wait for ever.
+extern "C" __global__ void __launch_bounds__(256) overreach(const Team world, u64* words, int mistake) {
+  const Heap& heap = world.heap;
+  bool is_sane = heap.peer(words, 0) && !heap.peer(words, 2) && world.size() == heap.pes() && world.rank() == heap.pe();
+  if (heap.pe() != 1 || !is_sane) heap.wait_until(words, Compare::Equal, 1);
+  else if (mistake == 1) heap.store(words, 1, 2);
+  else world.barrier();
+}
+
 // Sums whose result depends on the order, in `words[8..]`: of floats, and of their products, which no switch makes.
 extern "C" __global__ void __launch_bounds__(256) order_of_sums(const Team team, u64* words, int algorithm) {
   float *sums = reinterpret_cast<float*>(words + 8), *source = sums + 256;

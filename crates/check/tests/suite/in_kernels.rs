@@ -93,7 +93,7 @@ pub(crate) fn many_types_and_operators(rig: &mut Rig, _: &Setup) -> Result<()> {
         ..Matrix::default()
     };
     let usual = Matrix { protocol: vec![Choice::Auto], ..usual };
-    if !crate::is_stand_in() {
+    if !tutti_check::cuda::is_stand_in() {
         return run_matrix(rig, usual);
     }
     // Each pair is a compilation, which takes the stand-in seconds. These have every type and every operator.
@@ -164,6 +164,28 @@ pub(crate) fn a_mistake_reaches_the_host(rig: &mut Rig, setup: &Setup) -> Result
     }
     rig.connect(&Config::new())?;
     collectives_follow_each_other(rig, setup)
+}
+
+/// Hosts hold two PEs each. Kernels work within one, and PE 1's is told when it turns to the other.
+pub(crate) fn other_hosts_are_out_of_reach(rig: &mut Rig, _: &Setup) -> Result<()> {
+    for (mistake, words) in [(1, "PE 2 is on another host"), (2, "evenly spaced within one host")] {
+        rig.connect(&Config::new())?;
+        let heap = heap_of(&rig.comms[0])?;
+        let kernel = Kernel::new(&heap, "back_to_back")?;
+        kernel.launch(rig, heap.node().handle()?, [1, 32], 12)?;
+        kernel.verify(rig)?;
+        let kernel = Kernel::new(&heap, "overreach")?;
+        // It is refused if the failure has come already.
+        let _ = kernel.launch(rig, heap.world().handle()?, [1, 1], mistake);
+        rig.meet()?;
+        expect(
+            &heap.world().check().err().context("nothing failed")?,
+            ErrorKind::InvalidArgument,
+            1,
+            &[words],
+        )?;
+    }
+    Ok(())
 }
 
 /// cudarc remembers only the last stream that has read a buffer, so dropping this one does not wait for the put.

@@ -34,10 +34,6 @@ const CHILD: &str = "SUITE_TEST";
 /// Only a hang takes this long.
 const LIMIT: Duration = Duration::from_secs(300);
 
-fn is_stand_in() -> bool {
-    tutti::gpus().is_ok_and(|gpus| gpus.iter().any(|gpu| gpu.name == "stand-in"))
-}
-
 fn main() -> ExitCode {
     let tests = setups::all();
     if let Ok(name) = std::env::var(CHILD) {
@@ -58,12 +54,15 @@ fn main() -> ExitCode {
     }
     let can_mount =
         shell("mount -t tmpfs tmpfs /dev/shm").arg("true").output().is_ok_and(|run| run.status.success());
-    let is_stand_in = is_stand_in();
+    let is_stand_in = tutti_check::cuda::is_stand_in();
     let no_ucx = tutti_check::lacks_ucx().inspect(|why| eprintln!("the UCX tests are ignored: {why}"));
     let trial = |test: Test| {
         // Killing a client of MPS can take the other clients with it.
         let cannot_run = test.setup.gpu
             && gpu.as_ref().map_or(true, |under_mps| *under_mps && test.setup.victim.is_some());
+        // Across hosts, processes that take turns spend a time slice on each step.
+        let needs_mps = test.setup.gpu && test.setup.spans_hosts() && test.setup.victim.is_none();
+        let cannot_run = cannot_run || needs_mps && !is_stand_in && !matches!(gpu, Ok(true));
         let cannot_run = cannot_run || test.setup.gpus() > 1 && !is_stand_in;
         let cannot_run = cannot_run || test.setup.prelude.starts_with("mount") && !can_mount;
         let cannot_run = cannot_run || test.setup.variables.contains(&setups::UCX) && no_ucx.is_some();

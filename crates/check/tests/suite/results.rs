@@ -6,7 +6,7 @@ use tutti::{Config, DType, Op, Placement, Protocol};
 use tutti_check::matrix::{self, Matrix};
 use tutti_check::memory::Buffers;
 use tutti_check::tile::{GUARD, PERIOD};
-use tutti_check::{Case, Collective, Kind, Pattern, Rig, Variant};
+use tutti_check::{Case, Collective, Kind, Pattern, Rig, Scope, Variant};
 use tutti_reference::{awkward, decode, encode, random};
 
 use crate::sequences::dawdle;
@@ -35,8 +35,12 @@ pub(crate) fn the_matrix(rig: &mut Rig, setup: &Setup) -> Result<()> {
     let graph = (setup.layout == Layout::Threads && !setup.has_queues()).then_some(false);
     // Users' kernels wait for each other only with a queue for each, and a heap needs peer access.
     let has_heap = !rig.on_gpu() || setup.has_peer_access() && graph.is_none();
-    let lacks_heap = setup.layout == Layout::Group || !has_heap;
-    let cases = Matrix { graph, ..Matrix::default() }.cases(rig.size, rig.on_gpu(), lacks_heap, setup.name);
+    let callers: &[Scope] = match setup.layout {
+        layout if layout == Layout::Group || !has_heap => &[],
+        _ if setup.spans_hosts() => &[Scope::Stream],
+        _ => Scope::value_variants(),
+    };
+    let cases = Matrix { graph, ..Matrix::default() }.cases(rig.size, rig.on_gpu(), callers, setup.name);
     matrix::run(rig, &cases, |flags, wrong| assert_eq!(wrong, 0, "{flags}"))
 }
 

@@ -342,6 +342,45 @@ pub(crate) fn all() -> Vec<Test> {
     add!(in heap::a_wait_names_the_absent_pe, [tcp], [3]);
     add("heap::a_wait_names_the_dead_pe", heap::a_wait_names_the_absent_pe, &[&killing_far(1)[0]], &[3]);
 
+    let on_gpu = |name, setup: &Setup| Setup { name, gpu: true, placement: OwnGpu, ..setup.clone() };
+    let (tcp, ucx) = (&on_gpu("gpu::hosts::tcp", tcp), &on_gpu("gpu::hosts::ucx", ucx));
+    let pairs = &on_gpu("gpu::hosts::pairs", tcp_pairs);
+    let direct = &Setup {
+        name: "gpu::hosts::direct",
+        variables: vec![UCX, ("TUTTI_GPU_DIRECT", "on")],
+        ..ucx.clone()
+    };
+    let host_link = &Setup { name: "gpu::hosts::host_link", variables: vec![HOST_LINK], ..pairs.clone() };
+    add!(results::the_matrix, [tcp, ucx], [2, 5]);
+    add!(results::the_matrix, [host_link], [3]);
+    add!(results::every_type_and_operator, [pairs], [3]);
+    add!(results::every_collective_at_length, [pairs, ucx, direct], [3]);
+    add!(results::every_variant_at_length, [pairs], [4]);
+    add!(results::any_alignment, [tcp], [3]);
+    add!(results::narrow_floats_round_once, [pairs], [8]);
+    add!(operators::types_of_the_users_own, [pairs], [4]);
+    add!(sequences::collectives_in_flight, [tcp], [4]);
+    add!(sequences::two_streams, [tcp], [2]);
+    add!(sequences::graphs_replay_among_eager_calls, [tcp], [2]);
+    add!(sequences::split_communicators_are_independent, [tcp], [5]);
+    add!(failures::unlike_calls, [tcp], [4]);
+    add!(failures::an_absent_rank_is_named, [tcp], [3]);
+    add!(failures::an_abort_waits_for_nothing, [tcp], [2]);
+    add!(failures::a_graph_outlives_its_communicator, [tcp], [2]);
+    let killing_far = &Setup { victim: Some(1), ..tcp.clone() };
+    add!(recovery::an_exit_is_survived, [killing_far], [3]);
+    add!(recovery::a_communicator_shrinks_and_grows, [pairs], [5]);
+    add!(transfers::a_group_progresses_together, [tcp], [3]);
+    add!(transfers::hundreds_in_one_group, [tcp], [2]);
+    add!(transfers::unequal_ends, [tcp], [3]);
+    add!(transfers::routing_changes_between_replays, [tcp], [4]);
+    add!(drop_in::nccl_makes_every_call, [tcp], [3]);
+    add!(in heap::puts_come_before_their_signals, [tcp, ucx], [3]);
+    add!(in heap::strides_go_either_way, [tcp], [3]);
+    add!(in heap::atomics_count_once, [tcp], [3]);
+    add!(in heap::a_wait_names_the_absent_pe, [tcp], [3]);
+    add!(in in_kernels::other_hosts_are_out_of_reach, [pairs], [4]);
+
     add!(in heap::every_collective_on_every_team, one_rank_each, [2, 3, 4, 8]);
     add!(in heap::puts_come_before_their_signals, one_rank_each, [1, 3]);
     add!(in heap::strides_go_either_way, one_rank_each, [3]);

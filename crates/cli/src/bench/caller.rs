@@ -30,7 +30,7 @@ pub(super) enum Work {
 /// Calls that are timed together.
 pub(super) struct Batch {
     work: Work,
-    case: Case,
+    pub(super) case: Case,
     pub(super) calls: u32,
     /// Each rank's.
     arguments: Vec<Arguments>,

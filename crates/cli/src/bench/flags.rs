@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{ValueEnum, value_parser};
 use tutti::{DType, Op};
 use tutti_check::matrix::{Names, parse_names};
@@ -96,6 +96,12 @@ pub(crate) struct Flags {
     /// How to print the results
     #[arg(long, default_value = "table")]
     pub(super) format: Format,
+    /// Also draw time and bandwidth against size
+    #[arg(long, value_name = "FILE.svg", value_parser = parse_plot)]
+    pub(super) plot: Option<PathBuf>,
+    /// Faults for the last rank to have at the first size, to show that the benchmark would notice
+    #[arg(long, value_name = "LIST", value_delimiter = ',', hide = true)]
+    pub(super) inject: Vec<Fault>,
 }
 
 impl Flags {
@@ -112,7 +118,25 @@ pub(super) enum Format {
     Json,
 }
 
-fn parse_size(text: &str) -> Result<usize> {
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(super) enum Fault {
+    /// 50 ms before one call
+    Stall,
+    /// One bit of one result
+    Flip,
+}
+
+fn parse_plot(text: &str) -> Result<PathBuf> {
+    let path = std::path::absolute(text)?;
+    ensure!(
+        path.extension().is_some_and(|end| end.eq_ignore_ascii_case("svg")),
+        "a plot's name ends in .svg"
+    );
+    ensure!(path.parent().is_some_and(|folder| folder.is_dir()), "there is no such folder");
+    Ok(path)
+}
+
+pub(crate) fn parse_size(text: &str) -> Result<usize> {
     // Beyond any memory, and far enough from overflow for every sum and product of sizes.
     const LARGEST: u64 = 1 << 48;
     let bytes = Some(tutti_plan::parse_bytes(text)?).filter(|&bytes| bytes <= LARGEST);

@@ -1,10 +1,10 @@
 //! The host that the benchmark runs on.
 
 use std::collections::BTreeSet;
-use std::{env, fs, thread};
+use std::{fs, thread};
 
 pub(super) fn cpu() -> String {
-    let model = field("/proc/cpuinfo", "model name").unwrap_or_else(|| env::consts::ARCH.to_owned());
+    let model = tutti::table::cpu_model();
     let cores = thread::available_parallelism().map_or(1, usize::from);
     format!("{model}, {cores} cores, {}", tutti::simd())
 }

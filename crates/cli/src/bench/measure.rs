@@ -1,6 +1,6 @@
 //! The method: how one case is timed and checked. Times are in seconds, and are the slowest rank's.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use tutti::Route;
@@ -8,6 +8,7 @@ use tutti_check::cuda::Event;
 use tutti_check::{Case, Part, Scope};
 
 use super::caller::{Batch, Caller, Work};
+use super::flags::Fault;
 use super::{data, nccl};
 
 const BATCHES: usize = 7;
@@ -108,8 +109,35 @@ impl<'a> Meter<'a> {
             self.time(&single)?;
             self.caller.discard(single)?;
         }
+        if work == Work::Tutti
+            && self.suffers(Fault::Flip, case)
+            && let Some((part, rank)) = parts.last().zip(self.caller.ranks.last_mut())
+            && !part.arguments.buffers.output.is_empty()
+        {
+            let byte = part.arguments.buffers.output.part(0, 1);
+            let flipped = rank.place.read(byte)?[0] ^ 1;
+            rank.place.write(&[flipped], byte)?;
+        }
         wrong += self.caller.count_wrong(&parts)?;
         Ok(Timing { first_call, per_call, calls, wrong: Some(wrong) })
+    }
+
+    /// Whether this thread is to have a fault in this case.
+    fn suffers(&self, fault: Fault, case: &Case) -> bool {
+        let Caller { settings, ranks, .. } = &self.caller;
+        settings.flags.inject.contains(&fault)
+            && settings.cases.first() == Some(case)
+            && ranks.iter().any(|rank| rank.comm.rank() + 1 == settings.ranks)
+    }
+
+    /// Makes the call before the mark with that number.
+    fn enqueue_single(&self, single: &Batch, mark: usize) -> Result<()> {
+        if mark == 1 && self.suffers(Fault::Stall, &single.case) {
+            // Until the last mark is reached, a GPU's clock would miss part of the stall.
+            self.caller.wait()?;
+            std::thread::sleep(Duration::from_millis(50));
+        }
+        self.caller.enqueue(single)
     }
 
     fn load(&mut self, work: Work, case: &Case) -> Result<Vec<Part>> {
@@ -198,8 +226,8 @@ impl<'a> Meter<'a> {
         let mut marks = vec![Instant::now(); samples + 1];
         self.caller.meet()?;
         // A mark follows each call, so the first call only absorbs the skew of leaving the barrier.
-        for mark in &mut marks {
-            self.caller.enqueue(single)?;
+        for (number, mark) in marks.iter_mut().enumerate() {
+            self.enqueue_single(single, number)?;
             *mark = Instant::now();
         }
         Ok(marks.windows(2).map(|pair| (pair[1] - pair[0]).as_secs_f64()).collect())
@@ -208,7 +236,7 @@ impl<'a> Meter<'a> {
     fn sample_with_events(&self, single: &Batch, samples: usize) -> Result<Vec<f64>> {
         self.caller.meet()?;
         for mark in 0..=samples {
-            self.caller.enqueue(single)?;
+            self.enqueue_single(single, mark)?;
             for (rank, events) in self.caller.ranks.iter().zip(&self.events) {
                 rank.place.stream()?.record(events[mark])?;
             }

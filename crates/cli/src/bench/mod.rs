@@ -9,6 +9,7 @@ mod job;
 mod machine;
 mod measure;
 mod nccl;
+mod plot;
 mod report;
 mod settings;
 
@@ -23,7 +24,7 @@ use crate::launch;
 use crate::placing::Layout;
 use crate::process::{exit_now, say};
 use caller::Caller;
-pub(crate) use flags::Flags;
+pub(crate) use flags::{Flags, parse_size};
 use job::Job;
 use measure::Meter;
 use nccl::Nccl;
@@ -86,7 +87,12 @@ fn sweep(settings: &Settings, meter: &mut Meter, mut report: Option<Report>) -> 
     }
 
     let Some(report) = report else { return Ok(0) };
-    is_read(Some(report.end()))?;
+    let drawn = settings
+        .flags
+        .plot
+        .as_ref()
+        .map_or(Ok(()), |path| plot::draw(path, &report.header.prose, &report.rows));
+    is_read(Some(report.end())).and(drawn)?;
     for (library, wrong) in [("Tutti", wrong), ("NCCL", nccl_wrong)] {
         if wrong > 0 {
             say(format_args!("{library} got {wrong} elements wrong"));

@@ -11,9 +11,9 @@ use crate::process::say;
 /// Rows of a table or of CSV appear as they are measured; JSON is one document at the end.
 pub(super) struct Report {
     format: Format,
-    header: Header,
+    pub(super) header: Header,
     notes: Vec<String>,
-    rows: Vec<Fields>,
+    pub(super) rows: Vec<Fields>,
 }
 
 impl Report {

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use super::round::{Builder, Shape, Sizes};
 use super::{At, Atlas, Branch, Message, Round, Stage, Work};
-use crate::{Call, Collective, Span};
+use crate::{Call, Collective, DType, Op, Reducer, Span};
 
 /// How calls across hosts are cut up. All ranks have the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,6 +95,26 @@ impl<'a> Journey<'a> {
     /// The *roll call*: a barrier whose messages go the same ways in every call, so that they can carry its signature.
     pub fn roll_call(atlas: &'a Atlas, me: usize) -> Self {
         Self::new(atlas, &Call::untyped(Collective::Barrier, 0), me, None, &Pace::default())
+    }
+
+    /// The most banks that any of a rank's journeys has, and the most bytes of one.
+    pub fn most_scratch(atlas: &Atlas, me: usize, pace: &Pace) -> (usize, u64) {
+        use Collective::*;
+        // Bytes fill a round to the brim, and a scalar adds a copy of the input. The largest elements can overfill one.
+        let ops = [Reducer::Builtin { op: Op::Sum, scales: true, widens: false }, Reducer::custom("", 256)];
+        let fan_in = atlas.tiers.iter().map(|tier| tier.width as u64 - 1).max().unwrap_or(1);
+        let (mut most, root) = ((0, 0), (me + 1) % atlas.ranks());
+        for (collective, op) in
+            [AllReduce, Reduce, ReduceScatter].into_iter().flat_map(|one| ops.map(|op| (one, op)))
+        {
+            for count in [pace.small / fan_in.max(1), 1 << 32] {
+                let call = Call { collective, count, dtype: DType::U8, op: Some(op), root };
+                let round = Journey::new(atlas, &call, me, None, pace).round(0);
+                most = (most.0.max(round.stages.len()), most.1.max(round.scratch));
+            }
+        }
+        // A broadcast goes through the tiers twice.
+        (most.0.max(2 * atlas.tiers.len() + 1), most.1)
     }
 
     /// Whether it opens with messages that go the ways of the [roll call](Self::roll_call), and so needs none before it.

@@ -57,6 +57,25 @@ pub struct Branch<P = At> {
     pub at: P,
 }
 
+impl<P> Branch<P> {
+    /// Splits two or more branches, which make up a subtree, into those of its halves.
+    pub fn halves(branches: &[Self]) -> (&[Self], &[Self]) {
+        let ranks = branches[0].ranks.start..branches[branches.len() - 1].ranks.end;
+        let middle = ranks.start + ranks.len().next_power_of_two() / 2;
+        branches.split_at(branches.partition_point(|branch| branch.ranks.start < middle))
+    }
+
+    /// Their subtree for a stack machine: how often it joins its two topmost values after taking each branch.
+    pub fn joins(branches: &[Self]) -> Vec<u8> {
+        if branches.len() < 2 {
+            return vec![0; branches.len()];
+        }
+        let mut joins = <[_; 2]>::from(Self::halves(branches)).map(Self::joins).concat();
+        joins[branches.len() - 1] += 1;
+        joins
+    }
+}
+
 /// What a rank does by itself.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Work {

@@ -7,6 +7,7 @@ use tutti_plan::{Collective, MAX_RANKS};
 
 use crate::communicator::{MOST_RANKS, check_size};
 use crate::config::Settings;
+use crate::cpu::HostRank;
 use crate::job::{Petition, Ward};
 use crate::log::{self, log};
 use crate::net::{Card, Directory, Net};
@@ -96,6 +97,27 @@ impl Communicator {
             attached.map_err(|error| spread(error.in_parent(&part.parents)))?;
         }
         Ok(Some(part))
+    }
+
+    /// A communicator of the ranks on this host, unless those are all.
+    pub(crate) fn split_off_node(&self) -> Result<Option<Self>> {
+        self.net().map_or(Ok(None), |net| self.split(Some(net.atlas.host_of(net.me) as u64), 0))
+    }
+
+    /// Has the ranks of each `node` make a collective `step` among themselves. If it fails on any host it fails on all.
+    pub(crate) fn on_node<T>(
+        &self,
+        host: &mut HostRank,
+        node: Option<&Self>,
+        step: impl FnOnce(&mut HostRank) -> Result<T>,
+    ) -> Result<T> {
+        let Some(node) = node else { return step(host) };
+        let outcome =
+            node.host().and_then(|mut host| step(&mut host)).map_err(|error| error.in_parent(&node.parents));
+        match outcome {
+            Err(error) if node.check().is_err() => Err(self.job().control.fail(error, 0)),
+            outcome => host.agree(outcome),
+        }
     }
 
     /// [`Self::split`] into one communicator of all ranks, in their order.
@@ -199,7 +221,7 @@ impl Communicator {
         lost.clone().map_or(Ok(()), Err)?;
         let petition = || Petition::new(&self.job().control, self.rank(), aborts, unwanted, gpu.is_some());
         let (shrunk, have_gpus) = match self.net() {
-            Some(net) => (self.gather_far_survivors(net, settings, unwanted, aborts)?, false),
+            Some(net) => self.gather_far_survivors(net, settings, unwanted, (aborts, gpu.is_some()))?,
             None => self.gather_survivors(settings, petition())?,
         };
         log!(INFO, "rank {} is now rank {} of {}", self.rank(), shrunk.rank(), shrunk.size());
@@ -218,7 +240,7 @@ impl Communicator {
 
     /// Runs `work`, in which an abort of this rank is one of its rank in `new`.
     fn guarding<T>(&self, new: &Self, aborts: u32, work: impl FnOnce() -> T) -> T {
-        let ward = Ward { control: new.job().control.clone(), rank: new.rank(), guardian: self.rank() };
+        let ward = Ward { control: new.job().control.clone(), rank: new.seat(), guardian: self.seat() };
         self.job().control.guarding(ward, aborts, work)
     }
 
@@ -256,11 +278,12 @@ impl Communicator {
         net: &Net,
         settings: Settings,
         unwanted: &[usize],
-        aborts: u32,
-    ) -> Result<Self> {
+        (aborts, has_gpu): (u32, bool),
+    ) -> Result<(Self, bool)> {
         let (control, mut timeout) = (&self.job().control, self.settings.timeout);
         loop {
-            let door = net.frontage.open(&settings)?;
+            let mut door = net.frontage.open(&settings)?;
+            door.card.has_gpu = has_gpu.into();
             let (members, directory) = net.hold_council(door.card, unwanted, timeout, aborts)?;
             let (rank, size) = (members.partition_point(|rank| *rank < self.rank()), members.len());
             let watch = || match control.aborts(0) == aborts {
@@ -275,8 +298,9 @@ impl Communicator {
                 watch: &watch,
                 has_newcomers: false,
             };
+            let have_gpus = directory.cards.iter().all(|card| card.has_gpu != 0);
             match Self::enter(directory, door, &meeting) {
-                Ok(shrunk) => return Ok(shrunk.with_parents(members)),
+                Ok(shrunk) => return Ok((shrunk.with_parents(members), have_gpus)),
                 Err(error) if error.kind() == ErrorKind::Timeout => timeout = timeout.min(SECOND_TIMEOUT),
                 // The next sitting tells whether it was this rank that aborted.
                 Err(error) if matches!(error.kind(), ErrorKind::Died | ErrorKind::Aborted) => {}

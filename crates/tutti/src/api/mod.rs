@@ -22,7 +22,7 @@ pub(crate) use operator::Code;
 pub use operator::{Operator, Premultiplied, PremultipliedBy, Reduction, ToF32};
 pub(crate) use pending::Background;
 pub use pending::Pending;
-pub(crate) use request::{Exchange, Operand, Request, overlap};
+pub(crate) use request::{Exchange, Operand, Request, counts_at, overlap};
 pub use symmetric::Symmetric;
 pub(crate) use symmetric::bytes_of;
 pub(crate) use transfer::Mail;

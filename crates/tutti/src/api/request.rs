@@ -51,20 +51,42 @@ impl Exchange {
     /// # Safety
     /// The request's buffers must be lent host memory, and its plan must have run if that counts the pieces.
     pub(crate) unsafe fn spans(&self, request: &Request, sends: bool) -> Result<Cow<'_, [Span]>, [u64; 2]> {
+        // SAFETY: passed on.
+        self.spans_by(
+            &request.call,
+            unsafe { counts_at(if sends { &request.input } else { &request.output }) },
+            sends,
+        )
+    }
+
+    /// The same with that side's list of `counts`.
+    pub(crate) fn spans_by(
+        &self,
+        call: &Call,
+        counts: &[u64],
+        sends: bool,
+    ) -> Result<Cow<'_, [Span]>, [u64; 2]> {
         let (side, mut counted) = (usize::from(!sends), Vec::new());
         if let Some(pieces) = &self.pieces {
             return Ok(Cow::Borrowed(&pieces[side]));
         }
-        let (row, list) =
-            (request.call.count * request.call.element_bytes(), [&request.input, &request.output][side]);
+        let row = call.count * call.element_bytes();
         let (mut rows, room) = (0u64, self.buffers[side].len() as u64 / row);
-        for at in list.clone().step_by(size_of::<u64>()) {
-            // SAFETY: the list is lent, and aligned.
-            let count = unsafe { std::ptr::with_exposed_provenance::<u64>(at).read() };
+        for &count in counts {
             counted.push(Span { start: rows.wrapping_mul(row), len: count.wrapping_mul(row) });
             rows = rows.saturating_add(count);
         }
         if rows > room { Err([rows, room]) } else { Ok(Cow::Owned(counted)) }
+    }
+}
+
+/// # Safety
+/// The list must be aligned host memory, which nothing writes while the result is in use.
+pub(crate) unsafe fn counts_at<'a>(list: &Range<usize>) -> &'a [u64] {
+    match list.len() / size_of::<u64>() {
+        0 => &[],
+        // SAFETY: promised by the caller.
+        len => unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(list.start), len) },
     }
 }
 

@@ -1,10 +1,12 @@
 //! A communicator's settings, from the program and from the environment.
 
+pub mod table;
 mod variables;
 
 use std::sync::Once;
 use std::time::Duration;
 
+use table::{Table, Tuned};
 use tutti_plan::hosts::Pace;
 use tutti_plan::{Overrides, Protocol};
 use variables::{Bytes, Switch, Timeout};
@@ -111,10 +113,12 @@ impl Config {
             timeout: variable("TUTTI_TIMEOUT")?.map_or(USUAL_TIMEOUT, |Timeout(timeout)| timeout),
             max_blocks: usize::MAX,
             overrides: Overrides { protocol, ..variable("TUTTI_TUNING")?.unwrap_or_default() },
+            table: Table::current()?,
             link: variable("TUTTI_GPU_LINK")?.unwrap_or_default(),
             max_scratch: variable("TUTTI_MAX_SCRATCH")?.map(|Bytes(bytes)| bytes),
             multicast: variable("TUTTI_MULTICAST")?.is_some_and(|Switch(is_on)| is_on),
             network: variable("TUTTI_NET")?,
+            gpu_direct: variable("TUTTI_GPU_DIRECT")?.map(|Switch(is_on)| is_on),
             host_timeout: variable("TUTTI_HOST_TIMEOUT")?
                 .map_or(HOST_TIMEOUT, |Timeout(timeout)| timeout.min(FOR_EVER)),
             pose: self.pose,
@@ -153,10 +157,12 @@ pub(crate) struct Settings {
     pub(crate) timeout: Duration,
     pub(crate) max_blocks: usize,
     pub(crate) overrides: Overrides,
+    pub(crate) table: &'static Table,
     pub(crate) link: Link,
     pub(crate) max_scratch: Option<usize>,
     pub(crate) multicast: bool,
     pub(crate) network: Option<Network>,
+    pub(crate) gpu_direct: Option<bool>,
     pub(crate) host_timeout: Duration,
     pub(crate) pose: Option<u64>,
     pub(crate) first_epoch: u64,
@@ -196,11 +202,12 @@ impl Settings {
     /// The roomiest of the layouts that `lay_out` gives whose `cost` keeps within the limit on scratch.
     pub(crate) fn within_scratch<T>(
         &self,
+        tuned: Tuned,
         lay_out: impl Fn(Overrides) -> T,
         cost: impl Fn(&T) -> usize,
     ) -> Result<T> {
         let (layout, limit) = (
-            |thrift| lay_out(Overrides { thrift, ..self.overrides }),
+            |thrift| lay_out(Overrides { thrift, ..tuned.under(self.overrides) }),
             self.max_scratch.unwrap_or(usize::MAX),
         );
         (0..=Overrides::MOST_THRIFT).map(layout).find(|layout| cost(layout) <= limit).ok_or_else(|| {

@@ -8,9 +8,10 @@ use tutti_plan::{ParseError, parse_bytes};
 
 use crate::{Error, Result};
 
-const NAMES: [&str; 18] = [
+const NAMES: [&str; 20] = [
     "TUTTI_CACHE_DIR",
     "TUTTI_GPU_ARCH",
+    "TUTTI_GPU_DIRECT",
     "TUTTI_GPU_LINK",
     "TUTTI_HOST_ID",
     "TUTTI_HOST_TIMEOUT",
@@ -23,6 +24,7 @@ const NAMES: [&str; 18] = [
     "TUTTI_PORT",
     "TUTTI_PROTOCOL",
     "TUTTI_SIMD",
+    "TUTTI_TABLE",
     "TUTTI_TIMEOUT",
     "TUTTI_TOKEN",
     "TUTTI_TUNING",

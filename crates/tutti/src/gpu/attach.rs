@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use tutti_plan::{Collective, Placement, Tuning};
+use bytemuck::Zeroable;
+use tutti_plan::{Collective, Overrides, Placement, Tuning};
 
 use super::arguments::{Comm, LANE_ROUND_AT, LANE_WORD_STRIDE, LINK_END_STRIDE, LINK_ROUND_AT};
 use super::crew::Crew;
@@ -11,6 +12,7 @@ use super::residents::{self, Pin};
 use super::topology::{Facts, Topology};
 use super::window::Window;
 use super::{Builtins, GpuRank, compile};
+use crate::config::table::Tuned;
 use crate::config::{Link, Settings};
 use crate::cpu::HostRank;
 use crate::job::{Control, Desk, Job};
@@ -68,10 +70,20 @@ impl GpuRank {
         let facts = device
             .resident_blocks(kernels.rank[0])
             .and_then(|blocks| Facts::new(device, blocks, residents::hold_large_scratch(), settings));
-        let topology = Topology { facts: host.exchange(facts)?, roster: job.roster, here: rank };
+        let facts = if host.far.is_some() { vec![host.agree(facts)?] } else { host.exchange(facts)? };
+        let topology = Topology { facts, roster: job.roster, here: rank };
+        // Across hosts, calls use only the word that opens this scratch.
+        let overrides = Overrides { lanes: Some(1), scratch: Some(1), ..Overrides::default() };
+        let settings = &if host.far.is_some() { Settings { overrides, ..*settings } } else { *settings };
 
         let placement = topology.placement(settings.link);
-        let tuning = choose_tuning(&job, &topology, placement, settings)?;
+        let subject = || Some(job.roster.subject(topology.only_model()?, placement));
+        let tuned = if host.far.is_some() {
+            Tuned::zeroed()
+        } else {
+            host.exchange(Ok(settings.table.find(subject)))?[0]
+        };
+        let tuning = choose_tuning(&job, &topology, placement, tuned, settings)?;
         let (comm, bytes) = Comm::lay_out(job.size(), &tuning);
         let (scratch, has_peer_access) = make_scratch(host, &topology, bytes, settings)?;
 
@@ -93,11 +105,7 @@ impl GpuRank {
                 tuning: Tuning { direct: tuning.direct && has_peer_access, ..tuning },
                 audience: if spans_gpus { topology.local_gpus() } else { Vec::new() },
                 _control: control,
-                waiting_blocks: if placement == Placement::SideBySide {
-                    topology.waiting_blocks()
-                } else {
-                    u64::MAX
-                },
+                waiting_blocks: topology.waiting_blocks(placement),
                 max_blocks: topology.max_blocks(),
                 is_one_process: job.is_one_process(),
                 job: job.clone(),
@@ -135,7 +143,8 @@ impl GpuRank {
         residents::tidy();
         log!(
             INFO,
-            "rank {rank} has GPU {ordinal}, placement {placement} and {} bytes of scratch there",
+            "rank {} has GPU {ordinal}, placement {placement} and {} bytes of scratch there",
+            gpu.name(),
             gpu.scratch_bytes()
         );
         Ok(gpu)
@@ -147,9 +156,14 @@ fn choose_tuning(
     job: &Job,
     topology: &Topology,
     placement: Placement,
+    tuned: Tuned,
     settings: &Settings,
 ) -> Result<Tuning> {
-    let lay_out = |overrides| Tuning::new(placement, job.size(), topology.lanes(), &overrides);
+    let lay_out = |overrides| {
+        let tuning = Tuning::new(placement, job.size(), topology.lanes(), &overrides);
+        let ungated = topology.waiting_blocks(placement);
+        tuning.with_narrow_inline(job.size(), 1 << ungated.ilog2(), &overrides)
+    };
     let cost = |tuning: &Tuning| {
         job.layout.bytes_per_rank()
             + Comm::lay_out(job.size(), tuning).1.next_multiple_of(topology.granularity())
@@ -158,12 +172,12 @@ fn choose_tuning(
         && settings.overrides.scratch.is_none()
         && topology.holds_large_scratch();
     let modest = Settings { max_scratch: Some(residents::LARGE_SCRATCH), ..*settings };
-    let modest = is_modest.then(|| modest.within_scratch(lay_out, cost).ok()).flatten();
-    modest.map_or_else(|| settings.within_scratch(lay_out, cost), Ok)
+    let modest = is_modest.then(|| modest.within_scratch(tuned, lay_out, cost).ok()).flatten();
+    modest.map_or_else(|| settings.within_scratch(tuned, lay_out, cost), Ok)
 }
 
 /// Makes scratch on the GPUs if they have peer access, and in host memory otherwise. Returns which it was.
-fn make_scratch(
+pub(super) fn make_scratch(
     host: &mut HostRank,
     topology: &Topology,
     bytes: usize,

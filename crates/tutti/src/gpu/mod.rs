@@ -5,6 +5,7 @@
 //! - `memory` has the buffers that peers can reach, and `heap` a symmetric heap and its teams.
 //! - `order` checks a call and places it on its stream. It is launched alone, or jointly by its `crew`.
 //! - `links` launches transfers, and `board` matches those of a crew that meets. `group` does all this for a group.
+//! - `ferry` makes the calls of a communicator that spans hosts.
 
 mod arguments;
 mod attach;
@@ -12,6 +13,7 @@ mod board;
 mod compile;
 mod crew;
 mod cuda;
+mod ferry;
 mod group;
 mod heap;
 mod links;
@@ -23,15 +25,19 @@ mod topology;
 mod window;
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, TryLockError};
+use std::sync::{Arc, Mutex, OnceLock, TryLockError};
 use std::time::Duration;
 
 use attach::Attachment;
 use compile::{Folds, Kernel};
-pub use compile::{check_kernels, compile_kernels, compile_program, device_header, load_kernel};
+pub use compile::{
+    check_kernels, compile_kernels, compile_program, device_header, load_kernel, ship_kernels,
+};
 use cuda::{Device, Function, PrivateStream, RawEvent};
 pub use cuda::{GpuInfo, context_device, current_device, gpus};
 pub(crate) use cuda::{Stream, device_of};
+use ferry::Ferry;
+pub(crate) use ferry::{Porter, Receipt};
 pub(crate) use group::launch_group;
 pub use heap::{HeapHandle, KernelLaunch, TeamHandle};
 pub(crate) use heap::{HeapMemory, TeamMemory};
@@ -94,6 +100,8 @@ pub(crate) struct GpuRank {
     graphs: Arc<()>,
     state: Mutex<State>,
     errands: heap::Errands,
+    /// Across hosts, this makes every call instead.
+    ferry: OnceLock<Ferry>,
 }
 
 struct State {
@@ -142,6 +150,7 @@ impl GpuRank {
             graphs: Arc::new(()),
             state,
             errands: heap::Errands::default(),
+            ferry: OnceLock::new(),
         })
     }
 
@@ -149,12 +158,21 @@ impl GpuRank {
         &self.attachment.job.control
     }
 
+    /// The number by which users know it.
+    fn name(&self) -> usize {
+        self.control().name(self.rank)
+    }
+
     fn crew(&self) -> &crew::Crew {
         &self.attachment.crews[self.crew]
     }
 
     fn fit(&self) -> (usize, usize, Option<Kernel>) {
-        (self.device.ordinal, self.capacity(), self.crew().kind)
+        (
+            self.device.ordinal,
+            self.capacity(),
+            self.ferry.get().map_or(self.crew().kind, |_| Some(Kernel::Porter)),
+        )
     }
 
     /// Compiles and loads a user's operator.
@@ -162,7 +180,7 @@ impl GpuRank {
         if text.contains('\0') {
             return Err(crate::Error::argument("its source has a zero byte"));
         }
-        let kinds = [Kernel::Rank].into_iter().chain(self.crew().kind);
+        let kinds = self.ferry.get().is_none().then_some(Kernel::Rank).into_iter().chain(self.fit().2);
         let kernels: Vec<_> = kinds.map(|kernel| (kernel, Folds::Custom { text, size, alignment })).collect();
         let loaded = compile::load(self.device, &kernels, self.capacity())?;
         Ok(Kernels { fit: self.fit(), rank: loaded[0], joint: loaded.get(1).copied() })
@@ -186,7 +204,7 @@ impl GpuRank {
     }
 
     pub(crate) fn shares_gpu(&self) -> bool {
-        self.attachment.topology.shares_gpu()
+        self.ferry.get().map_or_else(|| self.attachment.topology.shares_gpu(), |ferry| ferry.shares_gpu)
     }
 
     pub(crate) fn scratch_bytes(&self) -> usize {
@@ -217,6 +235,7 @@ impl GpuRank {
         [Side::Kernel, Side::Stream]
             .into_iter()
             .any(|side| self.control().desks()[self.rank].wait(side).read().is_some())
+            || self.ferry.get().is_some_and(Ferry::is_busy)
     }
 
     /// Like [`Self::wait`], but a replay that waits counts too, and so does a call that another thread is making.
@@ -254,10 +273,17 @@ impl GpuRank {
             stream.finish(GRACE)
         };
         let was_captured = lock(&self.state).kept.is_some();
-        if !self.drain() || was_captured && mark_closed().is_err() {
+        let may_run = !self.drain() || was_captured && mark_closed().is_err();
+        let porter = self.ferry.get().inspect(|ferry| ferry.close()).map(|ferry| &ferry.porter);
+        if may_run {
             // Leaking is better than a kernel that writes to unmapped memory.
             let state = lock(&self.state);
-            std::mem::forget((self.attachment.clone(), state.windows.all(), state.retired.clone()));
+            std::mem::forget((
+                self.attachment.clone(),
+                state.windows.all(),
+                state.retired.clone(),
+                porter.cloned(),
+            ));
         }
     }
 }

@@ -62,7 +62,7 @@ impl GpuRank {
         } else {
             return Ok(pointer.on_device..pointer.on_device + buffer.len());
         };
-        Err(Error::refusal(call, self.rank, format!("the {name} at {:#x} {flaw}", buffer.start)))
+        Err(Error::refusal(call, self.name(), format!("the {name} at {:#x} {flaw}", buffer.start)))
     }
 
     /// # Safety
@@ -98,7 +98,7 @@ impl GpuRank {
                         "`{}` was not made for this GPU and communicator; see `Operator::from_cuda`",
                         code.name
                     );
-                    return Err(Error::refusal(call, self.rank, why));
+                    return Err(Error::refusal(call, self.name(), why));
                 }
                 _ => {}
             }
@@ -123,6 +123,9 @@ impl GpuRank {
         if order.request.call.collective.is_transfer() {
             let mut route = (Protocol::Direct, self.attachment.placement);
             return group::launch_group(&[&order], &mut |_, taken| route = taken).map(|()| route);
+        }
+        if let Some(ferry) = self.ferry.get() {
+            return ferry.launch_collective(&order);
         }
         let mut pending = order.open()?;
         if crew::is_joint(&pending, &[])? {
@@ -187,7 +190,7 @@ impl Pending<'_> {
 
     #[cold]
     pub(super) fn fail(&self, error: Error) -> Error {
-        self.order.rank.control().fail(error.on_rank(self.order.rank.rank).in_call(self.name()), 0)
+        self.order.rank.control().fail(error.on_rank(self.order.rank.name()).in_call(self.name()), 0)
     }
 
     fn trail(&mut self) -> &mut Trail {
@@ -217,6 +220,13 @@ impl Pending<'_> {
         let name = CallName::of_transfer(me, sends, peer, *ordinal);
         self.note(name);
         self.follow().map(|()| self.state.latest).map_err(|error| self.fail(error))
+    }
+
+    /// The same across hosts, where the proxy numbers each call as it runs. This count only serves messages.
+    pub(super) fn follow_across_hosts(&mut self, is_collective: bool) -> Result<()> {
+        self.state.calls += u64::from(is_collective);
+        self.state.latest = self.state.calls;
+        self.follow()
     }
 
     #[inline]

@@ -8,11 +8,12 @@ use crate::{Error, ErrorKind};
 pub(crate) fn survey() -> Vec<Finding> {
     let version = driver()
         .map(|driver| format!("for CUDA {}.{}", driver.version() / 1000, driver.version() % 1000 / 10));
-    let [nvrtc, cache] = describe_compiler();
+    let [nvrtc, cache, shipped] = describe_compiler();
     let mut findings = vec![
         Finding::new("driver", version),
         Finding::new("NVRTC", nvrtc),
         Finding::new("kernel cache", cache),
+        Finding::new("built-in kernels", shipped),
     ];
     let (gpus, mut devices) = (gpus().unwrap_or_default(), Vec::new());
     for (ordinal, gpu) in gpus.iter().enumerate() {

@@ -14,6 +14,8 @@ use crate::job::Roster;
 #[repr(C)]
 pub(super) struct Facts {
     uuid: [u8; 16],
+    /// Its product name, and then zeros.
+    model: [u8; 64],
     /// It has meaning only in the rank's own process.
     ordinal: u64,
     /// How many of our blocks the GPU runs at once.
@@ -35,6 +37,7 @@ impl Facts {
     ) -> Result<Self> {
         Ok(Self {
             uuid: device.uuid,
+            model: std::array::from_fn(|at| device.name.as_bytes().get(at).copied().unwrap_or(0)),
             ordinal: device.ordinal as u64,
             resident_blocks,
             multiprocessors: device.multiprocessors,
@@ -66,6 +69,13 @@ impl Topology {
             .housemates(rank)
             .filter(|other| self.facts[*other].uuid == self.facts[rank].uuid)
             .collect()
+    }
+
+    /// The product name of the GPUs, if all have the same.
+    pub(super) fn only_model(&self) -> Option<String> {
+        let model = self.facts[0].model;
+        let name = String::from_utf8_lossy(&model).trim_end_matches('\0').to_owned();
+        self.facts.iter().all(|facts| facts.model == model).then_some(name)
     }
 
     pub(super) fn shares_gpu(&self) -> bool {
@@ -106,7 +116,10 @@ impl Topology {
 
     /// The most blocks with which a rank may wait for a late peer on its own GPU. Each may take a multiprocessor from
     /// kernels that need all of one, so the ranks that wait leave half of them to the last.
-    pub(super) fn waiting_blocks(&self) -> u64 {
+    pub(super) fn waiting_blocks(&self, placement: Placement) -> u64 {
+        if placement != Placement::SideBySide {
+            return u64::MAX;
+        }
         let blocks = |(rank, facts): (usize, &Facts)| {
             (facts.multiprocessors / 2).checked_div(self.sharers(rank).count() as u64 - 1)
         };

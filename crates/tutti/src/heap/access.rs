@@ -1,12 +1,13 @@
 //! One-sided calls on raw pointers: what they say, how they are checked, and who carries them out.
 
 use std::ffi::c_void;
+use std::sync::Arc;
 
 use super::row::Backing;
 use super::{Atomic, Compare, Heap, Word};
 use crate::error::CallName;
 use crate::job::misaligned;
-use crate::net::Vigil;
+use crate::net::{Errands, FarErrand, Part, Vigil};
 use crate::raw::Queue;
 use crate::{Error, Result, cpu};
 
@@ -43,6 +44,12 @@ impl Errand {
         self.strides == [1, 1] || self.count < 2
     }
 
+    /// The same copy, or the one that goes back.
+    pub(crate) fn turned(self, is_back: bool) -> Self {
+        let Self { to, from, strides: [one, other], .. } = self;
+        if is_back { Self { to: from, from: to, strides: [other, one], ..self } } else { self }
+    }
+
     /// The lowest address that it touches at `to` (side 0) or `from`, and the bytes from there on.
     #[inline]
     pub(crate) fn extent(&self, side: usize) -> (usize, usize) {
@@ -76,6 +83,12 @@ pub struct Access {
 }
 
 impl Access {
+    /// Whether a copy or an atomic changes its PE's memory.
+    #[inline]
+    fn writes(&self) -> bool {
+        if self.errand.kind == Kind::Copy { !self.gets } else { self.errand.how != 0 }
+    }
+
     /// Copies `count` elements of `size` bytes from any memory to `dest` on `pe`.
     #[inline]
     pub fn put(dest: *mut c_void, source: *const c_void, count: usize, size: usize, pe: usize) -> Self {
@@ -124,7 +137,7 @@ impl Access {
 impl Heap<'_> {
     /// Checks a call, and gives it the remote object's own address.
     #[inline]
-    fn resolve(&self, access: &Access) -> Result<Errand> {
+    fn resolve(&self, access: &Access, queue: Queue) -> Result<Errand> {
         let (mut errand, remote) = (access.errand, usize::from(access.gets));
         let (lowest, bytes) = errand.extent(remote);
         let shift = self.row.locate(lowest, bytes, access.pe.unwrap_or(self.pe()))?.wrapping_sub(lowest);
@@ -134,12 +147,20 @@ impl Heap<'_> {
         if errand.kind == Kind::Copy && bytes > 0 && [errand.from, errand.to][remote] == 0 {
             return Err(Error::argument("the local buffer of a put or a get is a null pointer"));
         }
+        if let Backing::Gpu(gpu) = &self.row.backing {
+            errand =
+                gpu.admit(errand, matches!(queue, Queue::Stream(_)) && self.far(access, errand).is_some())?;
+        }
         let address = if access.gets { &mut errand.from } else { &mut errand.to };
         *address = address.wrapping_add(shift);
-        match &self.row.backing {
-            Backing::Gpu(gpu) => gpu.admit(errand),
-            Backing::Host(_) => Ok(errand),
-        }
+        Ok(errand)
+    }
+
+    /// How a call reaches its PE, if that is on another host.
+    #[inline]
+    fn far(&self, access: &Access, errand: Errand) -> Option<(&Arc<Errands>, FarErrand)> {
+        let (errands, pe) = (self.world.errands()?, access.pe.filter(|pe| self.row.seat(*pe).is_none())?);
+        Some((errands, FarErrand { heap: self.name, pe, errand, writes: access.writes() }))
     }
 
     /// Makes one-sided calls in order, unless any has a bad argument.
@@ -164,20 +185,23 @@ impl Heap<'_> {
         may_capture: bool,
     ) -> Result<()> {
         self.world.check()?;
-        accesses.iter().skip(1).try_for_each(|access| self.resolve(access).map(drop))?;
+        accesses.iter().skip(1).try_for_each(|access| self.resolve(access, queue).map(drop))?;
         for access in accesses {
-            let errand = self.resolve(access)?;
+            let errand = self.resolve(access, queue)?;
             // SAFETY: the remote object is in the heap, and the caller vouches for the rest.
             unsafe {
-                match (queue, &self.row.backing) {
-                    (Queue::Stream(stream), _) => self.row.gpu()?.enqueue(&errand, stream, may_capture)?,
+                match (queue, &self.row.backing, self.far(access, errand)) {
+                    (Queue::Stream(stream), _, None) => {
+                        self.row.gpu()?.enqueue(&errand, stream, may_capture)?
+                    }
+                    (Queue::Stream(stream), _, Some((errands, far))) => {
+                        self.row.gpu()?.ferry(errands, far, stream, may_capture)?
+                    }
                     _ if errand.kind == Kind::Wait => {
                         self.wait(|| Ok(errand.is_met_by(self.read(&errand)?)))?
                     }
-                    (_, Backing::Gpu(gpu)) => gpu.run(&errand, access.blocks)?,
-                    (_, Backing::Host(_)) => {
-                        _ = self.run(&errand, access.pe.unwrap_or(self.pe()), !access.gets)?
-                    }
+                    (_, Backing::Gpu(gpu), None) => gpu.run(&errand, access.blocks)?,
+                    _ => _ = self.run(access, errand)?,
                 }
             }
         }
@@ -191,26 +215,32 @@ impl Heap<'_> {
     #[inline]
     pub unsafe fn fetch<W: Word>(&self, word: *mut W, op: Atomic<W>, pe: usize, queue: Queue) -> Result<W> {
         self.world.check()?;
-        let errand = self.resolve(&Access::atomic(word, op, pe))?;
+        let access = Access::atomic(word, op, pe);
+        let errand = self.resolve(&access, queue)?;
         // SAFETY: the word is in the heap, and the caller vouches for the rest.
         let bits = unsafe {
-            match (queue, &self.row.backing) {
-                (Queue::Host, Backing::Host(_)) => self.run(&errand, pe, op != Atomic::Fetch)?,
-                (Queue::Host, Backing::Gpu(gpu)) => gpu.fetch(&errand, None)?,
-                (Queue::Stream(stream), _) => self.row.gpu()?.fetch(&errand, Some(stream))?,
+            if let Queue::Stream(stream) = queue {
+                self.row.gpu()?.await_stream(stream)?;
             }
+            self.run(&access, errand)?
         };
         self.world.check().map(|()| W::from_bits(bits))
     }
 
-    /// Makes a copy or an atomic that has been resolved, in host memory.
+    /// Completes a call that has been resolved, and returns an atomic's old value. On this host's GPUs it must be an atomic.
     #[inline]
-    unsafe fn run(&self, errand: &Errand, pe: usize, writes: bool) -> Result<u64> {
+    unsafe fn run(&self, access: &Access, errand: Errand) -> Result<u64> {
         // SAFETY: passed on.
         unsafe {
-            match (self.row.seat(pe), self.world.errands()) {
-                (None, Some(errands)) => errands.send(self.name, pe, errand, writes),
-                (seat, _) => Ok(cpu::heap::run(&self.row.job, errand, seat.filter(|_| writes))),
+            match (self.far(access, errand), &self.row.backing) {
+                (Some((errands, far)), _) => {
+                    self.quiet().and_then(|()| errands.send(&far, self.row.packer()))
+                }
+                (None, Backing::Gpu(gpu)) => gpu.fetch(&errand),
+                (None, Backing::Host(_)) => {
+                    let written = access.pe.filter(|_| access.writes()).and_then(|pe| self.row.seat(pe));
+                    Ok(cpu::heap::run(&self.row.job, &errand, written))
+                }
             }
         }
     }
@@ -222,7 +252,7 @@ impl Heap<'_> {
         // SAFETY: the word is in the heap.
         unsafe {
             match &self.row.backing {
-                Backing::Gpu(gpu) => gpu.fetch(&fetch, None),
+                Backing::Gpu(gpu) => gpu.fetch(&fetch),
                 Backing::Host(_) => Ok(cpu::heap::run(&self.row.job, &fetch, None)),
             }
         }

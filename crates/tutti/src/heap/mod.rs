@@ -66,22 +66,6 @@ pub struct Heap<'c> {
 /// An allocation's hold on its place.
 pub(crate) struct Region(#[expect(dead_code, reason = "held only to keep the memory")] Arc<Row>);
 
-/// Has the PEs of each host make a collective `step` among themselves. If it fails on any host it fails on all.
-fn on_node<T>(
-    world: &Communicator,
-    host: &mut HostRank,
-    node: Option<&Communicator>,
-    step: impl FnOnce(&mut HostRank) -> Result<T>,
-) -> Result<T> {
-    let Some(node) = node else { return step(host) };
-    let outcome =
-        node.host().and_then(|mut host| step(&mut host)).map_err(|error| error.in_parent(&node.parents));
-    match outcome {
-        Err(error) if node.check().is_err() => Err(world.job().control.fail(error, 0)),
-        outcome => host.agree(outcome),
-    }
-}
-
 impl<'c> Heap<'c> {
     /// Makes a heap that can grow to 128 GiB for each PE. For GPU memory, every rank must have its GPU.
     ///
@@ -92,20 +76,17 @@ impl<'c> Heap<'c> {
 
     /// [`Self::new`], with room for `limit` bytes on each PE.
     pub fn with_limit(comm: &'c Communicator, memory: Memory, limit: usize) -> Result<Self> {
-        if memory == Memory::Gpu {
-            comm.check_is_on_one_host("a heap in GPU memory")?;
-        }
         if comm.size() > MAX_RANKS {
             return Err(Error::argument(format!("a heap has at most {MAX_RANKS} PEs, not {}", comm.size())));
         }
         let open = if memory == Memory::Host { Collective::HostHeap } else { Collective::GpuHeap };
         let name = comm.host().and_then(|mut host| host.open(open, limit).map(|()| host.calls()))?;
-        let own_host = comm.network().and(comm.host_of(comm.rank()));
-        let node = own_host.map_or(Ok(None), |host| comm.split(Some(host as u64), 0))?;
+        let node = comm.split_off_node()?;
         let (mut host, near) = (comm.host()?, node.as_ref());
-        let row = Arc::new(on_node(comm, &mut host, near, |host| {
-            Row::new(comm, near.unwrap_or(comm), host, memory, limit)
-        })?);
+        let row =
+            Arc::new(comm.on_node(&mut host, near, |host| {
+                Row::new(comm, near.unwrap_or(comm), host, memory, limit)
+            })?);
         if let Some(errands) = comm.errands() {
             let served = errands.serve(name, row.clone(), |flags| host.keep_unanimous(flags));
             host.agree(served)?;
@@ -183,7 +164,7 @@ impl<'c> Heap<'c> {
                  its limit of {limit} for each PE"
             ))
         })?;
-        on_node(&self.world, &mut host, self.node.as_deref(), |host| self.row.open(host, offsets.clone()))?;
+        self.world.on_node(&mut host, self.node.as_deref(), |host| self.row.open(host, offsets.clone()))?;
         let region = Arc::new(Region(self.row.clone()));
         ledger.record(offsets.clone(), &region);
         Ok(Allocation::in_heap(

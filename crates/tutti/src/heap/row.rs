@@ -7,7 +7,7 @@ use std::sync::atomic::{
     Ordering::{Acquire, Relaxed, Release},
 };
 
-use super::{Errand, FIRST};
+use super::{Errand, FIRST, Kind};
 use crate::cpu::{self, HostRank};
 use crate::job::{Job, no_such_pe, outside_heap};
 use crate::raw::Memory;
@@ -63,7 +63,7 @@ impl Row {
             None => host
                 .reserve_window(stride)
                 .map(|window| (window.addresses().start + pe * stride, Backing::Host(window)))?,
-            Some(gpu) => gpu::HeapMemory::new(gpu, host, stride)
+            Some(gpu) => gpu::HeapMemory::new([world.gpu()?, gpu], world.size(), host, stride)
                 .map(|memory| (memory.own(), Backing::Gpu(Box::new(memory))))?,
         };
         let (backed, end) = Default::default();
@@ -84,7 +84,8 @@ impl Row {
             backed,
             end,
         };
-        row.open(host, 0..FIRST).map(|()| row)
+        row.open(host, 0..FIRST)?;
+        host.agree(row.gpu().map_or(Ok(()), |gpu| gpu.note_seats(&row.seats))).map(|()| row)
     }
 
     pub(super) fn memory(&self) -> Memory {
@@ -171,8 +172,20 @@ impl net::Part for Row {
         self.own..self.own + self.backed()
     }
 
-    unsafe fn run(&self, errand: &Errand, writes: bool) -> u64 {
+    fn packer(&self) -> Option<&dyn net::Packer> {
+        if let Backing::Gpu(gpu) = &self.backing { Some(&**gpu) } else { None }
+    }
+
+    unsafe fn run(&self, errand: &Errand, writes: bool) -> Result<u64> {
         // SAFETY: passed on.
-        unsafe { cpu::heap::run(&self.job, errand, self.seat(self.pe).filter(|_| writes)) }
+        unsafe {
+            match &self.backing {
+                Backing::Host(_) => {
+                    Ok(cpu::heap::run(&self.job, errand, self.seat(self.pe).filter(|_| writes)))
+                }
+                Backing::Gpu(gpu) if errand.kind == Kind::Copy => gpu.run(errand, true).map(|()| 0),
+                Backing::Gpu(gpu) => gpu.fetch(errand),
+            }
+        }
     }
 }

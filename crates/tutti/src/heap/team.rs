@@ -27,6 +27,13 @@ pub struct Team<'c> {
     pes: Vec<usize>,
 }
 
+/// The step from each number to the next, if there is just one.
+fn spacing(numbers: &[usize]) -> Option<isize> {
+    let mut steps = numbers.windows(2).map(|pair| pair[1] as isize - pair[0] as isize);
+    let first = steps.next().unwrap_or(1);
+    steps.all(|step| step == first).then_some(first)
+}
+
 impl<'c> Team<'c> {
     pub(super) fn world(comm: &'c Communicator, row: Arc<Row>) -> Result<Self> {
         Self::new(Held::World(comm), row, (0..comm.size()).collect())
@@ -44,11 +51,11 @@ impl<'c> Team<'c> {
             Backing::Host(window) => team.host()?.adopt(window, team.mail()),
             Backing::Gpu(heap) => {
                 let (rank, mut host) = (Communicator::gpu(&team)?, team.host()?);
-                // On one host, teams are evenly spaced.
-                let (first_pe, pe_stride) =
-                    (team.pes[0], team.pe(1).map_or(1, |second| second as isize - team.pes[0] as isize));
-                let memory =
-                    gpu::TeamMemory::new(heap, rank, &mut host, (first_pe, pe_stride), &team.settings)?;
+                let seats: Option<Vec<_>> = team.pes.iter().map(|pe| team.row.seat(*pe)).collect();
+                let pe_stride = spacing(&team.pes);
+                let serves_kernels = pe_stride.and(seats.as_deref().and_then(spacing)).is_some();
+                let members = (&team.pes[..], pe_stride.unwrap_or(0), serves_kernels);
+                let memory = gpu::TeamMemory::new(heap, rank, &mut host, members, &team.settings)?;
                 drop(host);
                 team.gpu = Some(memory);
             }
@@ -108,10 +115,22 @@ impl<'c> Team<'c> {
         row.zip(column).ok_or_else(|| Error::usage("this rank was left out of its own row or column"))
     }
 
+    /// Makes a team of the members that pass the same `colour`, in their order. All call this together, and it waits for them.
+    ///
+    /// Kernels can make its collectives only if it is evenly spaced within one host.
+    pub fn split_by(&self, colour: u64) -> Result<Self> {
+        self.adopt(self.split(Some(colour), 0)?)?
+            .ok_or_else(|| Error::usage("this rank was left out of its own team"))
+    }
+
     /// Members that pass the same `start` are one team.
     fn branch(&self, start: usize, stride: isize, size: usize) -> Result<Option<Self>> {
         let rank = (0..size as isize).find(|rank| start.wrapping_add_signed(rank * stride) == self.rank());
-        let part = self.split(rank.map(|_| start as u64), rank.unwrap_or(0) as i64)?;
+        self.adopt(self.split(rank.map(|_| start as u64), rank.unwrap_or(0) as i64)?)
+    }
+
+    /// Takes a communicator that was split off this team's.
+    fn adopt(&self, part: Option<Communicator>) -> Result<Option<Self>> {
         let team = |part: Communicator| {
             let pes = part.parents.iter().map(|rank| self.pes[*rank]).collect();
             Self::new(Held::Own(Box::new(part)), self.row.clone(), pes)

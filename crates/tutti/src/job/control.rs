@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use super::Roster;
 use super::desk::{Alarm, DIED, Desk, LEFT};
-use crate::error::{CallName, lock};
+use crate::error::{CallName, Numbered, lock};
 use crate::log::log;
 use crate::os::memory::Mapping;
 use crate::os::{futex, process};
@@ -119,7 +119,9 @@ impl Control {
     #[cold]
     pub(crate) fn cause(&self) -> Error {
         let desk = |word: &AtomicU32| {
-            (word.load(Acquire) as usize).checked_sub(1).filter(|rank| *rank < self.roster.size())
+            let rank = (word.load(Acquire) as usize).checked_sub(1)?;
+            // Across hosts, a heap's kernel gives its PE.
+            self.alias.get().map(|_| 0).or(Some(rank).filter(|rank| *rank < self.roster.size()))
         };
         match (desk(&self.alarm().reporter), desk(&self.alarm().gpu_fault)) {
             (Some(rank), _) => {
@@ -238,6 +240,6 @@ impl Control {
 
     /// Fails the communicator because of a call. The host's collectives before it can still finish.
     pub(crate) fn fail_in(&self, error: Error, call: CallName) -> Error {
-        self.fail(error, if call.on_gpu || call.is_transfer() || call.is_of_heap() { 0 } else { call.number })
+        self.fail(error, call.place().unwrap_or(0))
     }
 }

@@ -33,7 +33,7 @@ pub(crate) struct WaitPost {
     /// One more than a rank that is awaited, or 0.
     peer: AtomicU32,
     /// Changes whenever a wait ends, so that many waits do not pass for one.
-    pub(super) ended: AtomicU32,
+    pub(crate) ended: AtomicU32,
 }
 
 impl WaitPost {

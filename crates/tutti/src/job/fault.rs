@@ -24,8 +24,8 @@ impl Control {
     }
 
     /// Reads a kernel's report. The kinds are `FaultKind` in `desk.cuh`.
-    pub(super) fn explain_fault(&self, rank: usize) -> Error {
-        let fault = &self.desks()[rank].gpu.fault;
+    pub(super) fn explain_fault(&self, seat: usize) -> Error {
+        let (fault, rank) = (&self.desks()[seat].gpu.fault, self.name(seat));
         let call = CallName { on_gpu: true, number: fault.call.load(Relaxed) };
         let misuse = |what: &str| Error::usage(format!("rank {rank} {what}")).blaming([rank]).in_call(call);
         let peer = fault.peer.load(Relaxed) as usize;
@@ -36,7 +36,7 @@ impl Control {
             5 => unequal_ends((rank, read(0)), (peer, read(1)), call),
             6 => unequal_ends((peer, read(1)), (rank, read(0)), call),
             kind @ (7 | 8) => overflow(rank, kind == 7, read(0).0, call),
-            kind @ 9.. => self.explain_heap_fault(rank, kind, read).in_call(call),
+            kind @ 9.. => Self::explain_heap_fault(rank, kind, read).in_call(call),
             2 => self.explain_absence(peer, call),
             3 => misuse(
                 "ran two calls of one communicator at once; order a graph's replay after the communicator's other \
@@ -46,13 +46,13 @@ impl Control {
         }
     }
 
-    fn explain_heap_fault(&self, rank: usize, kind: u32, read: impl Fn(usize) -> Signature) -> Error {
-        let (Signature([first, second]), pes) = (read(0), self.roster.size());
-        let members = || (0..pes).map(|pe| (pe, read(pe))).filter(|(_, signature)| signature.0[1] != 0);
+    fn explain_heap_fault(rank: usize, kind: u32, read: impl Fn(usize) -> Signature) -> Error {
+        let Signature([first, second]) = read(0);
+        let members = || (0..MAX_RANKS).map(|pe| (pe, read(pe))).filter(|(_, signature)| signature.0[1] != 0);
         let error = match kind {
             9 => outside_heap(first as usize, second as usize),
             10 => misaligned(first as usize, second as usize),
-            11 => no_such_pe(first as i64, pes),
+            11 => no_such_pe(first as i64, second as usize),
             12 => Error::argument("the team does not exist, or this PE is not in it"),
             13 => {
                 Error::argument(format!("the root {} is not one of the team's {second} ranks", first as i64))
@@ -69,6 +69,12 @@ impl Control {
                 let (ranks, message) = describe_mismatch(members(), 1);
                 Error::new(ErrorKind::Mismatch, message).blaming(ranks)
             }
+            19 => Error::argument(format!(
+                "PE {first} is on another host, which a kernel cannot reach; make the call on a stream or the host"
+            )),
+            20 => Error::argument(
+                "kernels can call only on teams that are evenly spaced within one host; make the call on a stream",
+            ),
             _ => {
                 let odd = describe_mismatch(members(), 1).0;
                 let what = "used another scope, algorithm or offset of the source than the rest of the team";

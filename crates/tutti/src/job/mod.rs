@@ -28,6 +28,7 @@ pub(crate) use registry::{Offer, Registry};
 use tutti_plan::{MAX_RANKS, Placement, Tuning};
 
 use crate::config::Settings;
+use crate::config::table::{Subject, Tuned, cpu_model};
 use crate::cpu;
 use crate::error::{Doing, lock};
 use crate::os::process::PerProcess;
@@ -45,6 +46,8 @@ pub(crate) struct Roster {
     /// The cores that at least one rank may run on.
     cores: u64,
     processes: [u64; MAX_RANKS],
+    /// The row of the founder's tuning table.
+    tuned: Tuned,
 }
 
 impl Roster {
@@ -88,13 +91,18 @@ impl Roster {
         (0..self.size()).filter(move |other| self.processes[*other] == self.processes[rank])
     }
 
+    /// What a row of the tuning table must be for, to serve these ranks.
+    pub(crate) fn subject(&self, hardware: String, placement: Placement) -> Subject {
+        Subject { hardware, placement, is_one_process: self.leaders().count() == 1, ranks: self.size() }
+    }
+
     /// The host takes at most half of a limit on scratch, and leaves the rest to a GPU.
     fn layout(&self, settings: &Settings) -> Result<cpu::Layout> {
         let lay_out = |overrides| {
             let tuning = Tuning::new(Placement::Host, self.size(), 1, &overrides);
             cpu::Layout::new(self.size(), tuning, Control::bytes(self.size()))
         };
-        settings.within_scratch(lay_out, |layout| 2 * layout.bytes_per_rank())
+        settings.within_scratch(self.tuned, lay_out, |layout| 2 * layout.bytes_per_rank())
     }
 }
 
@@ -106,13 +114,14 @@ pub(crate) struct Tray {
 
 /// All that a process needs to enter a job.
 pub(crate) struct Founding {
-    roster: Roster,
+    pub(crate) roster: Roster,
     memory: OwnedFd,
     tray: Tray,
 }
 
 impl Founding {
-    pub(crate) fn new(roster: Roster, settings: &Settings) -> Result<Self> {
+    pub(crate) fn new(mut roster: Roster, settings: &Settings) -> Result<Self> {
+        roster.tuned = settings.table.find(|| Some(roster.subject(cpu_model(), Placement::Host)));
         let memory = memory::create(roster.layout(settings)?.end)?;
         rustix::io::write(&memory, &Control::OPENING).doing("write to shared memory")?;
         let (lay, take) = Socket::pair()?;

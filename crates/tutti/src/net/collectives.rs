@@ -1,25 +1,24 @@
 //! Runs journeys on real memory.
 
 use std::collections::VecDeque;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::ptr::with_exposed_provenance_mut;
 use std::sync::Arc;
 
-use tutti_plan::hosts::{At, Branch, Journey, Pace, Work};
+use tutti_plan::hosts::{At, Journey, Pace};
 use tutti_plan::{Call, Collective, Span};
-use tutti_simd::{Simd, Tree};
+use tutti_simd::Simd;
 
 use super::Net;
 use super::door::Purpose;
 use super::envoy::Vigil;
-use super::line::{Head, copy};
+use super::hands::Hands;
+use super::line::Head;
 use super::lines::{Lines, Lull};
 use super::pipe::Bytes;
-use crate::api::{Operand, Request};
-use crate::cpu::scalar_of;
+use crate::api::Request;
 use crate::error::CallName;
+use crate::gpu::Porter;
 use crate::job::{overflow, unequal_ends};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 /// A frame that a step waits for.
 struct Expected {
@@ -39,24 +38,36 @@ struct Trip<'a> {
 /// One rank's state for collectives.
 pub(crate) struct Collectives {
     pub(crate) net: Arc<Net>,
-    simd: Simd,
+    hands: Hands,
     pace: Pace,
     lines: Lines,
     /// For each rank.
     expected: Vec<VecDeque<Expected>>,
     /// The ranks that the step has frames to or from.
     peers: Vec<usize>,
-    /// They are only ever used through pointers.
-    banks: Vec<Vec<u128>>,
 }
 
 impl Collectives {
-    pub(crate) fn new(net: Arc<Net>, simd: Simd) -> Self {
-        let (lines, expected) = (
-            Lines::new(net.clone(), Purpose::Collectives),
-            (0..net.size()).map(|_| VecDeque::new()).collect(),
-        );
-        Self { pace: net.settings.pace(), net, simd, lines, expected, peers: Vec::new(), banks: Vec::new() }
+    pub(crate) fn on_cpu(net: Arc<Net>, simd: Simd) -> Self {
+        Self::new(
+            Lines::new(net.clone(), Purpose::Collectives, None),
+            net,
+            Hands::Cpu { simd, banks: Vec::new() },
+        )
+    }
+
+    /// Each of its calls needs a running kernel of the porter's.
+    pub(crate) fn on_gpu(net: Arc<Net>, porter: Arc<Porter>) -> Self {
+        Self::new(
+            Lines::new(net.clone(), Purpose::GpuCollectives, Some(porter.clone())),
+            net,
+            Hands::Gpu(porter),
+        )
+    }
+
+    fn new(lines: Lines, net: Arc<Net>, hands: Hands) -> Self {
+        let expected = (0..net.size()).map(|_| VecDeque::new()).collect();
+        Self { pace: net.settings.pace(), net, hands, lines, expected, peers: Vec::new() }
     }
 
     pub(crate) fn close(&mut self) {
@@ -67,15 +78,15 @@ impl Collectives {
     /// Makes a call, or a further part of it. An error has failed the communicator.
     ///
     /// # Safety
-    /// The request's buffers must be host memory that nothing else uses until this returns.
+    /// The request's buffers must be memory of its kind that nothing else uses until this returns.
     pub(crate) unsafe fn run(&mut self, request: &Request, number: u64) -> Result<()> {
         let (signature, root) = (request.call.signature(number).0, request.call.root as u64);
         let trip = Trip {
             request,
-            name: CallName { on_gpu: false, number },
+            name: CallName { on_gpu: self.lines.porter.is_some(), number },
             head: Head { signature, root, len: 0, note: 0 },
         };
-        self.net.begin_call(number, &trip.head);
+        self.net.begin_call(trip.name, &trip.head);
         // SAFETY: passed on, and after an error no line has them.
         unsafe { self.make(&trip) }.inspect_err(|_| {
             // Peers must hear why before they find their lines closed.
@@ -107,9 +118,9 @@ impl Collectives {
                 self.begin(trip, &call, planned, None)?;
             }
             let spans = |sends| {
-                let too_many =
-                    |rows| net.fail_from(overflow(net.me, sends, rows, trip.name), trip.name.number);
-                exchange.spans(request, sends).map_err(too_many)
+                let list = self.hands.read(if sends { &request.input } else { &request.output })?;
+                let too_many = |rows| net.fail_in(overflow(net.me, sends, rows, trip.name), trip.name);
+                exchange.spans_by(&request.call, &list, sends).map_err(too_many)
             };
             let (sent, received) = (spans(true)?, spans(false)?);
             let (pieces, buffers) =
@@ -152,12 +163,16 @@ impl Collectives {
 
     /// Returns once every pair is known to agree on its pieces, which ranks between them will carry.
     fn compare_lengths(&mut self, trip: &Trip<'_>, pieces: [&[Span]; 2]) -> Result<()> {
-        let (sent, mut told) =
-            (Vec::from_iter(pieces[0].iter().map(|span| span.len)), vec![0u64; self.net.size()]);
-        let buffers = [sent.as_ptr().expose_provenance(), told.as_mut_ptr().expose_provenance()];
-        // SAFETY: each has a length for every rank, and after an error the lines are closed before those are freed.
-        unsafe { self.begin(trip, &Call::untyped(Collective::AllToAll, 8), buffers, None) }
-            .inspect_err(|_| self.close())?;
+        let ranks = self.net.size();
+        let mut lengths = Vec::from_iter(pieces[0].iter().map(|span| span.len).chain(vec![0; ranks]));
+        let start = self.hands.lend(&mut lengths)?;
+        // SAFETY: each half has a length for every rank, and after an error the lines are closed before it is freed.
+        unsafe {
+            self.begin(trip, &Call::untyped(Collective::AllToAll, 8), [start, start + 8 * ranks], None)
+        }
+        .inspect_err(|_| self.close())?;
+        self.hands.take_back(&mut lengths)?;
+        let told = &lengths[ranks..];
         match (0..told.len()).find(|peer| told[*peer] != pieces[1][*peer].len) {
             Some(peer) => Err(self.unequal(trip, (peer, told[peer]), (self.net.me, pieces[1][peer].len))),
             None => self.call_the_roll(trip),
@@ -167,7 +182,7 @@ impl Collectives {
     #[cold]
     fn unequal(&self, trip: &Trip<'_>, sender: (usize, u64), receiver: (usize, u64)) -> Error {
         let end = |(rank, bytes)| (rank, trip.request.call.transfer_signature(bytes));
-        self.net.fail_from(unequal_ends(end(sender), end(receiver), trip.name), trip.name.number)
+        self.net.fail_in(unequal_ends(end(sender), end(receiver), trip.name), trip.name)
     }
 
     /// With `pieces`, each frame also says how much its sender expects in return, so that both see a mismatch.
@@ -185,8 +200,9 @@ impl Collectives {
             At::Scratch(offset) => bank + offset as usize,
         };
         while journey.advance() {
+            self.hands.order()?;
             for (stage, bank, room) in journey.stages() {
-                let bank = self.bank(bank, room)?;
+                let bank = self.hands.bank(bank, room).map_err(|error| self.give_up(trip, error))?;
                 let bytes = |at, len| address(at, bank)..address(at, bank) + len as usize;
                 for sent in &stage.sends {
                     // SAFETY: the step lasts until it is sent.
@@ -207,63 +223,21 @@ impl Collectives {
                 self.peers.extend(stage.sends.iter().chain(&stage.receives).map(|end| end.peer));
             }
             self.finish_step(trip)?;
+            self.hands.order()?;
             for (stage, bank, room) in journey.stages() {
-                let bank = self.bank(bank, room)?;
-                for work in &stage.work {
-                    // SAFETY: passed on.
-                    unsafe { self.work(trip, work, |at| address(at, bank)) }?;
-                }
+                let (bank, call) = (self.hands.bank(bank, room)?, (trip.request, self.net.size()));
+                // SAFETY: passed on.
+                let work = |work| unsafe { self.hands.work(call, work, |at| address(at, bank)) };
+                stage.work.iter().try_for_each(work).map_err(|error| self.give_up(trip, error))?;
             }
         }
         Ok(())
     }
 
-    /// The start of a bank. It grows only for a round's first stage, when nothing is in it.
-    fn bank(&mut self, index: usize, bytes: u64) -> Result<usize> {
-        self.banks.resize_with(self.banks.len().max(index + 1), Vec::new);
-        let grown = self.banks[index].try_reserve_exact((bytes as usize + 64).div_ceil(size_of::<u128>()));
-        grown.map_err(|why| {
-            self.net.fail(Error::new(ErrorKind::System, format!("no scratch memory: {why}")))
-        })?;
-        Ok(self.banks[index].as_mut_ptr().expose_provenance().next_multiple_of(64))
-    }
-
-    unsafe fn work(&self, trip: &Trip<'_>, work: &Work, address: impl Fn(At) -> usize) -> Result<()> {
-        let (branches, to, count) = match work {
-            Work::Copy(from, to, len) => {
-                // SAFETY: passed on.
-                unsafe { copy(address(*from), address(*to), *len as usize) };
-                return Ok(());
-            }
-            Work::Fold { branches, to, count } => {
-                (branches, with_exposed_provenance_mut(address(*to)), *count as usize)
-            }
-        };
-        let found = |&Branch { ref ranks, is_wide, at }| Branch {
-            ranks: ranks.clone(),
-            is_wide,
-            at: std::ptr::with_exposed_provenance(address(at)),
-        };
-        let code = if let Some(Operand::Code(code)) = trip.request.operand() { Some(code) } else { None };
-        let (call, custom) = (trip.request.call, code.and_then(|code| code.on_host.as_ref()));
-        // SAFETY: passed on.
-        let fold = || unsafe {
-            let tree = Tree {
-                simd: self.simd,
-                call,
-                ranks: self.net.size(),
-                scalar: scalar_of(trip.request),
-                custom,
-            };
-            tree.fold(&branches.iter().map(found).collect::<Vec<_>>(), to, count);
-        };
-        catch_unwind(AssertUnwindSafe(fold)).map_err(|_| {
-            let error = Error::new(
-                ErrorKind::Aborted,
-                format!("operator `{}` panicked", code.map_or("", |code| &code.name)),
-            );
-            self.net.fail_from(error.on_rank(self.net.me).in_call(trip.name), trip.name.number)
-        })
+    /// Fails the communicator because of this rank's own trouble in a call.
+    #[cold]
+    fn give_up(&self, trip: &Trip<'_>, error: Error) -> Error {
+        self.net.fail_in(error.on_rank(self.net.me).in_call(trip.name), trip.name)
     }
 
     /// Waits until all frames of a step have been sent and received.
@@ -326,7 +300,7 @@ impl Collectives {
     fn disagreement(&self, trip: &Trip<'_>, peer: usize, own: &Head, theirs: &Head) -> Error {
         let me = self.net.me;
         match (theirs.signature, theirs.root) != (own.signature, own.root) {
-            true => self.net.dispute(peer, theirs),
+            true => self.net.dispute(trip.name, peer, theirs),
             // If both ways are wrong, both ranks name the same.
             _ if theirs.note == own.note || theirs.len != own.len && peer < me => {
                 self.unequal(trip, (peer, theirs.len), (me, own.len))

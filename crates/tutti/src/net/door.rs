@@ -24,7 +24,9 @@ pub(crate) struct Card {
     name: [u8; 16],
     pub(crate) address: Address,
     pub(super) has_ucx: u8,
-    spare: [u8; 13],
+    /// Set in a shrink, whose new communicator has GPUs only if all its ranks had.
+    pub(crate) has_gpu: u8,
+    spare: [u8; 12],
 }
 
 impl Card {
@@ -104,8 +106,14 @@ impl Frontage {
         };
         let (far, port) = listen().doing(&format!("listen at {ip}"))?;
         let address = SocketAddr::new(ip, port).into();
-        let card =
-            Card { host: self.host, name: random()?, address, has_ucx: has_ucx.into(), spare: [0; 13] };
+        let card = Card {
+            host: self.host,
+            name: random()?,
+            address,
+            has_ucx: has_ucx.into(),
+            has_gpu: 0,
+            spare: [0; 12],
+        };
         let near =
             Socket::listen(&card.socket_name())?.ok_or_else(|| Error::usage("a socket's name is taken"))?;
         Ok(Door { card, frontage: self.clone(), far, near: Private::new(near) })
@@ -122,6 +130,8 @@ pub(super) enum Purpose {
     Transfers,
     /// One-sided calls on heaps. Each rank calls on those whose memory it uses.
     Errands,
+    GpuCollectives,
+    GpuTransfers,
 }
 
 /// A caller's first message.

@@ -1,7 +1,8 @@
 //! One-sided calls on the heaps of other hosts. A thread of each PE serves its parts, whatever its own calls are doing.
 //!
 //! A caller sends a request, and for a put its data, and waits for the reply, which brings a get's data. So each call is
-//! complete when it returns. Contiguous data goes straight between the two ends, and strided data is packed.
+//! complete when it returns. Contiguous data goes straight between the two ends, and strided data is packed,
+//! as is all that lies in GPU memory.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -21,19 +22,41 @@ use crate::error::{CallName, Doing, lock};
 use crate::heap::{Errand, Kind};
 use crate::{Result, cpu};
 
-/// The most bytes of strided elements in one request, unless one element has more.
-const PACKED: usize = 256 << 10;
+/// The most bytes that one request packs, unless one element has more.
+pub(crate) const PACKED: usize = 1 << 20;
 const NAME: CallName = CallName { on_gpu: false, number: CallName::OF_HEAP };
+
+/// Moves elements that the CPU cannot reach.
+pub(crate) trait Packer {
+    /// Copies the source's elements of `packing` into `room`, which they fill, or back.
+    ///
+    /// # Safety
+    /// They must be valid, and at most [`PACKED`] bytes.
+    unsafe fn pack(&self, packing: &Errand, room: &mut [u8], is_back: bool) -> Result<()>;
+}
 
 /// A PE's own part of a heap.
 pub(crate) trait Part: Send + Sync {
     fn addresses(&self) -> Range<usize>;
 
+    fn packer(&self) -> Option<&dyn Packer>;
+
     /// Makes a copy or an atomic, wakes the PE if it `writes`, and returns an atomic's old value.
     ///
     /// # Safety
     /// The errand's addresses must be valid, and a word's aligned.
-    unsafe fn run(&self, errand: &Errand, writes: bool) -> u64;
+    unsafe fn run(&self, errand: &Errand, writes: bool) -> Result<u64>;
+}
+
+/// A copy or an atomic on a PE of another host, whose side of it is given as an offset.
+#[derive(Clone, Copy)]
+pub(crate) struct FarErrand {
+    /// The heap's name.
+    pub(crate) heap: u64,
+    pub(crate) pe: usize,
+    pub(crate) errand: Errand,
+    /// Whether it changes the PE's memory.
+    pub(crate) writes: bool,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -66,28 +89,26 @@ struct Load {
 }
 
 impl Load {
-    fn new(first: usize, stride: isize, count: usize, element_bytes: usize) -> Self {
+    fn new(first: usize, stride: isize, count: usize, element_bytes: usize, must_pack: bool) -> Self {
         let mut packing =
             Errand { from: first, strides: [1, stride], count, element_bytes, ..Errand::default() };
-        let mut room = vec![0; if packing.is_contiguous() { 0 } else { count * element_bytes }];
+        let mut room = vec![0; if packing.is_contiguous() && !must_pack { 0 } else { count * element_bytes }];
         let bytes = if room.is_empty() { first..first + count * element_bytes } else { span(&mut room) };
         packing.to = bytes.start;
         Self { packing, bytes, room }
     }
 
     /// Copies the elements into the room, or back.
-    unsafe fn pack(&self, is_back: bool) {
-        let Errand { to, from, strides: [one, other], .. } = self.packing;
-        if !self.room.is_empty() {
-            // SAFETY: the caller vouches for the elements, and the room is ours.
-            unsafe {
-                cpu::heap::copy(&if is_back {
-                    Errand { to: from, from: to, strides: [other, one], ..self.packing }
-                } else {
-                    self.packing
-                })
-            };
+    unsafe fn pack(&mut self, is_back: bool, packer: Option<&dyn Packer>) -> Result<()> {
+        // SAFETY: the caller vouches for the elements, and the room is ours.
+        unsafe {
+            match packer {
+                _ if self.room.is_empty() => {}
+                Some(packer) => packer.pack(&self.packing, &mut self.room, is_back)?,
+                None => _ = cpu::heap::copy(&self.packing.turned(is_back)),
+            }
         }
+        Ok(())
     }
 }
 
@@ -143,16 +164,25 @@ impl Errands {
         lock(&self.thread).take().map(JoinHandle::join);
     }
 
-    /// Makes a copy or an atomic on a PE, whose side of it is given as an offset. Returns an atomic's old value.
+    /// Makes a copy or an atomic on a PE, and returns an atomic's old value.
     ///
     /// # Safety
-    /// This rank's side of a copy must be valid.
-    pub(crate) unsafe fn send(&self, heap: u64, pe: usize, errand: &Errand, writes: bool) -> Result<u64> {
-        let Errand { count, element_bytes, operand, expected, .. } = *errand;
+    /// This rank's side of a copy must be valid: for the `packer`, or else in host memory.
+    pub(crate) unsafe fn send(&self, far: &FarErrand, packer: Option<&dyn Packer>) -> Result<u64> {
+        let FarErrand { heap, pe, mut errand, writes } = *far;
+        if errand.kind == Kind::Copy && errand.is_contiguous() {
+            errand = Errand {
+                count: errand.count * errand.element_bytes,
+                element_bytes: 1,
+                strides: [1, 1],
+                ..errand
+            };
+        }
+        let Errand { count, element_bytes, operand, expected, .. } = errand;
         let (is_copy, ends) = (errand.kind == Kind::Copy, [errand.to, errand.from]);
         let (remote, most) = (
             usize::from(is_copy && !writes),
-            if errand.is_contiguous() { count } else { PACKED / element_bytes.max(1) },
+            if errand.is_contiguous() && packer.is_none() { count } else { PACKED / element_bytes.max(1) },
         );
         let (mut lines, mut old) = (lock(&self.lines), 0);
         for done in (0..count).step_by(most.max(1)).filter(|_| element_bytes > 0) {
@@ -173,20 +203,21 @@ impl Errands {
                 how,
                 writes: writes.into(),
             }];
-            let load = Load::new(
+            let mut load = Load::new(
                 first(1 - remote),
                 errand.strides[1 - remote],
                 if is_copy { count } else { 0 },
                 element_bytes,
+                packer.is_some(),
             );
             let [given, taken] = [writes, !writes].map(|moves| if moves { load.bytes.clone() } else { 0..0 });
             // SAFETY: passed on, and after an error no line has them.
             unsafe {
-                writes.then(|| load.pack(false));
+                writes.then(|| load.pack(false, packer)).transpose()?;
                 old = self
                     .ask(&mut lines, pe, [span(&mut request), given], taken)
                     .inspect_err(|_| lines.close())?;
-                (!writes).then(|| load.pack(true));
+                (!writes).then(|| load.pack(true, packer)).transpose()?;
             }
         }
         Ok(old)
@@ -231,14 +262,14 @@ struct Visit {
 
 impl Visit {
     /// Goes on as far as it can.
-    fn advance(&mut self, line: &mut Line, counter: &Counter) {
+    fn advance(&mut self, line: &mut Line, counter: &Counter) -> Result<()> {
         line.flush();
         while line.is_flushed() {
             if self.frames == 2 {
                 *self = Self::default();
             }
             if self.rest.is_none() {
-                let Some(head) = line.head() else { return };
+                let Some(head) = line.head() else { return Ok(()) };
                 self.request.resize(1, Request::zeroed());
                 self.rest = Some(if self.frames == 0 {
                     span(&mut self.request)
@@ -248,26 +279,30 @@ impl Visit {
             }
             // SAFETY: it is the request's, or a load's within a part that is kept.
             if self.rest.take_if(|rest| unsafe { line.body(rest) }).is_none() {
-                return;
+                return Ok(());
             }
             self.frames += 1;
             if self.frames == 2 {
-                self.answer(line);
+                self.answer(line)?;
                 line.flush();
             }
         }
+        Ok(())
     }
 
     /// Looks the request's place up, and returns where its `len` bytes of data go.
     fn prepare(&mut self, counter: &Counter, len: usize) -> Bytes {
-        let Request { heap, offset, stride, count, element_bytes, .. } = self.request[0];
+        let Request { heap, offset, stride, count, element_bytes, how, .. } = self.request[0];
         let place = |part: &Arc<dyn Part>| {
             let (first, all) = (part.addresses().start.wrapping_add(offset), part.addresses());
             let (lowest, bytes) =
                 Errand { to: first, strides: [stride, 1], count, element_bytes, ..Errand::default() }
                     .extent(0);
-            (all.contains(&lowest) && bytes <= all.end - lowest)
-                .then(|| Load::new(first, stride, count, element_bytes))
+            let must_pack = how < 0 && part.packer().is_some();
+            (all.contains(&lowest)
+                && bytes <= all.end - lowest
+                && (!must_pack || count * element_bytes <= PACKED))
+                .then(|| Load::new(first, stride, count, element_bytes, must_pack))
         };
         self.part = lock(&counter.parts).get(&heap).cloned();
         self.load = self.part.as_ref().and_then(place);
@@ -278,13 +313,14 @@ impl Visit {
         self.load.as_ref().map_or(0..0, |load| load.bytes.start..load.bytes.start + len.min(load.bytes.len()))
     }
 
-    fn answer(&mut self, line: &mut Line) {
+    fn answer(&mut self, line: &mut Line) -> Result<()> {
         let (Request { count, element_bytes, operand, expected, how, writes, .. }, mut head) =
             (self.request[0], Head::zeroed());
         // SAFETY: the load lies within the part, which is kept until the reply has been sent. The caller checked a word.
         unsafe {
-            let (Some(part), Some(load)) = (&self.part, &self.load) else {
-                return line.stop_reading("it asked for memory outside the heap");
+            let (Some(part), Some(load)) = (&self.part, &mut self.load) else {
+                line.stop_reading("it asked for memory outside the heap");
+                return Ok(());
             };
             if how >= 0 {
                 let atomic = Errand {
@@ -297,13 +333,14 @@ impl Visit {
                     kind: Kind::Atomic,
                     ..Errand::default()
                 };
-                head.note = part.run(&atomic, writes != 0);
+                head.note = part.run(&atomic, writes != 0)?;
             } else {
-                load.pack(writes != 0);
-                part.run(&Errand { count: 0, ..load.packing }, writes != 0);
+                load.pack(writes != 0, part.packer())?;
+                part.run(&Errand { count: 0, ..load.packing }, writes != 0)?;
             }
             line.post(head, if how < 0 && writes == 0 { load.bytes.clone() } else { 0..0 });
         }
+        Ok(())
     }
 }
 
@@ -317,7 +354,7 @@ fn serve(net: &Arc<Net>, counter: &Counter) -> Result<()> {
         for (peer, visit) in &mut visits {
             let line = lines.to(*peer)?;
             let before = line.moves;
-            visit.advance(line, counter);
+            visit.advance(line, counter).map_err(|error| net.fail(error))?;
             has_moved |= line.moves != before;
         }
         let Some(mut nap) = lull.after(has_moved) else { continue };

@@ -15,7 +15,7 @@ use crate::os::poll::Nap;
 /// The most that is packed together.
 const PACKET: usize = 8 << 10;
 /// The largest body that is packed.
-pub(super) const SMALL: usize = PACKET - size_of::<Head>();
+const SMALL: usize = PACKET - size_of::<Head>();
 
 /// What ranks compare before they take each other's data.
 #[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
@@ -58,6 +58,8 @@ pub(super) unsafe fn copy(from: usize, to: usize, len: usize) {
 pub(super) struct Line {
     /// None until the peer has called. It is dropped first, so it lets go of the packets.
     pub(super) pipe: Option<Box<dyn Pipe>>,
+    /// The largest body that is packed. It is 0 where bodies are in GPU memory, and then each head travels alone.
+    pub(super) small: usize,
     queue: VecDeque<(Head, Bytes)>,
     outgoing: Packet,
     /// The rest of a large body, which follows the outgoing packet.
@@ -75,10 +77,11 @@ pub(super) struct Line {
 }
 
 impl Line {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(on_gpu: bool) -> Self {
         let (pipe, queue, body, posted, sent, trouble, has_ended, moves) = Default::default();
         Self {
             pipe,
+            small: if on_gpu { 0 } else { SMALL },
             queue,
             outgoing: Packet::new(),
             body,
@@ -144,8 +147,8 @@ impl Line {
         let Packet { room, used, .. } = &mut self.outgoing;
         *used = room.start..room.start;
         while let Some((head, body)) = self.queue.front().filter(|_| self.body.is_empty()) {
-            let packed = if body.len() <= SMALL { body.len() } else { 0 };
-            if used.len() + size_of::<Head>() + packed > PACKET {
+            let packed = if body.len() <= self.small { body.len() } else { 0 };
+            if used.len() + packed > self.small {
                 return;
             }
             // SAFETY: the packet has room, and the body was lent to `post`.
@@ -172,7 +175,7 @@ impl Line {
             // SAFETY: both lie in the packet. A read that is under way began after the last such move.
             unsafe { copy(used.start, room.start, used.len()) };
             *used = room.start..room.start + used.len();
-            let free = used.end..room.end;
+            let free = used.end..if self.small == 0 { room.start + size_of::<Head>() } else { room.end };
             // SAFETY: the packet is ours.
             let moved = self.with_pipe(false, |pipe| unsafe { pipe.read(&free) });
             self.incoming.used.end += Some(moved).filter(|moved| *moved > 0)?;
@@ -198,7 +201,7 @@ impl Line {
                 return true;
             }
             // SAFETY: passed on.
-            moved = self.with_pipe(false, |pipe| unsafe { pipe.read(rest) });
+            moved = self.with_pipe(false, |pipe| unsafe { pipe.read_body(rest) });
             if moved == 0 {
                 return false;
             }

@@ -8,12 +8,15 @@ use super::door::{Purpose, knock};
 use super::envoy::Arrival;
 use super::line::Line;
 use super::pipe::Pipe;
+use super::pipe::bounce::Bounce;
+use super::pipe::gpu_ring::GpuRing;
 use super::pipe::ring::Ring;
 use super::pipe::ucx::{Ucx, Worker};
 use super::wire::Wire;
 use super::{Net, Network};
 use crate::Result;
 use crate::error::Doing;
+use crate::gpu::Porter;
 use crate::os::poll::Nap;
 use crate::os::private::Private;
 use crate::os::socket::Socket;
@@ -30,23 +33,26 @@ pub(super) struct Lines {
     calls_below: usize,
     lines: Vec<Option<Box<Line>>>,
     worker: Option<Arc<Worker>>,
+    /// It moves the bodies, if those are in GPU memory.
+    pub(super) porter: Option<Arc<Porter>>,
 }
 
 impl Lines {
     /// Lines on which the higher of two ranks calls on the lower.
-    pub(super) fn new(net: Arc<Net>, purpose: Purpose) -> Self {
+    pub(super) fn new(net: Arc<Net>, purpose: Purpose, porter: Option<Arc<Porter>>) -> Self {
         Self {
             lines: (0..net.size()).map(|_| None).collect(),
             calls_below: net.me,
             net,
             purpose,
             worker: None,
+            porter,
         }
     }
 
     /// Lines on which this rank `calls` on all others, or on none.
     pub(super) fn of_errands(net: Arc<Net>, calls: bool) -> Self {
-        Self { calls_below: if calls { usize::MAX } else { 0 }, ..Self::new(net, Purpose::Errands) }
+        Self { calls_below: if calls { usize::MAX } else { 0 }, ..Self::new(net, Purpose::Errands, None) }
     }
 
     /// The line to a peer, which may have no pipe yet. If this rank cannot make one, the communicator fails.
@@ -54,7 +60,7 @@ impl Lines {
     pub(super) fn to(&mut self, peer: usize) -> Result<&mut Line> {
         let has_pipe = self.lines[peer].as_ref().is_some_and(|line| line.pipe.is_some());
         let pipe = if has_pipe { None } else { self.connect(peer).map_err(|error| self.net.fail(error))? };
-        let line = self.lines[peer].get_or_insert_with(|| Box::new(Line::new()));
+        let line = self.lines[peer].get_or_insert_with(|| Box::new(Line::new(self.porter.is_some())));
         line.pipe = line.pipe.take().or(pipe);
         Ok(line)
     }
@@ -64,8 +70,9 @@ impl Lines {
         let net = self.net.clone();
         let (card, knock) = (&net.directory.cards[peer], || knock(&net.directory, net.me, self.purpose));
         let capacity = || Ring::capacity(net.atlas.beside(net.me).count());
-        let ring =
-            |memory, ends, socket| Ok(Some(Box::new(Ring::new(&memory, capacity(), ends, socket)?) as _));
+        let ring = |memory, ends, socket| {
+            Ok(Some(self.over_ring(Ring::new(&memory, capacity(), ends, socket)?, peer)))
+        };
         if self.lines[peer].is_none() {
             // From now on, its death is seen at once.
             net.is_gone(peer);
@@ -90,7 +97,7 @@ impl Lines {
             wire.send(&knock());
             wire
         };
-        Ok(Some(match (net.network, &self.worker) {
+        let pipe: Box<dyn Pipe> = match (net.network, &self.worker) {
             (Network::Tcp, _) => Box::new(wire),
             (Network::Ucx, Some(worker)) => Box::new(Ucx::new(worker.clone(), wire)?),
             (Network::Ucx, None) => {
@@ -98,7 +105,18 @@ impl Lines {
                 net.look_after(worker);
                 Box::new(Ucx::new(worker.clone(), wire)?)
             }
-        }))
+        };
+        let Some(porter) = self.porter.clone() else { return Ok(Some(pipe)) };
+        Ok(Some(Box::new(Bounce::new(pipe, porter, peer))))
+    }
+
+    fn over_ring(&self, ring: Ring, peer: usize) -> Box<dyn Pipe> {
+        let Some(porter) = self.porter.clone() else { return Box::new(ring) };
+        let [own, theirs] =
+            [self.net.me, peer].map(|rank| self.net.atlas.beside(rank).filter(|other| *other < rank).count());
+        let twin = |(writer, reader)| porter.rings_of(reader) + porter.room.ring_at(writer, self.purpose);
+        let twins = [(own, theirs), (theirs, own)].map(twin);
+        Box::new(GpuRing::new(ring, porter, twins))
     }
 
     /// Drops every line, and with them every hold on a buffer.

@@ -5,6 +5,9 @@
 //! shared memory within a host, and UCX or TCP between hosts. [`Collectives`] runs the planning crate's journeys over
 //! one set of lines, [`Transfers`] sends and receives over another, and [`Errands`] reaches the heaps of other hosts.
 //!
+//! For GPU memory, a proxy thread runs further collectives and transfers, whose `hands` and pipes use a kernel for every
+//! copy and fold, in the `room` that was set aside for that.
+//!
 //! Such a rank shares no job memory. It is alone in a job of its own, which keeps its first failure.
 
 mod address;
@@ -12,9 +15,11 @@ mod collectives;
 mod door;
 mod envoy;
 mod errands;
+mod hands;
 mod line;
 mod lines;
 mod pipe;
+mod room;
 mod transfers;
 pub(crate) mod wire;
 
@@ -25,14 +30,15 @@ pub(crate) use address::{Address, Interface, any_like, resolve};
 pub(crate) use collectives::Collectives;
 pub(crate) use door::{Card, Directory, Door, Frontage};
 use envoy::Envoy;
-pub(crate) use envoy::Vigil;
-pub(crate) use errands::{Errands, Part};
+pub(crate) use envoy::{KernelWatch, Vigil};
+pub(crate) use errands::{Errands, FarErrand, PACKED, Packer, Part};
+pub(crate) use room::Room;
 pub(crate) use transfers::{Ticket, Transfers};
 use tutti_plan::hosts::Atlas;
 use tutti_plan::{MAX_RANKS, name_ranks};
 
 use crate::config::Settings;
-use crate::error::lock;
+use crate::error::{Numbered, lock};
 use crate::job::Control;
 use crate::log::log;
 use crate::os::poll::Bell;
@@ -136,6 +142,18 @@ impl Net {
     /// Fails the communicator because of this rank's own trouble.
     fn fail(&self, error: Error) -> Error {
         self.fail_from(error.on_rank(self.me), 0)
+    }
+
+    /// Fails the communicator because of a call.
+    fn fail_in(&self, error: Error, call: impl Numbered) -> Error {
+        self.fail_from(error, call.place().unwrap_or(0))
+    }
+
+    /// Whether UCX is to be given GPU memory. Without RDMA it would only copy that, by CUDA calls that can be held up.
+    fn takes_gpu_memory(&self) -> bool {
+        self.network == Network::Ucx
+            && self.settings.gpu_direct.unwrap_or_else(pipe::ucx::has_rdma)
+            && pipe::ucx::accepts_cuda(&self.frontage.interface.name)
     }
 
     /// Fails the communicator from a collective on, and has the envoy tell the others.

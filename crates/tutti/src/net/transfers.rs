@@ -12,12 +12,13 @@ use tutti_plan::{Call, Signature};
 use super::Net;
 use super::door::Purpose;
 use super::envoy::Vigil;
-use super::line::{Head, Line, SMALL, copy};
+use super::line::{Head, Line, copy};
 use super::lines::{Lines, Lull};
 use super::pipe::Bytes;
 use crate::Result;
 use crate::api::Request;
 use crate::error::{TransferName, lock};
+use crate::gpu::Porter;
 use crate::job::unequal_ends;
 use crate::os::poll::Bell;
 
@@ -91,8 +92,9 @@ impl Pair {
     fn take_frame(&mut self, line: &mut Line) -> bool {
         let [receiver, _] = &mut self.ends;
         let mut open = receiver.queue.iter_mut().take(receiver.matched).find(|receive| receive.is_open);
+        let small = line.small;
         let mut begin = |head: Head| {
-            let mut kept = vec![0; if head.note == DATA { 0 } else { SMALL.min(head.len as usize) }];
+            let mut kept = vec![0; if head.note == DATA { 0 } else { small.min(head.len as usize) }];
             let start = kept.as_mut_ptr().expose_provenance();
             let rest = open
                 .as_ref()
@@ -128,7 +130,7 @@ impl Pair {
                     let ends = if sends { [own.signature, theirs] } else { [theirs, own.signature] };
                     return Some((sends, end.finished + end.matched as u64, ends));
                 }
-                let is_small = own.buffer.len() <= SMALL;
+                let is_small = own.buffer.len() <= line.small;
                 own.is_open = !sends && !is_small;
                 // SAFETY: the buffer is lent until the transfer has finished.
                 unsafe {
@@ -153,8 +155,10 @@ fn head(Signature(signature): Signature, note: u64) -> Head {
 }
 
 impl Transfers {
-    pub(crate) fn new(net: Arc<Net>) -> Self {
-        let lines = Lines::new(net.clone(), Purpose::Transfers);
+    /// With a porter its buffers are in GPU memory, and a kernel of that must run while any is lent.
+    pub(crate) fn new(net: Arc<Net>, porter: Option<Arc<Porter>>) -> Self {
+        let purpose = if porter.is_some() { Purpose::GpuTransfers } else { Purpose::Transfers };
+        let lines = Lines::new(net.clone(), purpose, porter);
         Self { net, lines, pairs: BTreeMap::new(), sleepers: Vec::new(), has_failed: false }
     }
 
@@ -195,10 +199,12 @@ impl Transfers {
         let (signature, ordinal) =
             (request.call.transfer_signature(buffer.len() as u64), this.posted(peer)[usize::from(sends)] + 1);
         let (note, data) = if sends { (OFFER, buffer.clone()) } else { (WISH, 0..0) };
-        let data = if data.len() <= SMALL { data } else { 0..0 };
+        // SAFETY: passed on.
+        let post = |line: &mut Line| unsafe {
+            line.post(head(signature, note), if data.len() <= line.small { data } else { 0..0 })
+        };
         if !this.has_failed {
-            // SAFETY: passed on.
-            match this.lines.to(peer).map(|line| unsafe { line.post(head(signature, note), data) }) {
+            match this.lines.to(peer).map(post) {
                 Ok(frame) => {
                     let end = &mut this.pairs.entry(peer).or_default().ends[usize::from(sends)];
                     end.queue.push_back(Transfer { buffer: buffer.clone(), signature, frame, is_open: true });
@@ -216,7 +222,7 @@ impl Transfers {
             return Err(self.net.control.cause());
         }
         more.map(|peer| self.pairs.entry(peer).or_default());
-        let (net, lines) = (&self.net, &mut self.lines);
+        let (net, on_gpu, lines) = (&self.net, self.lines.porter.is_some(), &mut self.lines);
         let mut busy = self.pairs.iter_mut().filter(|(peer, pair)| pair.is_busy() || more == Some(**peer));
         let moved = busy.try_fold(false, |moved, (&peer, pair)| {
             let line = lines.to(peer)?;
@@ -225,7 +231,7 @@ impl Transfers {
                 let unequal = pair.pair_up(line);
                 line.flush();
                 if let Some((sends, ordinal, [sent, expected])) = unequal {
-                    let name = TransferName::new(net.me, sends, peer, ordinal);
+                    let name = TransferName::new(net.me, sends, peer, ordinal, on_gpu);
                     return Err(net.fail_from(unequal_ends((name.from, sent), (name.to, expected), name), 0));
                 }
                 for end in &mut pair.ends {
@@ -270,7 +276,8 @@ impl Ticket {
     /// Tends all of its rank's transfers until it has finished or failed.
     pub(crate) fn complete(&self) -> Result<()> {
         let (net, mut lull, mut watch) = (lock(&self.transfers).net.clone(), Lull::default(), None);
-        let name = TransferName::new(net.me, self.sends, self.peer, self.ordinal);
+        let on_gpu = lock(&self.transfers).lines.porter.is_some();
+        let name = TransferName::new(net.me, self.sends, self.peer, self.ordinal, on_gpu);
         loop {
             let mut transfers = lock(&self.transfers);
             let moved = if self.is_finished(&transfers) { Ok(false) } else { transfers.tend(None) };
@@ -291,8 +298,13 @@ impl Ticket {
                 for (&peer, pair) in transfers.pairs.iter().filter(|(_, pair)| pair.is_busy()) {
                     let (line, sends) = (transfers.lines.to(peer)?, pair.ends[0].queue.is_empty());
                     lull.watch(line, true, &mut nap);
-                    let first =
-                        TransferName::new(net.me, sends, peer, pair.ends[usize::from(sends)].finished + 1);
+                    let first = TransferName::new(
+                        net.me,
+                        sends,
+                        peer,
+                        pair.ends[usize::from(sends)].finished + 1,
+                        on_gpu,
+                    );
                     Vigil::check_on(&net, &line.awaited(peer), first)?;
                 }
                 let (vigil, bell) = match &mut watch {

@@ -239,7 +239,7 @@ impl Host {
             );
             let founding = Founding::new(roster, &settings)?;
             for (_, guest) in &mut self.guests {
-                guest.send(&encode(Ok(bytemuck::bytes_of(&roster))), &founding.descriptors())?;
+                guest.send(&encode(Ok(bytemuck::bytes_of(&founding.roster))), &founding.descriptors())?;
             }
             Job::enter(founding, &settings)
         };

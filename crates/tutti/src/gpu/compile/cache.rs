@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use sha2::{Digest, Sha256};
 
+use crate::os::user_folder;
 use crate::{Error, Result};
 
 /// How long to wait for another rank's compiler, which might have been stopped.
@@ -30,10 +31,12 @@ pub(super) fn describe() -> Result<String> {
 }
 
 fn folder() -> Option<PathBuf> {
-    let path = |name| std::env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from);
-    let usual =
-        || path("XDG_CACHE_HOME").or_else(|| Some(path("HOME")?.join(".cache"))).map(|all| all.join("tutti"));
-    path("TUTTI_CACHE_DIR").or_else(usual)
+    let named = std::env::var_os("TUTTI_CACHE_DIR").filter(|path| !path.is_empty());
+    named.map(PathBuf::from).or_else(|| user_folder("XDG_CACHE_HOME", ".cache"))
+}
+
+pub(super) fn file_of(folder: &Path, key: &str) -> PathBuf {
+    folder.join(format!("{key}.kernel"))
 }
 
 /// Code from the cache runs on the GPU, so nobody else may be able to put it there.
@@ -54,7 +57,7 @@ fn get_or_make_in(folder: &Path, key: &str, make: impl FnOnce() -> Result<Vec<u8
     if !is_private(folder) {
         return make();
     }
-    let file = folder.join(format!("{key}.kernel"));
+    let file = file_of(folder, key);
     if let Some(image) = read(&file) {
         return Ok(image);
     }
@@ -72,10 +75,14 @@ fn get_or_make_in(folder: &Path, key: &str, make: impl FnOnce() -> Result<Vec<u8
     image
 }
 
-fn read(file: &Path) -> Option<Vec<u8>> {
+pub(super) fn read(file: &Path) -> Option<Vec<u8>> {
     let contents = fs::read(file).ok()?;
     let (digest, image) = contents.split_at_checked(32)?;
     (Sha256::digest(image)[..] == *digest).then(|| image.to_vec())
+}
+
+pub(super) fn sealed(image: &[u8]) -> Vec<u8> {
+    [&Sha256::digest(image)[..], image].concat()
 }
 
 fn write(file: &Path, image: &[u8]) {
@@ -83,7 +90,7 @@ fn write(file: &Path, image: &[u8]) {
     let draft = file.with_extension(format!("{:x}", u64::from_ne_bytes(unique)));
     let created = File::options().write(true).create_new(true).mode(0o600).open(&draft);
     if created
-        .and_then(|mut draft| draft.write_all(&[&Sha256::digest(image)[..], image].concat()))
+        .and_then(|mut draft| draft.write_all(&sealed(image)))
         .and_then(|()| fs::rename(&draft, file))
         .is_err()
     {

@@ -11,7 +11,7 @@ const PARTS: &[(&str, &str)] = sources!(
     "span.cuh",
     "desk.cuh",
     "vigil.cuh",
-    "heap/scope.cuh",
+    "scope.cuh",
     "heap/heap.cuh",
     "heap/fold.cuh",
     "heap/multicast.cuh",

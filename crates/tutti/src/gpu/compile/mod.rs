@@ -7,18 +7,21 @@ macro_rules! sources {
 mod cache;
 mod header;
 mod nvrtc;
+mod shipped;
 
 use std::ffi::{CStr, CString, c_void};
 use std::panic::resume_unwind;
+use std::path::Path;
 
 pub use header::device_header;
 use sha2::{Digest, Sha256};
 
 use super::arguments::{Comm, Exchange, FusedRank, Launch, Transfer};
 use super::cuda::{Device, Function, driver};
+use super::ferry::{Berth, CHORES, Chore};
 use super::heap::{HeapHandle, TeamHandle, VERDICT_AT};
 use crate::config::variable;
-use crate::error::lock;
+use crate::error::{Doing, lock};
 use crate::heap::Errand;
 use crate::job::GpuDesk;
 use crate::log::log;
@@ -61,7 +64,7 @@ const SOURCES: &[(&str, &str)] = sources!(
     "work.cuh"
 );
 
-/// The entry points of `kernels.cuh`, and from `Access` on those of `heap/kernels.cuh`.
+/// The entry points of `kernels.cuh`, then that of `ferry.cuh`, and from `Access` on those of `heap/kernels.cuh`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kernel {
     Rank,
@@ -71,6 +74,7 @@ pub(super) enum Kernel {
     Gate,
     /// With an index into [`LINK_CAPACITIES`].
     Links(usize),
+    Porter,
     Access,
     Proof,
     /// That of a [`Folds::Program`].
@@ -118,12 +122,9 @@ struct Build<'a> {
 
 impl<'a> Build<'a> {
     fn new(kernel: Kernel, ranks: usize, folds: Folds<'a>, arch: u32, portable: bool, cuda: u32) -> Self {
-        let capacity =
-            capacity_for(if let Kernel::Links(_) | Kernel::Gate | Kernel::Access | Kernel::Proof = kernel {
-                tutti_plan::MAX_RANKS
-            } else {
-                ranks
-            });
+        let is_for_any =
+            !matches!(kernel, Kernel::Rank | Kernel::Crew | Kernel::Fused | Kernel::Batch | Kernel::User);
+        let capacity = capacity_for(if is_for_any { tutti_plan::MAX_RANKS } else { ranks });
         Self { kernel, folds, capacity, arch, portable, cuda }
     }
 
@@ -153,6 +154,9 @@ impl<'a> Build<'a> {
             ("TEAM_BYTES", size_of::<TeamHandle>()),
             ("ERRAND_BYTES", size_of::<Errand>()),
             ("PROOF_VERDICT_AT", VERDICT_AT),
+            ("BERTH_BYTES", size_of::<Berth>()),
+            ("CHORE_BYTES", size_of::<Chore>()),
+            ("CHORES", CHORES),
             ("BATCH_CALLS", BATCH_CALLS),
             ("JOBS_PER_BLOCK", JOBS_PER_BLOCK),
             ("MOST_TRANSFERS", transfers),
@@ -186,13 +190,14 @@ impl<'a> Build<'a> {
 
     fn sources(self) -> Vec<(&'a str, &'a str)> {
         let header = ("tutti.cuh", device_header());
+        let main: &[_] = if self.kernel == Kernel::Porter { sources!("ferry.cuh", "scope.cuh") } else { &[] };
         match (self.kernel, self.folds) {
             (Kernel::Access | Kernel::Proof, _) => {
                 vec![("heap.cu", include_str!("../kernels/heap/kernels.cuh")), header]
             }
             (_, Folds::Program { text, .. }) => vec![("kernel.cu", text), header],
-            (_, Folds::Custom { text, .. }) => [SOURCES, &[("operator.cu", text)]].concat(),
-            _ => SOURCES.to_vec(),
+            (_, Folds::Custom { text, .. }) => [main, SOURCES, &[("operator.cu", text)]].concat(),
+            _ => [main, SOURCES].concat(),
         }
     }
 
@@ -202,6 +207,13 @@ impl<'a> Build<'a> {
         self.sources().iter().for_each(|(_, text)| hash.update(text));
         let digest: String = hash.finalize()[..12].iter().map(|byte| format!("{byte:02x}")).collect();
         format!("{}-{}-sm{}-{digest}", self.name(), self.capacity, self.arch).to_lowercase()
+    }
+
+    /// Its image as it was installed. One for an earlier GPU of the same generation runs too.
+    fn shipped(self) -> Option<Vec<u8>> {
+        let folder = shipped::folder().filter(|_| matches!(self.folds, Folds::Plain | Folds::Converting))?;
+        let read = |arch| cache::read(&cache::file_of(folder, &Self { arch, ..self }.key()));
+        read(self.arch).or_else(|| read(self.arch / 10 * 10))
     }
 
     fn compile(self) -> Result<Vec<u8>> {
@@ -223,7 +235,9 @@ fn newest_cuda() -> Result<u32> {
 
 /// The images of some builds, which are compiled side by side.
 fn images(builds: &[Build<'_>]) -> Result<Vec<Vec<u8>>> {
-    let image = |build: &Build<'_>| cache::get_or_make(&build.key(), || build.compile());
+    let image = |build: &Build<'_>| {
+        build.shipped().map_or_else(|| cache::get_or_make(&build.key(), || build.compile()), Ok)
+    };
     std::thread::scope(|scope| {
         let start = |build| (build, std::thread::Builder::new().spawn_scoped(scope, move || image(build)));
         let threads: Vec<_> = builds.iter().map(start).collect();
@@ -280,32 +294,58 @@ pub fn compile_program(arch: u32, source: &str) -> Result<usize> {
     Ok(images(&[Build::new(Kernel::User, 0, program, arch, false, nvrtc::NEWEST)])?[0].len())
 }
 
-/// Checks that NVRTC, which compiles the GPU kernels, is found. Kernels that are already in the cache need none.
+/// Checks that the built-in kernels are installed, or else that NVRTC, which compiles them, is found.
 pub fn check_kernels() -> Result<()> {
-    nvrtc::find(newest_cuda().unwrap_or(nvrtc::NEWEST)).map(drop)
+    let cuda = newest_cuda().unwrap_or(nvrtc::NEWEST);
+    if shipped::folder().is_some() && cuda == nvrtc::NEWEST { Ok(()) } else { nvrtc::find(cuda).map(drop) }
 }
 
-/// The NVRTC that would compile the kernels, and the folder that would keep them.
-pub(crate) fn describe_compiler() -> [Result<String>; 2] {
-    let version = nvrtc::find(newest_cuda().unwrap_or(nvrtc::NEWEST)).map(nvrtc::Nvrtc::version);
-    [version.map(|(major, minor)| format!("{major}.{minor}")), cache::describe()]
+/// The NVRTC that would compile the kernels, the folder that would keep them, and those that are installed.
+pub(crate) fn describe_compiler() -> [Result<String>; 3] {
+    let cuda = newest_cuda().unwrap_or(nvrtc::NEWEST);
+    let version = nvrtc::find(cuda).map(nvrtc::Nvrtc::version);
+    let is_shipped =
+        |arch: &u32| Build::new(Kernel::Gate, 0, Folds::Plain, *arch, false, cuda).shipped().is_some();
+    let archs: Vec<_> = (80..200).step_by(10).filter(is_shipped).map(|arch| format!("sm_{arch}")).collect();
+    let shipped = match shipped::folder().filter(|_| !archs.is_empty()) {
+        Some(folder) => format!("installed for {} in {}", archs.join(", "), folder.display()),
+        None => "compiled by NVRTC when first used".to_owned(),
+    };
+    [version.map(|(major, minor)| format!("{major}.{minor}")), cache::describe(), Ok(shipped)]
 }
 
 /// Compiles the kernels for communicators of these sizes and one architecture into the cache, and returns the size
 /// of each. With an operator's source and element size, they are that operator's. It needs no GPU.
 pub fn compile_kernels(arch: u32, sizes: &[usize], operator: Option<(&str, usize)>) -> Result<Vec<usize>> {
+    Ok(compile_all(arch, sizes, operator)?.iter().map(|(_, image)| image.len()).collect())
+}
+
+/// Writes the built-in kernels into a folder, for installing as `share/tutti/kernels`.
+pub fn ship_kernels(folder: &Path, arch: u32, sizes: &[usize]) -> Result<()> {
+    std::fs::create_dir_all(folder).doing("make the folder for the kernels")?;
+    compile_all(arch, sizes, None)?.iter().try_for_each(|(key, image)| {
+        std::fs::write(cache::file_of(folder, key), cache::sealed(image)).doing("write a kernel")
+    })
+}
+
+/// Returns each kernel's key and image.
+fn compile_all(
+    arch: u32,
+    sizes: &[usize],
+    operator: Option<(&str, usize)>,
+) -> Result<Vec<(String, Vec<u8>)>> {
     use Kernel::*;
     let custom =
         |(text, size): (_, usize)| Folds::Custom { text, size, alignment: 1 << size.trailing_zeros().min(2) };
     let kernels = match operator.map(custom) {
-        Some(folds) => vec![(Rank, folds), (Fused, folds)],
+        Some(folds) => vec![(Rank, folds), (Fused, folds), (Porter, folds)],
         None => {
             let folding = [Rank, Crew, Fused]
                 .into_iter()
                 .flat_map(|kernel| [(kernel, Folds::Plain), (kernel, Folds::Converting)]);
             folding
                 .chain(
-                    [Batch, Gate, Access, Proof]
+                    [Batch, Gate, Porter, Access, Proof]
                         .into_iter()
                         .chain((0..LINK_CAPACITIES.len()).map(Links))
                         .map(|kernel| (kernel, Folds::Plain)),
@@ -322,12 +362,7 @@ pub fn compile_kernels(arch: u32, sizes: &[usize], operator: Option<(&str, usize
                 .filter(|build| !builds.contains(build)),
         );
     }
-    Ok(builds
-        .chunks(std::thread::available_parallelism().map_or(1, usize::from))
-        .map(images)
-        .collect::<Result<Vec<_>>>()?
-        .iter()
-        .flatten()
-        .map(Vec::len)
-        .collect())
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let images = builds.chunks(cores).map(images).collect::<Result<Vec<_>>>()?;
+    Ok(builds.iter().map(|build| build.key()).zip(images.into_iter().flatten()).collect())
 }

@@ -68,6 +68,7 @@ pub(in crate::gpu) struct Device {
     pub(super) driver: &'static Driver,
     pub(super) context: Handle,
     pub(in crate::gpu) ordinal: usize,
+    pub(in crate::gpu) name: String,
     pub(in crate::gpu) uuid: [u8; 16],
     /// As in sm_90.
     pub(in crate::gpu) arch: u32,
@@ -144,8 +145,19 @@ impl Device {
         // SAFETY: it writes one handle.
         unsafe { cuda!(driver, cuDevicePrimaryCtxRetain(&raw mut context, ordinal as c_int)) }?;
         let has_multicast = attribute(MULTICAST_SUPPORTED).is_ok_and(|has| has != 0);
-        let (uuid, kernels) = (*uuid, Mutex::default());
-        Ok(Self { driver, context, ordinal, uuid, arch, multiprocessors, under_mps, has_multicast, kernels })
+        let (name, uuid, kernels) = (name.clone(), *uuid, Mutex::default());
+        Ok(Self {
+            driver,
+            context,
+            ordinal,
+            name,
+            uuid,
+            arch,
+            multiprocessors,
+            under_mps,
+            has_multicast,
+            kernels,
+        })
     }
 
     /// Makes this device's context current, until the guard gives the caller's back.

@@ -112,7 +112,7 @@ function_table!(pub(in crate::gpu) Driver {
     fn cuModuleGetFunction(*mut Handle, Handle, *const c_char);
     fn cuOccupancyMaxActiveBlocksPerMultiprocessor(*mut c_int, Handle, c_int, usize);
     fn cuLaunchKernelEx(*const LaunchConfig, Handle, *const *const c_void, *const c_void);
-    fn cuStreamCreate(*mut Handle, c_uint);
+    fn cuStreamCreateWithPriority(*mut Handle, c_uint, c_int);
     fn cuStreamDestroy_v2(Handle);
     fn cuStreamQuery(Handle);
     fn cuStreamGetDevice(Handle, *mut c_int);

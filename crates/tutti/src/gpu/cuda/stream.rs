@@ -291,10 +291,19 @@ pub(in crate::gpu) struct OwnStream {
 
 impl OwnStream {
     pub(in crate::gpu) fn new(device: &'static Device) -> Result<Self> {
+        Self::with_priority(device, 0)
+    }
+
+    /// One for work that never waits, and that a stream of the caller's may be waiting for.
+    pub(in crate::gpu) fn urgent(device: &'static Device) -> Result<Self> {
+        Self::with_priority(device, c_int::MIN)
+    }
+
+    fn with_priority(device: &'static Device, priority: c_int) -> Result<Self> {
         const NON_BLOCKING: u32 = 1;
         let (_current, mut handle) = (device.enter_beside_captures()?, null_mut());
         // SAFETY: it writes one handle.
-        unsafe { cuda!(device.driver, cuStreamCreate(&raw mut handle, NON_BLOCKING)) }?;
+        unsafe { cuda!(device.driver, cuStreamCreateWithPriority(&raw mut handle, NON_BLOCKING, priority)) }?;
         Ok(Self { device, handle: handle.expose_provenance() })
     }
 

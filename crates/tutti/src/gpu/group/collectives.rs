@@ -59,6 +59,11 @@ pub(super) fn launch_collectives<'a>(mut steps: &[Vec<Entry<'a>>], took: Took<'_
 
 /// Launches or seats the first step's calls, and returns the number of steps that shared the launch.
 fn start<'a>(steps: &[Vec<Entry<'a>>], seated: &mut Vec<Seated<'a>>, took: Took<'_>) -> Result<usize> {
+    if let (index, order) = steps[0][0]
+        && let Some(ferry) = order.rank.ferry.get()
+    {
+        return ferry.launch_collective(order).map(|route| took(index, route)).map(|()| 1);
+    }
     let open = |(_, order): &Entry<'a>| order.rank.device.enter().and_then(|_current| order.open());
     let pendings = steps[0].iter().map(open).collect::<Result<Vec<_>>>()?;
     let joint = pendings.iter().map(|pending| is_joint(pending, &pendings)).collect::<Result<Vec<_>>>()?;

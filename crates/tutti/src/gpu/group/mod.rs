@@ -4,7 +4,7 @@ mod collectives;
 mod transfers;
 
 use collectives::{launch_collectives, steps};
-use transfers::{bundles, launch_transfers};
+use transfers::{bundles, launch_bundles};
 use tutti_plan::{Placement, Protocol};
 
 use super::cuda::Stream;
@@ -27,7 +27,7 @@ pub(crate) fn launch_group<'a>(orders: &[&'a Order<'a>], took: Took<'_>) -> Resu
     orders.iter().try_for_each(|order| order.rank.control().check())?;
     let bundles = bundles(transfers)?;
     launch_collectives(&steps(&collectives), took)?;
-    bundles.iter().try_for_each(|bundle| launch_transfers(bundle, took))
+    launch_bundles(bundles, took)
 }
 
 fn is_same_rank(one: &Order<'_>, other: &Order<'_>) -> bool {

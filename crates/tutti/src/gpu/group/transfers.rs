@@ -1,4 +1,4 @@
-//! A group's sends and receives: one launch for each GPU, or posts on its crew's board.
+//! A group's sends and receives: one launch for each GPU, or posts on its crew's board, and a porter for each rank across hosts.
 
 use std::sync::Arc;
 
@@ -8,6 +8,7 @@ use super::{Entry, Took, is_same_rank, launch_as_one};
 use crate::api::Request;
 use crate::gpu::arguments::Role;
 use crate::gpu::attach::Attachment;
+use crate::gpu::ferry::{Cargo, ROUTE, Sailing};
 use crate::gpu::links::{self, MOST_COMMS, Transfers};
 use crate::gpu::order::Order;
 use crate::{Error, Result};
@@ -32,6 +33,13 @@ pub(super) fn bundles(entries: Vec<Entry<'_>>) -> Result<Vec<Vec<Entry<'_>>>> {
     }
     // The ranks' locks are taken in this order.
     keyed.sort_by_key(|(key, (_, order))| (*key, Arc::as_ptr(&order.rank.attachment), order.rank.rank));
+    let mut far: Vec<_> = keyed.iter().filter(|(_, (_, order))| order.rank.ferry.get().is_some()).collect();
+    far.dedup_by(|a, b| a.0 == b.0 && is_same_rank(a.1.1, b.1.1));
+    if (0..far.len()).any(|at| far[..at].iter().any(|other| is_same_rank(other.1.1, far[at].1.1))) {
+        return Err(Error::argument(
+            "across hosts, a communicator's transfers in a group must all be in one capture, or in none",
+        ));
+    }
     let check = |bundle: Vec<Entry<'_>>| {
         if bundle.chunk_by(|a, b| Arc::ptr_eq(&a.1.rank.attachment, &b.1.rank.attachment)).count()
             > MOST_COMMS
@@ -42,7 +50,7 @@ pub(super) fn bundles(entries: Vec<Entry<'_>>) -> Result<Vec<Vec<Entry<'_>>>> {
         }
         bundle.chunk_by(|a, b| is_same_rank(a.1, b.1)).try_for_each(|calls| {
             Request::check_self_transfers(
-                calls[0].1.rank.rank,
+                calls[0].1.rank.name(),
                 calls.iter().map(|(_, order)| &order.request),
                 [0; 2],
             )
@@ -55,7 +63,27 @@ pub(super) fn bundles(entries: Vec<Entry<'_>>) -> Result<Vec<Vec<Entry<'_>>>> {
     bundles.iter().cloned().try_for_each(check).map(|()| bundles)
 }
 
-pub(super) fn launch_transfers<'a>(bundle: &[Entry<'a>], took: Took<'_>) -> Result<()> {
+/// Any of these launches may wait for a peer whose transfers wait for another of them.
+pub(super) fn launch_bundles<'a>(mut bundles: Vec<Vec<Entry<'a>>>, took: Took<'_>) -> Result<()> {
+    let is_far = |(_, order): &mut Entry<'_>| order.rank.ferry.get().is_some();
+    let far: Vec<_> = bundles.iter_mut().flat_map(|bundle| bundle.extract_if(.., is_far)).collect();
+    bundles.retain(|bundle| !bundle.is_empty());
+    let (ranks, mut sailings) = (far.chunk_by(|a, b| is_same_rank(a.1, b.1)), Vec::new());
+    let beside = ranks.clone().count() + bundles.len() > 1;
+    let depart = |(entries, ferry): (&[Entry<'a>], _)| {
+        let orders: Vec<_> = entries.iter().map(|(_, order)| *order).collect();
+        let cargo = Cargo::Transfers(orders.iter().map(|order| order.request.clone()).collect());
+        sailings.push(Sailing::depart(ferry, &orders, cargo, beside)?);
+        entries.iter().for_each(|(index, _)| took(*index, ROUTE));
+        Ok(())
+    };
+    let outcome =
+        ranks.filter_map(|entries| Some((entries, entries[0].1.rank.ferry.get()?))).try_for_each(depart);
+    let outcome = outcome.and_then(|()| bundles.iter().try_for_each(|bundle| launch_transfers(bundle, took)));
+    sailings.into_iter().map(Sailing::join).fold(outcome, Result::and)
+}
+
+fn launch_transfers<'a>(bundle: &[Entry<'a>], took: Took<'_>) -> Result<()> {
     let (first, ranks) = (bundle[0].1.rank, bundle.chunk_by(|a, b| is_same_rank(a.1, b.1)));
     let _current = first.device.enter()?;
     let mut pendings = ranks.clone().map(|entries| entries[0].1.open()).collect::<Result<Vec<_>>>()?;

@@ -1,17 +1,19 @@
 //! One-sided calls on a stream. A contiguous copy is the driver's, and the rest is one small kernel.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use super::HeapMemory;
 use crate::error::lock;
 use crate::gpu::compile::THREADS;
 use crate::gpu::cuda::{self, Capture, Device, Event, Stream, memory};
+use crate::gpu::ferry::Cargo;
 use crate::heap::{Errand, Kind};
 use crate::job::misaligned;
+use crate::net::{self, FarErrand};
 use crate::{Error, Result};
 
 /// Where in a part an atomic leaves the old value.
-const FETCHED_AT: usize = 128;
+const FETCHED_AT: usize = 64;
 
 /// The end of the latest safe one-sided call on each stream, by the stream's id. A buffer's own guard is not enough: cudarc
 /// remembers only the last stream that has read one.
@@ -50,13 +52,15 @@ impl HeapMemory {
         !self.rank.errands.are_done(self.rank.device).unwrap_or(true)
     }
 
-    /// Refuses a strided copy that the kernel cannot make, and gives it the addresses that kernels use.
-    pub(crate) fn admit(&self, mut errand: Errand) -> Result<Errand> {
-        let size = errand.element_bytes;
-        if errand.is_contiguous() {
+    /// Refuses a copy that a kernel is to make and cannot, and gives it the addresses that kernels use. A kernel makes
+    /// those that are strided, and those that are `ferried` to other hosts.
+    pub(crate) fn admit(&self, mut errand: Errand, is_ferried: bool) -> Result<Errand> {
+        let (size, is_strided) = (errand.element_bytes, !errand.is_contiguous());
+        let kernel_copies = is_strided || is_ferried && errand.kind == Kind::Copy && errand.extent(0).1 > 0;
+        if !kernel_copies {
             return Ok(errand);
         }
-        if !size.is_power_of_two() || size > 16 {
+        if is_strided && (!size.is_power_of_two() || size > 16) {
             return Err(Error::argument(format!(
                 "a strided copy on a GPU takes elements of 1, 2, 4, 8 or 16 bytes, not {size}"
             )));
@@ -69,11 +73,13 @@ impl HeapMemory {
                 |address| memory::inspect(self.rank.device, address).map(|pointer| pointer.on_device);
             let on_device = inspect(lowest)?;
             if on_device == 0 || inspect(lowest.wrapping_add(bytes - 1))? == 0 {
+                let what =
+                    if is_strided { "a strided copy" } else { "a stream's copy to or from another host" };
                 return Err(Error::argument(format!(
-                    "a strided copy needs memory that the GPU can reach, which {bytes} bytes at {lowest:#x} are not"
+                    "{what} needs memory that the GPU can reach, which {bytes} bytes at {lowest:#x} are not"
                 )));
             }
-            if !lowest.is_multiple_of(size.min(8)) {
+            if is_strided && !lowest.is_multiple_of(size.min(8)) {
                 return Err(misaligned(lowest, size));
             }
             first.into_iter().for_each(|first| *first = *first - lowest + on_device);
@@ -84,6 +90,33 @@ impl HeapMemory {
     /// # Safety
     /// The errand must have been admitted, and its memory and the stream must outlast it.
     pub(crate) unsafe fn enqueue(&self, errand: &Errand, stream: Stream, may_capture: bool) -> Result<()> {
+        // SAFETY: passed on.
+        unsafe { self.place(stream, may_capture, || self.start(errand, stream)) }
+    }
+
+    /// [`Self::enqueue`] for a PE on another host.
+    pub(crate) unsafe fn ferry(
+        &self,
+        errands: &Arc<net::Errands>,
+        far: FarErrand,
+        stream: Stream,
+        may_capture: bool,
+    ) -> Result<()> {
+        let ferry = self.rank.ferry.get().ok_or_else(|| Error::usage("this rank has no GPU across hosts"))?;
+        let cargo = Cargo::Errand(errands.clone(), far);
+        // SAFETY: passed on.
+        unsafe {
+            self.place(stream, may_capture, || ferry.launch_errand(&self.rank, cargo, stream, may_capture))
+        }
+    }
+
+    /// Checks a stream, has `start` add a call to it, and keeps the heap for that.
+    unsafe fn place(
+        &self,
+        stream: Stream,
+        may_capture: bool,
+        start: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
         let device = self.rank.device;
         let _current = device.enter()?;
         // SAFETY: promised by the caller.
@@ -92,9 +125,7 @@ impl HeapMemory {
                 None if may_capture => _ = cuda::stream_id(device, stream, None)?,
                 None => {
                     let id = cuda::stream_id(device, stream, None)?;
-                    return self
-                        .start(errand, stream)
-                        .and_then(|()| self.rank.errands.note(device, stream, id));
+                    return start().and_then(|()| self.rank.errands.note(device, stream, id));
                 }
                 Some(capture) if may_capture => {
                     capture.keep(device, self.rank.attachment.clone())?;
@@ -104,7 +135,17 @@ impl HeapMemory {
                     return Err(Error::usage("the stream is capturing, which only `Heap::submit` allows"));
                 }
             }
-            self.start(errand, stream)
+            start()
+        }
+    }
+
+    /// Waits for a stream, which must be live, and not capturing.
+    pub(crate) unsafe fn await_stream(&self, stream: Stream) -> Result<()> {
+        let _current = self.rank.device.enter_beside_captures()?;
+        // SAFETY: promised by the caller.
+        unsafe {
+            self.place(stream, false, || Ok(()))?;
+            cuda::poll(std::time::Duration::MAX, || cuda::is_idle(self.rank.device, stream)).map(drop)
         }
     }
 
@@ -138,20 +179,15 @@ impl HeapMemory {
         if blocks { self.finish() } else { Ok(()) }
     }
 
-    /// Makes an atomic after a stream's work, and returns the old value.
+    /// Makes an atomic, and returns the old value.
     ///
     /// # Safety
     /// As for [`Self::enqueue`].
-    pub(crate) unsafe fn fetch(&self, errand: &Errand, after: Option<Stream>) -> Result<u64> {
+    pub(crate) unsafe fn fetch(&self, errand: &Errand) -> Result<u64> {
         let (device, mut old) = (self.rank.device, 0u64);
         let _current = device.enter_beside_captures()?;
         // SAFETY: passed on, and the copy is waited for.
         unsafe {
-            // The stream may be waiting for another thread's fetch, so it is awaited outside the lock.
-            if let Some(stream) = after {
-                self.enqueue(&Errand::default(), stream, false)?;
-                cuda::poll(std::time::Duration::MAX, || cuda::is_idle(device, stream))?;
-            }
             let (_fetching, fetched) = (lock(&self.fetching), self.own() + FETCHED_AT);
             self.start(&Errand { from: fetched, ..*errand }, self.stream.raw())?;
             // The copy would wait inside the driver, with no timeout.

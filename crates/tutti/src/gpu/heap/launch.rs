@@ -30,7 +30,7 @@ fn share(blocks: u64, sharers: u64, percentage: Option<f64>) -> u64 {
 impl HeapMemory {
     /// The PEs whose kernels run beside each other on this GPU. Without MPS, processes take turns.
     fn sharers(&self) -> u64 {
-        let rank = &self.rank;
+        let rank = &self.node;
         if rank.device.under_mps {
             rank.attachment.topology.sharers(rank.rank).count() as u64
         } else {
@@ -52,7 +52,7 @@ impl HeapMemory {
         }
         let limit =
             std::env::var("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE").ok().and_then(|text| text.parse().ok());
-        let is_limited = device.under_mps && self.rank.crew().ranks.len() == 1;
+        let is_limited = device.under_mps && self.node.crew().ranks.len() == 1;
         // SAFETY: promised by the caller.
         let blocks = unsafe { device.occupancy(function, threads, shared_bytes) }?;
         Ok(share(blocks, self.sharers(), limit.filter(|_| is_limited)))
@@ -72,7 +72,7 @@ impl HeapMemory {
         }
         let _current = self.rank.device.enter()?;
         // The driver does not promise to run two cooperative kernels of one process side by side.
-        let is_cooperative = self.rank.crew().ranks.len() == 1;
+        let is_cooperative = self.node.crew().ranks.len() == 1;
         // SAFETY: promised by the caller.
         unsafe {
             cuda::launch_foreign(self.rank.device, &KernelLaunch { grid, ..*launch }, stream, is_cooperative)

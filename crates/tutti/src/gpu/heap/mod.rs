@@ -2,11 +2,13 @@
 //!
 //! - `errand` makes one-sided calls on streams, and `launch` starts users' kernels.
 //! - `team` has a team's scratch, which `multicast` may bind to a switch.
+//! - `tray` brings data to the host for PEs on other hosts.
 
 mod errand;
 mod launch;
 mod multicast;
 mod team;
+mod tray;
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
@@ -24,13 +26,16 @@ use super::{GRACE, GpuRank};
 use crate::cpu::HostRank;
 use crate::{Error, ErrorKind, Result};
 
+/// Where in a part kernels find each PE's seat: `Heap::SEATS_AT` in `heap.cuh`.
+const SEATS_AT: usize = 128;
+
 /// A PE's handle on its heap, to pass to a kernel by value. There it is a `tutti::Heap`.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct HeapHandle {
     /// This PE's part, which opens with the offset at which allocations end. The next PE's is `stride` further on.
     own: usize,
-    /// These, and their strides, are the communicator's.
+    /// These, and their strides, are the communicator's. Across hosts the strides are 0, so a PE finds only its own.
     scratch: usize,
     alarm: usize,
     desks: usize,
@@ -40,6 +45,7 @@ pub struct HeapHandle {
     me: u8,
     ranks: u8,
     spans_gpus: bool,
+    spans_hosts: bool,
 }
 
 pub(crate) struct HeapMemory {
@@ -51,34 +57,57 @@ pub(crate) struct HeapMemory {
     kernel: Function,
     window: Arc<Window>,
     rank: Arc<GpuRank>,
+    /// This PE among those of its host, which may be all.
+    node: Arc<GpuRank>,
+    /// Data to and from other hosts passes through this.
+    tray: Option<Mutex<tray::Tray>>,
 }
 
 impl HeapMemory {
-    /// Sets aside `stride` addresses for each PE. All call this together.
-    pub(crate) fn new(rank: &Arc<GpuRank>, host: &mut HostRank, stride: usize) -> Result<Self> {
-        let (attachment, comm) = (&rank.attachment, &rank.attachment.comm);
+    /// Sets aside `stride` addresses for each PE of a host. Those call this together, as ranks of their `node`.
+    pub(crate) fn new(
+        [rank, node]: [&Arc<GpuRank>; 2],
+        pes: usize,
+        host: &mut HostRank,
+        stride: usize,
+    ) -> Result<Self> {
+        let (attachment, comm, spans_hosts) =
+            (&node.attachment, &rank.attachment.comm, rank.ferry.get().is_some());
         if !attachment.has_peer_access {
             let message = "a heap in GPU memory needs peer access between all its GPUs; `tutti doctor` shows which have it";
             return Err(Error::new(ErrorKind::Unavailable, message));
         }
         let window = Window::reserve(host, &attachment.topology, stride)?;
         let window = host.share(Ok(window))?;
-        let loaded = compile::load(rank.device, &[(Kernel::Access, Folds::Plain)], 0);
-        let (kernel, stream) =
-            host.agree(loaded.and_then(|kernels| Ok((kernels[0], OwnStream::new(rank.device)?))))?;
+        let equip = || {
+            let kernel = compile::load(rank.device, &[(Kernel::Access, Folds::Plain)], 0)?[0];
+            let tray = spans_hosts.then(|| tray::Tray::new(rank.device)).transpose()?;
+            Ok((kernel, OwnStream::urgent(rank.device)?, tray.map(Mutex::new)))
+        };
+        let (kernel, stream, tray) = host.agree(equip())?;
         let handle = HeapHandle {
-            own: window.part(rank.rank),
+            own: window.part(node.rank),
             scratch: comm.scratch,
             alarm: comm.alarm,
             desks: comm.desks,
             stride,
-            scratch_stride: comm.scratch_stride,
-            desk_stride: comm.desk_stride,
-            me: rank.rank as u8,
-            ranks: host.job.size() as u8,
-            spans_gpus: comm.spans_gpus,
+            scratch_stride: if spans_hosts { 0 } else { comm.scratch_stride },
+            desk_stride: if spans_hosts { 0 } else { comm.desk_stride },
+            me: rank.name() as u8,
+            ranks: pes as u8,
+            spans_gpus: attachment.comm.spans_gpus,
+            spans_hosts,
         };
-        Ok(Self { handle, stream, fetching: Mutex::new(()), kernel, window, rank: rank.clone() })
+        Ok(Self {
+            handle,
+            stream,
+            fetching: Mutex::new(()),
+            kernel,
+            window,
+            rank: rank.clone(),
+            node: node.clone(),
+            tray,
+        })
     }
 
     pub(crate) fn own(&self) -> usize {
@@ -87,23 +116,30 @@ impl HeapMemory {
 
     /// Puts memory behind these offsets of every part. All PEs call this together.
     pub(crate) fn extend(&self, host: &mut HostRank, offsets: Range<usize>) -> Result<()> {
-        self.window.extend(host, &self.rank.attachment.topology, offsets)
+        self.window.extend(host, &self.node.attachment.topology, offsets)
     }
 
     /// Zeroes some offsets that nobody uses, and tells kernels where allocations `end`.
     pub(crate) fn clear(&self, offsets: Range<usize>, end: usize) -> Result<()> {
         let _current = self.rank.device.enter_beside_captures()?;
-        // SAFETY: both lie in this PE's memory, and the copy is waited for.
-        unsafe {
-            self.stream.zero(self.own() + offsets.start, offsets.len())?;
-            super::cuda::copy(
-                self.rank.device,
-                self.own(),
-                (&raw const end).expose_provenance(),
-                8,
-                self.stream.raw(),
-            )?;
-        }
+        // SAFETY: the offsets lie in this PE's memory.
+        unsafe { self.stream.zero(self.own() + offsets.start, offsets.len()) }?;
+        self.write_head(0, &end.to_ne_bytes())
+    }
+
+    /// Tells kernels where in the row each PE's part is, unless that is on another host.
+    pub(crate) fn note_seats(&self, seats: &[Option<usize>]) -> Result<()> {
+        self.write_head(
+            SEATS_AT,
+            &Vec::from_iter(seats.iter().map(|seat| seat.map_or(u8::MAX, |seat| seat as u8))),
+        )
+    }
+
+    fn write_head(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        let (device, from) = (self.rank.device, bytes.as_ptr().expose_provenance());
+        let _current = device.enter_beside_captures()?;
+        // SAFETY: it lies before this PE's first allocation, and the copy is waited for.
+        unsafe { super::cuda::copy(device, self.own() + offset, from, bytes.len(), self.stream.raw()) }?;
         self.finish()
     }
 

@@ -22,7 +22,7 @@ pub(in crate::gpu) const VERDICT_AT: usize = 128 + 2 * MAX_RANKS * 64;
 #[repr(C)]
 pub struct TeamHandle {
     heap: HeapHandle,
-    /// The first member's. The others follow, `scratch_stride` apart.
+    /// The first member's, or 0 if kernels cannot call on it. The others follow, `scratch_stride` apart.
     pub(super) scratch: usize,
     /// The address of all members' scratch at once, or 0.
     pub(super) multicast: usize,
@@ -30,6 +30,7 @@ pub struct TeamHandle {
     /// The bytes that a member can push to another in one round.
     slot: u32,
     first_pe: i16,
+    /// It is 0 if the members are not evenly spaced.
     pe_stride: i16,
     me: u8,
     members: u8,
@@ -59,7 +60,7 @@ pub(crate) struct TeamMemory {
     pub(crate) handle: TeamHandle,
     multicast: Option<Multicast>,
     /// The scratch, and the heap as a window of the team's communicator.
-    _parts: [Part; 2],
+    _parts: (Option<Part>, Part),
 }
 
 impl TeamMemory {
@@ -68,17 +69,18 @@ impl TeamMemory {
         heap: &HeapMemory,
         rank: &Arc<GpuRank>,
         host: &mut HostRank,
-        (first_pe, pe_stride): (usize, isize),
+        (pes, pe_stride, serves_kernels): (&[usize], isize, bool),
         settings: &Settings,
     ) -> Result<Self> {
-        let (scratch, members) = (rank.allocate(host, SCRATCH)?, host.job.size());
+        let (scratch, members) =
+            (serves_kernels.then(|| rank.allocate(host, SCRATCH)).transpose()?, pes.len());
         let mut handle = TeamHandle {
-            scratch: scratch.window.addresses.start,
-            scratch_stride: scratch.window.stride,
+            scratch: scratch.as_ref().map_or(0, |scratch| scratch.window.addresses.start),
+            scratch_stride: scratch.as_ref().map_or(0, Part::stride),
             slot: ((SCRATCH - SLOTS_AT) / (2 * members) / 128 * 128) as u32,
-            first_pe: first_pe as i16,
+            first_pe: pes[0] as i16,
             pe_stride: pe_stride as i16,
-            me: rank.rank as u8,
+            me: rank.name() as u8,
             members: members as u8,
             algorithm: match settings.overrides.protocol {
                 None => 0,
@@ -87,20 +89,21 @@ impl TeamMemory {
             },
             ..TeamHandle::none(heap.handle)
         };
-        let multicast =
-            match (settings.multicast && members > 1).then(|| Multicast::new(rank, host, handle)).transpose()
-            {
-                Err(error) if rank.control().has_failed() || heap.rank.control().has_failed() => {
-                    return Err(error);
-                }
-                Err(error) if rank.rank == 0 => {
-                    log!(WARN, "collectives inside kernels will not use multicast, because {error}");
-                    None
-                }
-                made => made.ok().flatten(),
-            };
+        let multicast = match (settings.multicast && serves_kernels && members > 1)
+            .then(|| Multicast::new(rank, host, handle))
+            .transpose()
+        {
+            Err(error) if rank.control().has_failed() || heap.rank.control().has_failed() => {
+                return Err(error);
+            }
+            Err(error) if rank.rank == 0 => {
+                log!(WARN, "collectives inside kernels will not use multicast, because {error}");
+                None
+            }
+            made => made.ok().flatten(),
+        };
         handle.multicast = multicast.as_ref().map_or(0, Multicast::start);
-        Ok(Self { handle, multicast, _parts: [scratch, rank.adopt(heap.window.clone(), heap.own())] })
+        Ok(Self { handle, multicast, _parts: (scratch, rank.adopt(heap.window.clone(), heap.own())) })
     }
 
     pub(crate) fn multicasts(&self) -> bool {

@@ -19,46 +19,49 @@ const APPEAL: Duration = Duration::from_millis(850);
 
 /// A call's signature, and its root.
 type Words = ([u64; 2], u64);
+/// Whether a call is on the GPU, and its number.
+type Number = (bool, u64);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) enum Plea {
     /// Asks for a rank's call of this number.
-    Summons(u64),
-    Testimony(u64, Words),
+    Summons(Number),
+    Testimony(Number, Words),
 }
 
 #[derive(Default)]
 pub(super) struct Court {
-    /// This rank's latest collective. None gets past one that is in dispute.
-    latest: (u64, Words),
-    summons: Option<u64>,
+    /// This rank's latest collective on the host, and on the GPU. None gets past one that is in dispute.
+    latest: [(u64, Words); 2],
+    summons: Option<Number>,
     /// On rank 0: the call's number, when the hearing began, and each rank's testimony.
-    case: Option<(u64, Instant, BTreeMap<usize, Words>)>,
+    case: Option<(Number, Instant, BTreeMap<usize, Words>)>,
 }
 
-fn mismatch(number: u64, testimonies: impl IntoIterator<Item = (usize, Words)>) -> Error {
+fn mismatch(name: CallName, testimonies: impl IntoIterator<Item = (usize, Words)>) -> Error {
     let call =
         |(words, root): Words| Signature(words).call().map(|call| Call { root: root as usize, ..call });
     let (ranks, message) = describe_calls(testimonies.into_iter().map(|(rank, words)| (rank, call(words))));
-    Error::new(ErrorKind::Mismatch, message).blaming(ranks).in_call(CallName { on_gpu: false, number })
+    Error::new(ErrorKind::Mismatch, message).blaming(ranks).in_call(name)
 }
 
 impl Net {
-    pub(in crate::net) fn begin_call(&self, number: u64, head: &Head) {
-        self.envoy().court.latest = (number, (head.signature, head.root));
+    pub(in crate::net) fn begin_call(&self, name: CallName, head: &Head) {
+        self.envoy().court.latest[usize::from(name.on_gpu)] = (name.number, (head.signature, head.root));
     }
 
     /// Fails the communicator, because `peer` has sent the head of another call than this rank's latest.
     #[cold]
-    pub(in crate::net) fn dispute(&self, peer: usize, theirs: &Head) -> Error {
-        let ((number, own), start) = (self.envoy().court.latest, Instant::now());
+    pub(in crate::net) fn dispute(&self, name: CallName, peer: usize, theirs: &Head) -> Error {
+        let ((_, own), start) = (self.envoy().court.latest[usize::from(name.on_gpu)], Instant::now());
+        let number = (name.on_gpu, name.number);
         self.with_envoy(|envoy| envoy.tell(self, 0, &News::Plea(Plea::Testimony(number, own))));
         while !self.control.has_failed() && start.elapsed() < APPEAL {
             std::thread::sleep(Duration::from_millis(2));
         }
-        self.fail_from(
-            mismatch(number, BTreeMap::from([(self.me, own), (peer, (theirs.signature, theirs.root))])),
-            number,
+        self.fail_in(
+            mismatch(name, BTreeMap::from([(self.me, own), (peer, (theirs.signature, theirs.root))])),
+            name,
         )
     }
 }
@@ -72,25 +75,25 @@ impl Envoy {
                     self.court.case = Some((number, Instant::now(), BTreeMap::new()));
                     (0..net.size()).for_each(|rank| self.tell(net, rank, &News::Plea(Plea::Summons(number))));
                 }
-                self.court
-                    .case
-                    .iter_mut()
-                    .for_each(|(_, _, testimonies)| _ = testimonies.insert(peer, words));
+                let case = self.court.case.iter_mut().filter(|((on_gpu, _), ..)| *on_gpu == number.0);
+                case.for_each(|(_, _, testimonies)| _ = testimonies.insert(peer, words));
             }
         }
     }
 
     pub(super) fn hold_court(&mut self, net: &Net) {
-        let (latest, words) = self.court.latest;
-        if self.court.summons.take_if(|number| *number == latest).is_some() {
-            self.tell(net, 0, &News::Plea(Plea::Testimony(latest, words)));
+        for (on_gpu, (latest, words)) in [false, true].into_iter().zip(self.court.latest) {
+            if let Some(number) = self.court.summons.take_if(|number| *number == (on_gpu, latest)) {
+                self.tell(net, 0, &News::Plea(Plea::Testimony(number, words)));
+            }
         }
         let is_ripe = |(_, since, testimonies): &mut (_, Instant, BTreeMap<_, _>)| {
             let is_split = testimonies.values().any(|words| Some(words) != testimonies.values().next());
             is_split && (testimonies.len() == net.size() || since.elapsed() > HEARING)
         };
-        if let Some((number, _, testimonies)) = self.court.case.take_if(is_ripe) {
-            net.control.fail(mismatch(number, testimonies), number);
+        if let Some(((on_gpu, number), _, testimonies)) = self.court.case.take_if(is_ripe) {
+            let name = CallName { on_gpu, number };
+            net.control.fail_in(mismatch(name, testimonies), name);
         }
     }
 }

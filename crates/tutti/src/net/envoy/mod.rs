@@ -19,7 +19,7 @@ use council::{Council, Motion};
 use dispute::{Court, Plea};
 use serde::{Deserialize, Serialize};
 use tutti_plan::hosts::Journey;
-pub(crate) use vigil::{Awaited, Vigil};
+pub(crate) use vigil::{Awaited, KernelWatch, Vigil};
 use vigil::{Blame, Vigils};
 
 use super::Net;
@@ -187,7 +187,7 @@ impl Porch {
             }
         }
         let surplus = [self.far.len(), self.near.len()]
-            .map(|callers| callers.saturating_sub(MOST_STRANGERS + 4 * net.size()));
+            .map(|callers| callers.saturating_sub(MOST_STRANGERS + 6 * net.size()));
         for mut wire in std::mem::take(&mut self.far).into_iter().skip(surplus[0]) {
             match wire.receive() {
                 Ok(None) => self.far.push(wire),

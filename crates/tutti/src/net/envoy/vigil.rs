@@ -4,15 +4,15 @@
 //! has been told. So blame travels back along the waits, over no connection that they do not need.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use tutti_plan::{Call, name_ranks};
 
 use super::{Envoy, Gone, News};
-use crate::error::Numbered;
-use crate::job::{Due, Patience, describe_lateness, interrupt, lateness_warning, timed_out};
+use crate::error::{CallName, Numbered};
+use crate::job::{Due, Patience, Side, describe_lateness, interrupt, lateness_warning, timed_out};
 use crate::log::log;
 use crate::net::Net;
 use crate::{Error, ErrorKind, Result};
@@ -213,9 +213,7 @@ impl<'a, N: Numbered + Copy> Vigil<'a, N> {
 
     /// Comes before each sleep, and fails the communicator if the wait is in vain.
     pub(crate) fn keep(&mut self, awaited: &[Awaited]) -> Result<()> {
-        // A collective can finish after a later one has failed.
-        let (net, number) =
-            (self.net, self.call.filter(|call| !call.collective.is_transfer()).map(|_| self.name.ordinal()));
+        let (net, number) = (self.net, self.name.place());
         if interrupt::is_wanted() {
             net.control.abort(0);
         }
@@ -224,7 +222,7 @@ impl<'a, N: Numbered + Copy> Vigil<'a, N> {
         }
         let (mut envoy, peers) = (net.envoy(), BTreeSet::from_iter(awaited.iter().map(|one| one.peer)));
         if let Some(error) = awaited.iter().find_map(|one| envoy.explain(net, one)) {
-            return Err(net.fail_from(error.in_call(self.name), number.unwrap_or(0)));
+            return Err(net.fail_in(error.in_call(self.name), self.name));
         }
         let Some(wait) = envoy.vigils.waits.get_mut(&self.key) else { return Ok(()) };
         wait.peers.clone_from(&peers);
@@ -249,6 +247,38 @@ impl<'a, N: Numbered + Copy> Vigil<'a, N> {
             return Ok(());
         }
         Err(net.fail_from(timed_out(self.call, timeout, &story).blaming(ranks).in_call(self.name), 0))
+    }
+}
+
+/// Keeps a vigil for a kernel that waits on a heap, as a monitor does on one host.
+pub(crate) struct KernelWatch<'a> {
+    net: &'a Net,
+    /// With the post's count of endings when it began.
+    vigil: Option<(u32, Vigil<'a, CallName>)>,
+    kept: Instant,
+}
+
+impl<'a> KernelWatch<'a> {
+    pub(crate) fn new(net: &'a Net) -> Self {
+        Self { net, vigil: None, kept: Instant::now() }
+    }
+
+    /// It may be called at any rate, and fails the communicator if the wait is in vain.
+    pub(crate) fn keep(&mut self) {
+        if self.kept.elapsed() < PATIENCE / 4 {
+            return;
+        }
+        let (net, post) = (self.net, self.net.control.desks()[0].wait(Side::Kernel));
+        let (wait, ended) = (post.read(), post.ended.load(Relaxed));
+        self.kept = Instant::now();
+        self.vigil.take_if(|(before, _)| *before != ended || wait.is_none());
+        let Some((number, peer)) = wait.filter(|(_, peer)| *peer < net.size()) else { return };
+        let begin = || (ended, Vigil::new(net, CallName { on_gpu: true, number }, None));
+        let (_, vigil) = self.vigil.get_or_insert_with(begin);
+        let _ = match peer == net.me {
+            true => vigil.keep_for_anybody(),
+            false => vigil.keep(&[Awaited { peer, has_line: false, trouble: None }]),
+        };
     }
 }
 

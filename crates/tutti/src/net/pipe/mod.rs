@@ -1,5 +1,7 @@
 //! What carries a line's bytes.
 
+pub(super) mod bounce;
+pub(super) mod gpu_ring;
 pub(super) mod ring;
 mod tcp;
 pub(super) mod ucx;
@@ -29,6 +31,15 @@ pub(super) trait Pipe: Send {
     /// # Safety
     /// It must be lent.
     unsafe fn read(&mut self, into: &Bytes) -> io::Result<usize>;
+
+    /// [`Self::read`] for a body, which unlike a head may be in GPU memory.
+    ///
+    /// # Safety
+    /// It must be lent.
+    unsafe fn read_body(&mut self, into: &Bytes) -> io::Result<usize> {
+        // SAFETY: passed on.
+        unsafe { self.read(into) }
+    }
 
     /// Follows a read or a write that moved nothing, and makes a nap end when either may move more.
     fn watch(&mut self, reads: bool, writes: bool, nap: &mut Nap);

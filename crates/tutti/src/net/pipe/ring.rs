@@ -39,7 +39,7 @@ struct End {
 pub(in crate::net) struct Ring {
     mapping: Mapping,
     /// Of each ring. It is a power of two.
-    capacity: usize,
+    pub(super) capacity: usize,
     /// This end's index, and its peer's. They are the same for a rank's pipe to itself.
     ends: [usize; 2],
     socket: Option<Private<Socket>>,
@@ -84,17 +84,31 @@ impl Ring {
         [self.capacity - unread(own, peer), unread(peer, own)]
     }
 
-    /// Writes or reads the start of a buffer, and returns how much.
-    unsafe fn copy(&self, reads: bool, buffer: &Bytes) -> usize {
-        let own = self.ends()[0];
-        let count = if reads { &own.read.0 } else { &own.written.0 };
-        let (done, side) = (count.load(Relaxed), usize::from(reads));
-        let at = done & (self.capacity - 1);
-        let len = buffer.len().min(self.room()[side]).min(self.capacity - at).min(PIECE);
+    fn counter(&self, reads: bool) -> &AtomicUsize {
+        if reads { &self.ends()[0].read.0 } else { &self.ends()[0].written.0 }
+    }
+
+    /// The offset and the length of at `most` so many bytes that this end may use, once it has counted those `ahead`.
+    pub(super) fn next_piece(&self, reads: bool, ahead: usize, most: usize) -> (usize, usize) {
+        let at = (self.counter(reads).load(Relaxed) + ahead) & (self.capacity - 1);
+        (at, most.min(self.room()[usize::from(reads)] - ahead).min(self.capacity - at))
+    }
+
+    /// Hands the peer so many bytes.
+    pub(super) fn count(&self, reads: bool, bytes: usize) {
+        if bytes > 0 {
+            self.counter(reads).store(self.counter(reads).load(Relaxed) + bytes, Release);
+        }
+    }
+
+    /// Writes or reads the start of a buffer, and returns how much. The next starts at a multiple of `grain`.
+    pub(super) unsafe fn copy(&self, reads: bool, buffer: &Bytes, grain: usize) -> usize {
+        let (at, len) = self.next_piece(reads, 0, buffer.len().min(PIECE));
         if len > 0 {
             // SAFETY: the counts give this end that part of the ring, and the buffer is lent.
             unsafe {
-                let ring = self.mapping.start().add(RINGS_AT + self.ends[side] * self.capacity + at);
+                let ring =
+                    self.mapping.start().add(RINGS_AT + self.ends[usize::from(reads)] * self.capacity + at);
                 let buffer = with_exposed_provenance_mut::<u8>(buffer.start);
                 if reads {
                     ring.copy_to_nonoverlapping(buffer, len)
@@ -102,17 +116,17 @@ impl Ring {
                     buffer.copy_to_nonoverlapping(ring, len)
                 }
             }
-            count.store(done + len, Release);
         }
+        self.count(reads, len.next_multiple_of(grain));
         len
     }
 
-    fn has_ended(&self) -> bool {
+    pub(super) fn has_ended(&self) -> bool {
         self.has_hung_up || self.ends()[1].has_closed.load(Acquire)
     }
 
     /// Wakes the peer if anything has moved. `had_ended` is from before that was tried, so nothing sent is missed.
-    fn finish(&self, moved: usize, had_ended: bool) -> io::Result<usize> {
+    pub(super) fn finish(&self, moved: usize, had_ended: bool) -> io::Result<usize> {
         if moved == 0 {
             return if had_ended { Err(ErrorKind::UnexpectedEof.into()) } else { Ok(0) };
         }
@@ -134,8 +148,8 @@ impl Pipe for Ring {
         let had_ended = self.has_ended();
         // SAFETY: passed on.
         let moved = unsafe {
-            let moved = self.copy(false, first);
-            moved + if moved == first.len() { self.copy(false, second) } else { 0 }
+            let moved = self.copy(false, first, 1);
+            moved + if moved == first.len() { self.copy(false, second, 1) } else { 0 }
         };
         self.finish(moved, had_ended)
     }
@@ -143,7 +157,7 @@ impl Pipe for Ring {
     unsafe fn read(&mut self, into: &Bytes) -> io::Result<usize> {
         let had_ended = self.has_ended();
         // SAFETY: passed on.
-        self.finish(unsafe { self.copy(true, into) }, had_ended)
+        self.finish(unsafe { self.copy(true, into, 1) }, had_ended)
     }
 
     fn watch(&mut self, reads: bool, writes: bool, nap: &mut Nap) {

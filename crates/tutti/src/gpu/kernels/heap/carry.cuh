@@ -81,7 +81,8 @@ TUTTI_INLINE bool carry(Rounds<Scope>& rounds, const TeamPlan& plan, Algorithm a
     if constexpr (Work::FOLDS) {
       u64 bytes = plan.piece(me, me, offset, chunk).len;
       Operands staged = {inbox, own, team.slot, members, me};
-      Operands in_place = {team.heap.moved(own, team.first_pe), own, team.pe_stride * team.heap.stride, members, me};
+      Address first = team.heap.moved(own, team.first_pe);
+      Operands in_place = {first, own, team.heap.moved(own, team.pe_of(members > 1)) - first, members, me};
       if (!multicasts) Work::Folding::template run<Scope>(plan.dest + offset, is_direct ? in_place : staged, bytes);
       else if constexpr (Work::CAN_MULTICAST) Work::Multicasting::template run<Scope>(plan.dest + offset, team.multicast + team.slot_at(round, plan.gives.stride ? me : 0), bytes);
     } else {

@@ -4,7 +4,7 @@
 // communicator with an error for the host. So does a wait whose peer has died, or that reaches the timeout.
 #pragma once
 #include "../vigil.cuh"
-#include "scope.cuh"
+#include "../scope.cuh"
 
 namespace tutti {
 
@@ -33,14 +33,15 @@ struct Heap {
   u32 desk_stride;
   u8 me, ranks;
   Reach reach;
+  bool spans_hosts;
 
   TUTTI_INLINE int pe() const { return me; }
   TUTTI_INLINE int pes() const { return ranks; }
 
-  // A PE's object for plain loads and stores, or null if there is no such PE or object.
+  // A PE's object for plain loads and stores, or null if this host has no such PE or object.
   template <class T>
   TUTTI_INLINE T* peer(T* object, int pe) const {
-    return u32(pe) < ranks && holds(Address(object), 1) ? reinterpret_cast<T*>(moved(Address(object), pe)) : nullptr;
+    return u32(pe) < ranks && seat(pe) >= 0 && holds(Address(object), 1) ? reinterpret_cast<T*>(moved(Address(object), pe)) : nullptr;
   }
 
   // When it returns, `source` can be reused.
@@ -142,8 +143,11 @@ struct Heap {
   // Whether a kernel has found that. From then on no call waits.
   TUTTI_INLINE bool has_stopped() const { return head(me).condition != Condition::Working; }
 
-  // Each PE's part opens with the offset at which its allocations end. They start here.
-  static constexpr u64 FIRST = 256;
+  // Each PE's part opens with the offset at which its allocations end, and has a table of seats. Allocations start at FIRST.
+  static constexpr u64 SEATS_AT = 128, FIRST = 256;
+
+  // Where a PE's part lies in this host's row, or -1 if it is on another.
+  TUTTI_INLINE int seat(int pe) const { return spans_hosts ? global<signed char>(own + SEATS_AT + pe) : pe; }
 
   TUTTI_INLINE volatile ScratchHead& head(int rank) const { return global<ScratchHead>(scratch + rank * scratch_stride); }
   TUTTI_INLINE volatile GpuDesk& desk(int rank) const { return global<GpuDesk>(desks + rank * desk_stride); }
@@ -151,7 +155,7 @@ struct Heap {
   // A collective has a number. It is added to `CallName::OF_HEAP`.
   TUTTI_INLINE CallerIn<Heap> caller(u64 number = 0) const { return {*this, 1ull << 62 | number, me}; }
 
-  TUTTI_INLINE Address moved(Address at, int pe) const { return at + (pe - me) * stride; }
+  TUTTI_INLINE Address moved(Address at, int pe) const { return at + (seat(pe) - seat(me)) * stride; }
   TUTTI_INLINE bool holds(Address at, u64 bytes) const {
     u64 offset = at - own, end = global<u64>(own);
     return FIRST <= offset && offset <= end && bytes <= end - offset;
@@ -164,7 +168,8 @@ struct Heap {
   TUTTI_INLINE bool refuse(FaultKind kind, u64 first = 0, u64 second = 0) const { return report_refusal(caller(), kind, first, second), false; }
 
   TUTTI_INLINE bool admits(Address at, u64 bytes, int pe) const {
-    if (u32(pe) >= ranks) return refuse(FaultKind::BadPe, pe);
+    if (u32(pe) >= ranks) return refuse(FaultKind::BadPe, pe, ranks);
+    if (seat(pe) < 0) return refuse(FaultKind::FarPe, pe);
     return !bytes || holds(at, bytes) || refuse(FaultKind::OutsideHeap, at, bytes);
   }
   TUTTI_INLINE bool is_aligned(Address at, u64 bytes) const { return at % bytes == 0 || refuse(FaultKind::Misaligned, at, bytes); }

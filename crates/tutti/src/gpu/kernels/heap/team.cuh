@@ -11,10 +11,10 @@ namespace tutti {
 struct Team : TeamState {
   TUTTI_INLINE int rank() const { return me; }
   TUTTI_INLINE int size() const { return members; }
-  // The PE of a member and the member of a PE, or -1.
-  TUTTI_INLINE int pe(int rank) const { return u32(rank) < members ? pe_of(rank) : -1; }
+  // The PE of a member and the member of a PE, or -1. A team that is not evenly spaced gives only -1.
+  TUTTI_INLINE int pe(int rank) const { return u32(rank) < members && pe_stride ? pe_of(rank) : -1; }
   TUTTI_INLINE int rank_of(int pe) const {
-    int rank = members ? (pe - first_pe) / pe_stride : -1;
+    int rank = pe_stride ? (pe - first_pe) / pe_stride : -1;
     return pe >= 0 && this->pe(rank) == pe ? rank : -1;
   }
 
@@ -78,7 +78,7 @@ struct Team : TeamState {
   }
 
   TUTTI_INLINE Spans pieces(u64 bytes, bool for_each) const { return {for_each ? bytes : 0, bytes, for_each ? bytes * members : bytes}; }
-  TUTTI_INLINE bool exists() const { return members || heap.refuse(FaultKind::BadTeam); }
+  TUTTI_INLINE bool exists() const { return scratch || heap.refuse(members ? FaultKind::FarTeam : FaultKind::BadTeam); }
 
   TUTTI_INLINE bool admits(const TeamPlan& plan, u64 element) const {
     if (!exists() || !heap.admits(plan.source, plan.gives.total, heap.me) || !heap.admits(plan.dest, plan.takes.total, heap.me)) return false;

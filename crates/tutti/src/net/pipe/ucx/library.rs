@@ -21,6 +21,14 @@ pub(super) struct ContextFields {
     pub(super) workers_have_threads: c_int,
 }
 
+#[derive(Default)]
+#[repr(C)]
+pub(super) struct ContextFacts {
+    pub(super) mask: u64,
+    pub(super) unused: [u64; 2],
+    pub(super) memory_types: u64,
+}
+
 #[repr(C)]
 pub(super) struct WorkerFields {
     pub(super) mask: u64,
@@ -65,6 +73,7 @@ functions! {
     ucp_config_modify(Handle, *const c_char, *const c_char) -> Status;
     ucp_config_release(Handle);
     ucp_init_version(c_uint, c_uint, *const ContextFields, Handle, *mut Handle) -> Status;
+    ucp_context_query(Handle, *mut ContextFacts) -> Status;
     ucp_worker_create(Handle, *const WorkerFields, *mut Handle) -> Status;
     ucp_worker_destroy(Handle);
     ucp_worker_get_address(Handle, *mut *mut u8, *mut usize) -> Status;

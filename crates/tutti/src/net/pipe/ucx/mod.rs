@@ -15,7 +15,8 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use library::{
-    ContextFields, EndpointFields, Handle, IN_PROGRESS, Library, RequestFields, Status, WorkerFields,
+    ContextFacts, ContextFields, EndpointFields, Handle, IN_PROGRESS, Library, RequestFields, Status,
+    WorkerFields,
 };
 
 use super::{Bytes, Pipe};
@@ -47,12 +48,25 @@ pub(in crate::net) fn context(interface: &str) -> Result<Owned> {
         .clone()
 }
 
+pub(in crate::net) fn has_rdma() -> bool {
+    std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut devices| devices.next().is_some())
+}
+
+/// Whether this UCX was built for GPU memory.
+pub(in crate::net) fn accepts_cuda(interface: &str) -> bool {
+    const CUDA: u64 = 1 << 1;
+    let (Ok(ucx), Ok(Owned(context))) = (Library::get(), context(interface)) else { return false };
+    let mut facts = ContextFacts { mask: 1 << 2, ..ContextFacts::default() };
+    // SAFETY: it writes only the field that the mask names.
+    unsafe { (ucx.ucp_context_query)(context, &raw mut facts) };
+    facts.memory_types & CUDA != 0
+}
+
 fn open(ucx: &Library, interface: &str) -> io::Result<Owned> {
     const TAGS_AND_WAKE_UPS: u64 = 1 | 1 << 4;
-    let has_rdma =
-        std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut devices| devices.next().is_some());
     // Ranks that share memory do so without UCX. Among RDMA devices it chooses better than an interface's name could.
-    let defaults = [("TLS", "^sm,self")].into_iter().chain((!has_rdma).then_some(("NET_DEVICES", interface)));
+    let defaults =
+        [("TLS", "^sm,self")].into_iter().chain((!has_rdma()).then_some(("NET_DEVICES", interface)));
     let fields = ContextFields {
         mask: 1 | 1 << 5,
         features: TAGS_AND_WAKE_UPS,

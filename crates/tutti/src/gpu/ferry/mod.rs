@@ -1,0 +1,132 @@
+//! GPU calls across hosts.
+//!
+//! Each call is one kernel on its stream, the `porter`. When that starts, the rank's `proxy` thread makes the call as it
+//! would one on host memory, except that it hands every copy and fold to the porter. `launch` starts these kernels.
+//!
+//! To the rest of this folder, such a rank is alone in its job.
+
+mod launch;
+mod porter;
+mod proxy;
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::thread::{JoinHandle, Thread};
+
+pub(super) use launch::{ROUTE, Sailing};
+pub(super) use porter::{Berth, CHORES, Chore};
+pub(crate) use porter::{Porter, Receipt};
+pub(super) use proxy::Cargo;
+use proxy::Office;
+
+use super::GpuRank;
+use super::attach::make_scratch;
+use super::compile::{self, Folds, Kernel};
+use super::cuda::{self, Function, OwnStream};
+use super::topology::{Facts, Topology};
+use super::window::Window;
+use crate::Result;
+use crate::config::{Settings, USUAL_TIMEOUT};
+use crate::cpu::HostRank;
+use crate::error::{Doing, lock};
+use crate::net::{Net, Room};
+
+pub(super) struct Ferry {
+    pub(super) porter: Arc<Porter>,
+    /// Whether two ranks of this host have one GPU.
+    pub(super) shares_gpu: bool,
+    kernel: Function,
+    most_blocks: usize,
+    /// For transfers that run beside those of other communicators: outside captures, and within one.
+    streams: [OwnStream; 2],
+    office: Arc<Office>,
+    proxy: Thread,
+    ending: Mutex<Option<JoinHandle<()>>>,
+}
+
+/// Memory through which the GPUs of one host pass data to each other.
+pub(crate) struct Rings {
+    window: Arc<Window>,
+    shares_gpu: bool,
+}
+
+impl GpuRank {
+    /// The ranks of this host call it together, in a job of their own.
+    pub(crate) fn make_rings(&self, node: &mut HostRank, room: &Room, settings: &Settings) -> Result<Rings> {
+        let facts = node.exchange(Facts::new(self.device, 0, false, settings))?;
+        let topology = Topology { facts, roster: node.job.roster, here: node.rank };
+        let (window, _) = make_scratch(node, &topology, room.rings, settings)?;
+        Ok(Rings { window: node.share(Ok(window))?, shares_gpu: topology.shares_gpu() })
+    }
+
+    /// All ranks call this together. If it fails on any it fails on all.
+    pub(crate) fn start_ferry(
+        &self,
+        host: &mut HostRank,
+        net: Arc<Net>,
+        (room, rings): (Room, Rings),
+        settings: &Settings,
+    ) -> Result<()> {
+        let (device, bytes) = (self.device, porter::BANKS_AT + room.banks * room.bank);
+        let banks = Window::on_devices(host, &self.attachment.topology, bytes, false, false)?;
+        let start = |banks: Window| {
+            banks.prepare((0, device), porter::BANKS_AT, self.timeout, |_| Ok(()))?;
+            let porter = Arc::new(Porter::new(
+                device,
+                self.attachment.job.control.clone(),
+                room,
+                banks,
+                rings.window,
+            )?);
+            let kernel = compile::load(device, &[(Kernel::Porter, Folds::Plain)], 0)?[0];
+            let (streams, office) =
+                ([OwnStream::new(device)?, OwnStream::new(device)?], Arc::<Office>::default());
+            let (shared, first_call) = ((porter.clone(), office.clone()), settings.first_epoch);
+            let serve = move || proxy::serve(&net, &shared.0, &shared.1, first_call);
+            let thread = std::thread::Builder::new()
+                .name("tutti-proxy".to_owned())
+                .spawn(serve)
+                .doing("start the proxy's thread")?;
+            let (proxy, most_blocks) =
+                (thread.thread().clone(), settings.max_blocks.min(porter::MOST_BLOCKS));
+            Ok(Ferry {
+                porter,
+                shares_gpu: rings.shares_gpu,
+                kernel,
+                most_blocks,
+                streams,
+                office,
+                proxy,
+                ending: Some(thread).into(),
+            })
+        };
+        host.agree(banks.map(start).transpose())
+            .map(|ferry| ferry.into_iter().for_each(|ferry| _ = self.ferry.set(ferry)))
+    }
+}
+
+impl Ferry {
+    /// Whether a call is under way, a graph's too.
+    pub(super) fn is_busy(&self) -> bool {
+        self.office.is_busy.load(Relaxed)
+    }
+
+    /// Lets a call that is under way end. The kernels of later ones end at once.
+    pub(super) fn close(&self) {
+        self.office.is_closed.store(true, Relaxed);
+        self.proxy.unpark();
+        let control = &self.porter.control;
+        if cuda::poll(control.desks()[0].timeout().min(USUAL_TIMEOUT), || Ok(!self.is_busy())) != Ok(true) {
+            control.abort(0);
+        }
+        lock(&self.ending).take().map(JoinHandle::join);
+        // A one-sided call's cargo leads back to this rank.
+        drop(std::mem::take(&mut *lock(&self.office.timetable)));
+    }
+}
+
+impl Drop for Ferry {
+    fn drop(&mut self) {
+        self.close();
+    }
+}

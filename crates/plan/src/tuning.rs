@@ -264,6 +264,19 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_pairs_inline_calls_keep_within_their_lanes_in_one_round() {
+        for (text, limit) in [("", 512 * KIB), ("inline=1M", MIB)] {
+            let overrides = text.parse().unwrap();
+            let tuning =
+                Tuning::new(Placement::SideBySide, 2, 132, &overrides).with_narrow_inline(2, 64, &overrides);
+            let call = Call::all_reduce(limit, crate::DType::U8, crate::Op::Sum);
+            let schedule = crate::Schedule::new(&call, 0, 2, &tuning);
+            assert_eq!((schedule.protocol, schedule.lanes, schedule.rounds), (Protocol::Inline, 64, 1));
+            assert_eq!((tuning.inline_up_to, tuning.inline_lanes()), (limit, 64));
+        }
+    }
+
+    #[test]
     fn overrides_parse_and_name_their_faults() {
         let parsed: Overrides = " Inline = 64K, one_shot=1 MiB,lanes=16,".parse().unwrap();
         let expected = (Some(64 * KIB), Some(MIB), Some(16), None);

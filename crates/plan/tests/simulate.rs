@@ -21,6 +21,7 @@ fn miniature(ranks: usize) -> Tuning {
         links: LINKS,
         direct: true,
         lanes: 3,
+        most_inline_lanes: 2,
         half,
         least_inline_chunk: 8,
         least_chunk: 16,
@@ -72,6 +73,7 @@ fn program(
                 one_shot_broadcast_up_to: one_shot * 2,
                 direct,
                 lanes,
+                most_inline_lanes: lanes.min(2 + inline % 3),
                 ..miniature(ranks)
             },
         );

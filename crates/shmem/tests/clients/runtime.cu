@@ -4,7 +4,8 @@
 #define SIZE 7
 #include "kernels.cuh"
 
-__global__ void halves(__half* data, __nv_bfloat16* more) {
+// Its bounds must reach all that it calls, also where device code is linked.
+__global__ void __launch_bounds__(1024) halves(__half* data, __nv_bfloat16* more) {
   nvshmemx_half_sum_reduce_warp(NVSHMEM_TEAM_WORLD, data, data, 1);
   nvshmemx_bfloat16_max_reduce_warp(NVSHMEM_TEAM_WORLD, more, more, 1);
 }

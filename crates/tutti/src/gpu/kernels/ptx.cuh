@@ -10,7 +10,12 @@ using u64 = unsigned long long;
 
 #define TUTTI_INLINE __device__ __forceinline__
 // Code that is rare, or large and shared: one copy keeps the kernel quick to compile and small in the cache.
+// Where device code is linked, a function takes no heed of its caller's launch bounds, so there it is inlined too.
+#ifdef __CUDACC_RDC__
+#define TUTTI_OUTLINE TUTTI_INLINE
+#else
 #define TUTTI_OUTLINE __device__ __noinline__
+#endif
 
 // Memory is addressed by number, as the host passes it.
 using Address = u64;

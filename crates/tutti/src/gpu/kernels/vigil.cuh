@@ -57,7 +57,7 @@ TUTTI_INLINE void post_wait(volatile WaitPost& post, u64 number, int peer) {
   post.peer = peer + 1;
 }
 
-inline TUTTI_OUTLINE void end_wait(volatile WaitPost& post) {
+static TUTTI_OUTLINE void end_wait(volatile WaitPost& post) {
   post.peer = 0;
   post.ended = u32(nanoseconds() >> 8);
 }

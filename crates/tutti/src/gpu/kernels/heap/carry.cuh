@@ -52,6 +52,13 @@ TUTTI_INLINE Algorithm choose(const TeamState& team, u64 piece) {
   return piece <= (team.heap.reach == Reach::System ? team.slot : min(ONE_PASS<Scope>, u64(team.slot))) ? Algorithm::Push : Algorithm::Direct;
 }
 
+// A lone warp takes nanoseconds over each instruction, so a piece of one vector for each thread skips the general copy.
+template <class Scope>
+TUTTI_INLINE void copy_piece(Address to, Address from, u64 bytes) {
+  if ((to | from | bytes) % sizeof(Vector) || bytes > Scope::size() * sizeof(Vector)) return copy_bytes<Scope>(to, from, bytes);
+  if (u32 at = Scope::rank() * sizeof(Vector); at < u32(bytes)) global<Vector>(to + at) = global<Vector>(from + at);
+}
+
 template <class Scope, class Work>
 TUTTI_INLINE bool carry(Rounds<Scope>& rounds, const TeamPlan& plan, Algorithm algorithm) {
   const TeamState& team = rounds.team;
@@ -69,7 +76,7 @@ TUTTI_INLINE bool carry(Rounds<Scope>& rounds, const TeamPlan& plan, Algorithm a
     for (int turn = multicasts ? 0 : 1; turn < slots; ++turn) {
       int to = multicasts ? turn : member(turn);
       Address slot = multicasts ? team.scratch_of(me) + team.slot_at(round, to) : team.scratch_of(to) + team.slot_at(round, me);
-      copy_bytes<Scope>(slot, plan.source + plan.gives.of(to).start + offset, plan.piece(me, to, offset, chunk).len);
+      copy_piece<Scope>(slot, plan.source + plan.gives.of(to).start + offset, plan.piece(me, to, offset, chunk).len);
     }
     if constexpr (Work::CAN_MULTICAST)
       if (multicasts) Work::Multicasting::change_address();
@@ -93,7 +100,7 @@ TUTTI_INLINE bool carry(Rounds<Scope>& rounds, const TeamPlan& plan, Algorithm a
         if (!bytes) continue;
         auto source_of = [&] { return team.heap.moved(team.heap.own, team.pe_of(from)) + (rounds.route_of(from) & ~ALGORITHM_BITS); };
         Address piece = from == me ? own : is_direct ? source_of() + within : inbox + from * u64(team.slot);
-        copy_bytes<Scope>(plan.dest + plan.takes.of(from).start + offset, piece, bytes);
+        copy_piece<Scope>(plan.dest + plan.takes.of(from).start + offset, piece, bytes);
       }
     }
     offset += chunk;

@@ -136,7 +136,14 @@ struct Fold {
 
   // It does not synchronise. `to` may be this PE's own operands.
   template <class Scope>
-  TUTTI_OUTLINE static void run(Address to, Operands from, u64 bytes) {
+  TUTTI_INLINE static void run(Address to, Operands from, u64 bytes) {
+    bool is_short = from.count <= 2 && bytes <= Scope::size() * sizeof(Vector) && (to | from.first | from.own | bytes) % sizeof(Vector) == 0;
+    if (is_short) units<Scope, Vector, 2, 1, false>(to, from, 0, bytes);
+    else run_long<Scope>(to, from, bytes);
+  }
+
+  template <class Scope>
+  TUTTI_OUTLINE static void run_long(Address to, Operands from, u64 bytes) {
     u64 done = 0;
     if ((to | from.first | from.own) % sizeof(Vector) == 0)
       done = from.count <= 2 ? units<Scope, Vector, 2, 4, false>(to, from, 0, bytes) : units<Scope, Vector, 4, 1, true>(to, from, 0, bytes);

@@ -81,7 +81,9 @@ struct Rounds {
     Header own = {signature, route};
     bool is_well = true, has_come = true;
     Scope::sync();
-    if (Scope::rank() < team.members) {
+    // A thread that has no peer leaves the fences to those that do.
+    bool has_no_peer = Scope::rank() == team.me && 1 < team.members && team.members <= Scope::size();
+    if (Scope::rank() < team.members && !has_no_peer) {
       release(team.heap.reach);
       for_each_peer([&](int peer) {
         Address to = team.header(team.me, peer, round);

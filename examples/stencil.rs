@@ -56,13 +56,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             &CELLS as *const _ as _,
             &STEPS as *const _ as _,
         ];
-        let launch = KernelLaunch {
-            function,
-            grid: [1; 3],
-            block: [256, 1, 1],
-            shared_bytes: 0,
-            arguments: arguments.as_ptr(),
-        };
+        let launch = KernelLaunch::new(function, [1; 3], [256, 1, 1], arguments.as_ptr());
         // SAFETY: these are the kernel's arguments, and the stream is waited for before the heap is dropped.
         unsafe { heap.launch(&launch, stream.cu_stream().cast()) }?;
     }

@@ -190,11 +190,6 @@ impl Kind {
     pub fn needs_gpu(self) -> bool {
         !matches!(self, Self::Plain | Self::Symmetric | Self::Mixed | Self::Heap)
     }
-
-    /// All but the heap, whose cases are run apart.
-    pub fn of_rigs() -> &'static [Self] {
-        &Self::value_variants()[..Self::Heap as usize]
-    }
 }
 
 /// A call to check.

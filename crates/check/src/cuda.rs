@@ -155,7 +155,7 @@ impl Context {
         Ok(address as *mut u8)
     }
 
-    pub fn allocate_pinned(self, bytes: usize) -> Result<&'static mut [u8]> {
+    pub(crate) fn allocate_pinned(self, bytes: usize) -> Result<&'static mut [u8]> {
         self.enter()?;
         let mut address = null_mut();
         // SAFETY: the memory is ours alone, is never freed, and is initialised before it becomes a slice.
@@ -305,7 +305,7 @@ impl Stream {
 
     /// # Safety
     /// `from` must be GPU memory that can fill `to`.
-    pub unsafe fn download(&self, from: *mut u8, to: &mut [u8]) -> Result<()> {
+    pub(crate) unsafe fn download(&self, from: *mut u8, to: &mut [u8]) -> Result<()> {
         let stream = self.entered()?;
         // SAFETY: the caller vouches for `from`, and `to` is borrowed until the copy is done.
         unsafe { driver!(cuMemcpyAsync(to.as_mut_ptr() as u64, from as u64, to.len(), stream))? };

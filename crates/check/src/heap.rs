@@ -133,13 +133,7 @@ impl<'a> HeapCall<'a> {
             );
             let arguments = [(&raw const handle).cast(), (&raw const order).cast()];
             let block = [[0, 256, 32, 1][case.scope as usize], 1, 1];
-            let launch = KernelLaunch {
-                function,
-                grid: [1; 3],
-                block,
-                shared_bytes: 0,
-                arguments: arguments.as_ptr(),
-            };
+            let launch = KernelLaunch::new(function, [1; 3], block, arguments.as_ptr());
             // SAFETY: these are the kernel's arguments, and the caller vouches for the buffers.
             return Ok(unsafe { heap.launch(&launch, stream) }?);
         }

@@ -103,6 +103,7 @@ named_enum! {
 impl Op {
     /// The operator that does this one's work on a type.
     #[inline]
+    #[doc(hidden)]
     pub const fn on(self, dtype: DType) -> Self {
         match (dtype, self) {
             (DType::Bool, Self::Sum | Self::Max) => Self::Or,

@@ -162,7 +162,7 @@ impl Tuning {
 
     /// The largest staged piece of a collective that takes one shot.
     #[inline]
-    pub fn one_shot_limit(&self, collective: Collective) -> u64 {
+    pub(crate) fn one_shot_limit(&self, collective: Collective) -> u64 {
         if collective == Collective::Broadcast { self.one_shot_broadcast_up_to } else { self.one_shot_up_to }
     }
 

@@ -76,7 +76,8 @@ exports! {
     }
 
     fn tutti_shmem_launch(function: *mut c_void, grid: &[c_uint; 3], block: &[c_uint; 3], arguments: *const *const c_void, shared_bytes: usize, stream: *mut c_void) -> Code {
-        let launch = KernelLaunch { function, grid: *grid, block: *block, shared_bytes: bytes(shared_bytes), arguments };
+        let mut launch = KernelLaunch::new(function, *grid, *block, arguments);
+        launch.shared_bytes = bytes(shared_bytes);
         // SAFETY: promised by the caller.
         with_gpu(|gpu| Ok(unsafe { gpu.heap.launch(&launch, stream) }?))
     }

@@ -49,6 +49,7 @@ pub use communicator::{Communicator, Health, Route, spawn};
 pub use config::Config;
 #[doc(hidden)]
 pub use config::table;
+#[doc(hidden)]
 pub use cpu::simd;
 pub use error::{Error, ErrorKind, Result};
 pub use gpu::{GpuInfo, current_device, device_header, gpus};
@@ -57,5 +58,6 @@ pub use gpu::{check_kernels, compile_kernels, compile_program, ship_kernels};
 pub use heap::{Atomic, Compare, Heap, OnHeap, Team, Word};
 pub use net::Network;
 pub use rendezvous::{Launched, UniqueId, launched};
+#[doc(hidden)]
 pub use survey::{Finding, survey};
 pub use tutti_plan::{DType, Op, ParseError, Placement, Protocol};

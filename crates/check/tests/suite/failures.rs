@@ -78,14 +78,15 @@ pub(crate) fn unlike_calls(rig: &mut Rig, _: &Setup) -> Result<()> {
     Ok(())
 }
 
+/// With a timeout that only the test which expects one will reach.
+pub(crate) fn config_for(expected: ErrorKind) -> Config {
+    Config::new().timeout(Duration::from_secs(if expected == ErrorKind::Timeout { 1 } else { 60 }))
+}
+
 pub(crate) fn an_absent_rank_is_named(rig: &mut Rig, _: &Setup) -> Result<()> {
     for kind in [ErrorKind::Aborted, ErrorKind::Left, ErrorKind::Timeout] {
         for (count, buffers) in [(10, Kind::Plain), (1 << 20, Kind::Plain), (1 << 20, Kind::Symmetric)] {
-            rig.connect(&Config::new().timeout(Duration::from_secs(if kind == ErrorKind::Timeout {
-                1
-            } else {
-                60
-            })))?;
+            rig.connect(&config_for(kind))?;
             let trial = rig.load(Case { kind: buffers, ..Case::sum(DType::F32, count) })?;
             if rig.ranks.start == 1 {
                 std::thread::sleep(Duration::from_millis(50));

@@ -1,7 +1,6 @@
 //! The symmetric heap as the host uses it, in host and GPU memory alike.
 
 use std::ffi::c_void;
-use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
 use clap::ValueEnum;
@@ -314,11 +313,7 @@ pub(crate) fn a_wait_names_the_absent_pe(rig: &mut Rig, setup: &Setup) -> Result
         &[ErrorKind::Aborted, ErrorKind::Left, ErrorKind::Timeout]
     };
     for &kind in kinds {
-        rig.connect(&Config::new().timeout(Duration::from_secs(if kind == ErrorKind::Timeout {
-            1
-        } else {
-            60
-        })))?;
+        rig.connect(&crate::failures::config_for(kind))?;
         let heap = heap_of(&rig.comms[0])?;
         let word = heap.allocate(8, 1)?;
         if rig.ranks.start != 1 {

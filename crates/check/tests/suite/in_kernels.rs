@@ -40,13 +40,7 @@ impl<'a> Kernel<'a> {
     ) -> tutti::Result<()> {
         let words = self.words.as_ptr();
         let arguments = [(&raw const team).cast(), (&raw const words).cast(), (&raw const argument).cast()];
-        let launch = KernelLaunch {
-            function: self.function,
-            grid: [blocks, 1, 1],
-            block: [threads, 1, 1],
-            shared_bytes: 0,
-            arguments: arguments.as_ptr(),
-        };
+        let launch = KernelLaunch::new(self.function, [blocks, 1, 1], [threads, 1, 1], arguments.as_ptr());
         // SAFETY: these are the kernel's arguments, and every test waits for it.
         unsafe { self.heap.launch(&launch, rig.places[0].stream().unwrap().handle()) }
     }

@@ -9,7 +9,7 @@ use tutti::{Config, DType, Error, ErrorKind, Group};
 use tutti_check::memory::Place;
 use tutti_check::{Case, Collective, Kind, Pattern, Rig, hash, submit};
 
-use crate::failures::{error_of, recover};
+use crate::failures::{config_for, error_of, recover};
 use crate::sequences::dawdle;
 use crate::setups::Setup;
 
@@ -165,11 +165,7 @@ pub(crate) fn an_absent_peer_is_named(rig: &mut Rig, _: &Setup) -> Result<()> {
         (ErrorKind::Aborted, 1 << 20, false),
         (ErrorKind::Timeout, 1 << 20, true),
     ] {
-        rig.connect(&Config::new().timeout(Duration::from_secs(if kind == ErrorKind::Timeout {
-            1
-        } else {
-            60
-        })))?;
+        rig.connect(&config_for(kind))?;
         let trial = rig.load(Case { kind: Kind::Symmetric, ..ring(count, usize::from(sends)) })?;
         let (send, receive) = trial.parts[0].arguments.calls();
         match (rig.ranks.start, kind) {

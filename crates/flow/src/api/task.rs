@@ -9,8 +9,14 @@ use crate::plan::{Request, Use};
 use crate::run::{Name, Work};
 use crate::{Few, Host, Place, Result, Stream};
 
+mod sealed {
+    pub trait Sealed {}
+    impl Sealed for () {}
+    impl<E> Sealed for Result<(), E> {}
+}
+
 /// What a body may return: `()`, or a `Result` whose error fails the task.
-pub trait Outcome {
+pub trait Outcome: sealed::Sealed {
     #[doc(hidden)]
     fn into_result(self) -> Result<(), Cause>;
 }

@@ -96,6 +96,16 @@ impl<T: Element, Q> ViewMut<'_, T, Q> {
 
 impl<T: Element> ViewMut<'_, T> {
     /// [`Self::at`], to write.
+    ///
+    /// ```
+    /// let mut grid = [0; 6];
+    /// tutti_flow::Context::run(|flow| {
+    ///     let grid = flow.data("grid", &mut grid).reshaped([2, 3])?;
+    ///     flow.task("mark", grid.read_write()).on_host(|mut grid| *grid.at_mut([1, 0]) = 7)
+    /// })?;
+    /// assert_eq!(grid, [0, 0, 0, 7, 0, 0]);
+    /// # Ok::<(), tutti_flow::Error>(())
+    /// ```
     #[inline]
     pub fn at_mut(&mut self, index: impl Extent) -> &mut T {
         let offset = self.0.offset(index);

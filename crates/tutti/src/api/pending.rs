@@ -9,7 +9,7 @@ use std::thread::JoinHandle;
 
 use super::collectives::Sink;
 use super::transfer::Ticket;
-use super::{Host, On, Request, raw};
+use super::{Host, On, Request};
 use crate::cpu;
 use crate::error::{Doing, lock};
 use crate::{Communicator, Error, Health, Result};
@@ -189,17 +189,6 @@ impl Communicator {
             begun.unwrap_or_else(|error| State::Over(Err(error)))
         };
         pending
-    }
-
-    /// [`Self::start`] for a call on raw pointers.
-    ///
-    /// # Safety
-    /// As for [`Self::submit`] on the host, until the result has been waited for or dropped.
-    pub unsafe fn start_raw(&self, call: &raw::Call<'_>) -> Pending<()> {
-        // SAFETY: passed on.
-        let begun = call.request(self.rank(), self.size()).and_then(|request| unsafe { self.begin(request) });
-        let state = begun.unwrap_or_else(|error| State::Over(Err(error)));
-        Pending { buffers: Some(NonNull::dangling()), state, health: self.health() }
     }
 
     /// # Safety

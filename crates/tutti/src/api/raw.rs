@@ -15,6 +15,7 @@ pub use crate::job::interrupt::interruptible;
 
 /// Where a call runs, which also says what kind of memory its buffers are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Queue {
     /// On the calling thread, with host memory.
     Host,
@@ -201,11 +202,13 @@ impl<'a> Call<'a> {
     /// On a stream, accepts an input and an output that overlap in any way. Unless that is in place, the result is
     /// unspecified. A host call must not have this.
     #[must_use]
+    #[doc(hidden)]
     pub fn overlapping(self) -> Self {
         Self { may_overlap: true, ..self }
     }
 
     /// Refuses what [`Communicator::submit`](crate::Communicator::submit) would without asking CUDA or a peer.
+    #[doc(hidden)]
     pub fn check(&self, comm: &crate::Communicator) -> crate::Result<()> {
         self.request(comm.rank(), comm.size()).map(drop)
     }

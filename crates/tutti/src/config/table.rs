@@ -5,6 +5,7 @@
 use std::fmt::{self, Display};
 use std::io::{BufRead, BufReader, ErrorKind::*};
 use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::{env, fs};
@@ -14,7 +15,7 @@ use toml_edit::{ArrayOfTables, Document, DocumentMut, Item, Value, value};
 use tutti_plan::{MAX_RANKS, Overrides, Placement, name_bytes};
 
 use crate::log::log;
-use crate::os::{process, user_folder};
+use crate::os::files;
 use crate::{Error, Result};
 
 const VERSION: i64 = 1;
@@ -225,7 +226,7 @@ fn named() -> Option<PathBuf> {
 pub fn path() -> Option<PathBuf> {
     match named() {
         Some(path) => Some(path).filter(|path| !path.as_os_str().eq_ignore_ascii_case("off")),
-        None => Some(user_folder("XDG_CONFIG_HOME", ".config")?.join("table.toml")),
+        None => Some(files::user_folder("XDG_CONFIG_HOME", ".config")?.join("table.toml")),
     }
 }
 
@@ -249,22 +250,17 @@ pub fn save(path: &Path, rows: &[(Subject, Overrides)]) -> Result<()> {
         Err(error) if error.kind() == NotFound => String::new(),
         text => text.map_err(|why| unusable(path, why))?,
     };
+    Table::parse(path, &text)?;
     let text = rows
         .iter()
         .try_fold(text, |text, (subject, overrides)| with_row(path, &text, subject, *overrides))?;
-    // It appears by a rename, so that a job which starts now reads the old table or the new.
     let target = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
-    let draft = target.with_extension(format!("{:x}", u64::from_ne_bytes(process::random()?)));
-    let write = || {
-        target.parent().map_or(Ok(()), fs::create_dir_all)?;
-        fs::write(&draft, text)?;
-        fs::metadata(&target).map_or(Ok(()), |old| fs::set_permissions(&draft, old.permissions()))?;
-        fs::rename(&draft, &target)
-    };
-    write().map_err(|why| {
-        let _ = fs::remove_file(&draft);
-        unusable(path, format_args!("it cannot be written: {why}"))
-    })
+    let mode = fs::metadata(&target).map_or(0o666, |old| old.mode());
+    let written = target
+        .parent()
+        .map_or(Ok(()), fs::create_dir_all)
+        .and_then(|()| files::replace(&target, text.as_bytes(), mode));
+    written.map_err(|why| unusable(path, format_args!("it cannot be written: {why}")))
 }
 
 fn with_row(path: &Path, text: &str, subject: &Subject, mut overrides: Overrides) -> Result<String> {

@@ -18,8 +18,9 @@ use super::arguments::{Comm, Ends, FusedRank, Launch};
 use super::board::Board;
 use super::compile::{self, Folds, Kernel, THREADS};
 use super::cuda::{self, Device, Event, Function, RawEvent};
+use super::launch::{Committed, custom_kernels, launch_rounds};
 use super::links::{self, Transfers};
-use super::order::{Order, Pending, custom_kernels, launch_rounds};
+use super::order::Order;
 use crate::api::Request;
 use crate::config::variable;
 use crate::error::lock;
@@ -98,7 +99,7 @@ impl Crew {
     }
 
     /// Takes a seat, or launches for all if it is the last. Returns the meeting to wait for.
-    pub(super) fn arrive(&self, pending: &mut Pending<'_>, launch: Launch) -> Result<u64> {
+    pub(super) fn arrive(&self, pending: &mut Committed<'_>, launch: Launch) -> Result<u64> {
         let request = pending.order.request.clone();
         let transfers = request.exchange().map(|exchange| pending.exchange(exchange)).transpose();
         let transfers = transfers.map_err(|error| pending.fail(error))?.unwrap_or_default();
@@ -118,7 +119,7 @@ impl Crew {
     }
 
     /// Compares what one launch cannot: a fused one has no headers, and any has only one list of ends.
-    fn check(&self, last: &Pending<'_>, seats: &[Seat]) -> Result<()> {
+    fn check(&self, last: &Committed<'_>, seats: &[Seat]) -> Result<()> {
         let (control, first) = (last.order.rank.control(), &seats[0]);
         let is_alike = |seat: &Seat| seat.launch.signature == first.launch.signature;
         if self.is_fused && !seats.iter().all(is_alike) {
@@ -155,7 +156,7 @@ impl Crew {
         Err(control.fail(error, 0))
     }
 
-    fn launch(&self, last: &Pending<'_>, seats: &mut [Seat]) -> Result<()> {
+    fn launch(&self, last: &Committed<'_>, seats: &mut [Seat]) -> Result<()> {
         self.check(last, seats)?;
         let mut transfers = Transfers::default();
         for seat in &mut *seats {
@@ -229,7 +230,7 @@ impl Crew {
     /// Waits for a meeting to end, and orders the rank's stream after the joint launch.
     pub(super) fn leave(
         &self,
-        pending: &mut Pending<'_>,
+        pending: &mut Committed<'_>,
         meeting: u64,
         launch: &Launch,
     ) -> Result<(Protocol, Placement)> {
@@ -254,7 +255,7 @@ impl Crew {
     }
 
     /// Sleeps in the room, where the monitor can see it. On a failure, the rank gives up its seat.
-    fn sleep(&self, pending: &Pending<'_>, is_over: impl Fn() -> bool) -> Result<()> {
+    fn sleep(&self, pending: &Committed<'_>, is_over: impl Fn() -> bool) -> Result<()> {
         let (me, control) = (pending.order.rank.rank, pending.order.rank.control());
         let post = control.desks()[me].wait(Side::Crew);
         let (mut room, mut outcome) = (lock(&self.room), Ok(()));
@@ -284,7 +285,7 @@ impl Crew {
 
 /// Whether a call is launched jointly with its crew, given the calls of the group's step that it is in.
 #[inline]
-pub(super) fn is_joint(pending: &Pending<'_>, step: &[Pending<'_>]) -> Result<bool> {
+pub(super) fn is_joint(pending: &Committed<'_>, step: &[Committed<'_>]) -> Result<bool> {
     let crew = pending.order.rank.crew();
     let mates = || {
         step.iter()
@@ -313,7 +314,7 @@ pub(super) fn is_joint(pending: &Pending<'_>, step: &[Pending<'_>]) -> Result<bo
 }
 
 /// Launches one rank's call jointly with its crew.
-pub(super) fn launch_with_crew(mut pending: Pending<'_>) -> Result<(Protocol, Placement)> {
+pub(super) fn launch_with_crew(mut pending: Committed<'_>) -> Result<(Protocol, Placement)> {
     let (crew, launch) = (pending.order.rank.crew(), pending.number()?);
     let meeting = crew.arrive(&mut pending, launch)?;
     crew.leave(&mut pending, meeting, &launch)

@@ -10,7 +10,7 @@ use super::arguments::{self, Comm, Launch, Role, Transfer};
 use super::attach::Attachment;
 use super::compile::{JOBS_PER_BLOCK, LINK_CAPACITIES};
 use super::cuda::{self, Stream};
-use super::order::{PASS_THROUGH_FROM, Pending};
+use super::launch::{Committed, PASS_THROUGH_FROM};
 use crate::Result;
 use crate::api::Exchange;
 use crate::job::Offer;
@@ -27,7 +27,7 @@ pub(super) struct Transfers {
     pub(super) are_loose: bool,
 }
 
-impl Pending<'_> {
+impl Committed<'_> {
     /// One end of a transfer of the present call, which has `bytes` of buffers on this side.
     fn end(&self, sends: bool, peer: usize, buffer: &Range<usize>, offer: Offer, bytes: usize) -> Transfer {
         let (rank, passes_through) = (self.order.rank, bytes >= PASS_THROUGH_FROM);

@@ -3,7 +3,7 @@
 //! - `cuda` and `compile` wrap the driver and NVRTC; `kernels/` holds the device code.
 //! - `attach` gives ranks their GPUs, using `topology`, `window` and `residents`.
 //! - `memory` has the buffers that peers can reach, and `heap` a symmetric heap and its teams.
-//! - `order` checks a call and places it on its stream. It is launched alone, or jointly by its `crew`.
+//! - `order` checks a call, and `launch` places it on its stream: alone, or jointly with its `crew`.
 //! - `links` launches transfers, and `board` matches those of a crew that meets. `group` does all this for a group.
 //! - `ferry` makes the calls of a communicator that spans hosts.
 
@@ -16,6 +16,7 @@ mod cuda;
 mod ferry;
 mod group;
 mod heap;
+mod launch;
 mod links;
 mod memory;
 mod order;
@@ -41,9 +42,9 @@ pub(crate) use ferry::{Porter, Receipt};
 pub(crate) use group::launch_group;
 pub use heap::{HeapHandle, KernelLaunch, TeamHandle};
 pub(crate) use heap::{HeapMemory, TeamMemory};
+use launch::Trail;
 pub(crate) use memory::{Part, Shareable};
 pub(crate) use order::Order;
-use order::Trail;
 pub(crate) use survey::survey;
 use window::Window;
 

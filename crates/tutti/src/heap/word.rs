@@ -87,6 +87,7 @@ pub enum Compare {
 
 impl Compare {
     /// All of them, by their numbers.
+    #[doc(hidden)]
     pub const ALL: [Self; 6] =
         [Self::Equal, Self::NotEqual, Self::Greater, Self::LessOrEqual, Self::Less, Self::GreaterOrEqual];
 

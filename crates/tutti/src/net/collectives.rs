@@ -95,6 +95,21 @@ impl Collectives {
         })
     }
 
+    unsafe fn travel_uneven(
+        &mut self,
+        trip: &Trip<'_>,
+        call: &Call,
+        pieces: [&[Span]; 2],
+        buffers: [usize; 2],
+    ) -> Result<()> {
+        self.compare_lengths(trip, pieces)?;
+        let net = self.net.clone();
+        // SAFETY: passed on.
+        unsafe {
+            self.travel(trip, Journey::new(&net.atlas, call, net.me, Some(pieces), &self.pace), buffers, None)
+        }
+    }
+
     unsafe fn make(&mut self, trip: &Trip<'_>) -> Result<()> {
         let (net, request, call) = (self.net.clone(), trip.request, trip.request.call);
         let planned = [request.input.start, request.output.start];
@@ -105,13 +120,7 @@ impl Collectives {
                 let piece = |rank| Span { start: start(rank), len: request.ends()[rank] - start(rank) };
                 let pieces =
                     [&(0..net.size()).map(piece).collect::<Vec<_>>()[..], &vec![piece(net.me); net.size()]];
-                self.compare_lengths(trip, pieces)?;
-                return self.travel(
-                    trip,
-                    Journey::new(&net.atlas, &call, net.me, Some(pieces), &self.pace),
-                    planned,
-                    None,
-                );
+                return self.travel_uneven(trip, &call, pieces, planned);
             }
             let Some(exchange) = request.exchange() else { return self.begin(trip, &call, planned, None) };
             if exchange.pieces.is_none() {
@@ -126,13 +135,7 @@ impl Collectives {
             let (pieces, buffers) =
                 ([&sent[..], &received[..]], exchange.buffers.each_ref().map(|buffer| buffer.start));
             if call.collective == Collective::AllGatherV {
-                self.compare_lengths(trip, pieces)?;
-                return self.travel(
-                    trip,
-                    Journey::new(&net.atlas, &call, net.me, Some(pieces), &self.pace),
-                    buffers,
-                    None,
-                );
+                return self.travel_uneven(trip, &call, pieces, buffers);
             }
             self.begin(trip, &Call { collective: Collective::AllToAllV, ..call }, buffers, Some(pieces))
         }

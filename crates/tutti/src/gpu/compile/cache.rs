@@ -3,14 +3,13 @@
 //! A file holds the SHA-256 of its image and then the image. It appears by a rename, so it is whole or absent.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
-use std::io::Write;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use sha2::{Digest, Sha256};
 
-use crate::os::user_folder;
+use crate::os::files;
 use crate::{Error, Result};
 
 /// How long to wait for another rank's compiler, which might have been stopped.
@@ -32,7 +31,7 @@ pub(super) fn describe() -> Result<String> {
 
 fn folder() -> Option<PathBuf> {
     let named = std::env::var_os("TUTTI_CACHE_DIR").filter(|path| !path.is_empty());
-    named.map(PathBuf::from).or_else(|| user_folder("XDG_CACHE_HOME", ".cache"))
+    named.map(PathBuf::from).or_else(|| files::user_folder("XDG_CACHE_HOME", ".cache"))
 }
 
 pub(super) fn file_of(folder: &Path, key: &str) -> PathBuf {
@@ -68,7 +67,8 @@ fn get_or_make_in(folder: &Path, key: &str, make: impl FnOnce() -> Result<Vec<u8
     while lock.as_ref().is_ok_and(is_held) && start.elapsed() < PATIENCE {
         std::thread::sleep(Duration::from_millis(10));
     }
-    let image = read(&file).map_or_else(|| make().inspect(|image| write(&file, image)), Ok);
+    let image = read(&file)
+        .map_or_else(|| make().inspect(|image| _ = files::replace(&file, &sealed(image), 0o600)), Ok);
     let _ = fs::remove_file(lock_file);
     // A forked child would keep the lock if it were only closed.
     let _ = lock.map(|lock| lock.unlock());
@@ -83,19 +83,6 @@ pub(super) fn read(file: &Path) -> Option<Vec<u8>> {
 
 pub(super) fn sealed(image: &[u8]) -> Vec<u8> {
     [&Sha256::digest(image)[..], image].concat()
-}
-
-fn write(file: &Path, image: &[u8]) {
-    let Ok(unique) = crate::os::process::random() else { return };
-    let draft = file.with_extension(format!("{:x}", u64::from_ne_bytes(unique)));
-    let created = File::options().write(true).create_new(true).mode(0o600).open(&draft);
-    if created
-        .and_then(|mut draft| draft.write_all(&sealed(image)))
-        .and_then(|()| fs::rename(&draft, file))
-        .is_err()
-    {
-        let _ = fs::remove_file(draft);
-    }
 }
 
 #[cfg(test)]

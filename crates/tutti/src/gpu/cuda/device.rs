@@ -52,6 +52,7 @@ pub fn current_device() -> Result<usize> {
 }
 
 /// The GPU of the calling thread's CUDA context, if it has one.
+#[doc(hidden)]
 pub fn context_device() -> Result<Option<usize>> {
     let (driver, mut context, mut ordinal) = (driver()?, null_mut(), 0);
     // SAFETY: each call writes one value.

@@ -12,7 +12,8 @@ use crate::error::lock;
 use crate::gpu::GpuRank;
 use crate::gpu::arguments::Arithmetic;
 use crate::gpu::cuda::{self, Stream};
-use crate::gpu::order::{Order, Pending, custom_kernels};
+use crate::gpu::launch::{Committed, custom_kernels};
+use crate::gpu::order::Order;
 
 pub(in crate::gpu) const ROUTE: (Protocol, Placement) = (Protocol::Staged, Placement::OwnGpu);
 /// A kernel gets a block for so many bytes. With only one, the proxy need not wait between chores.
@@ -40,7 +41,7 @@ impl Cargo {
 
 /// A porter that has been launched, and that its calls' streams do not follow yet.
 pub(in crate::gpu) struct Sailing<'a> {
-    pending: Pending<'a>,
+    pending: Committed<'a>,
     stream: Stream,
     others: Vec<Stream>,
 }
@@ -120,7 +121,7 @@ impl Ferry {
         Sailing::depart(self, &[&Order { rank, request, stream, may_capture }], cargo, false)?.join()
     }
 
-    unsafe fn launch(&self, pending: &Pending<'_>, cargo: Cargo, stream: Stream) -> Result<()> {
+    unsafe fn launch(&self, pending: &Committed<'_>, cargo: Cargo, stream: Stream) -> Result<()> {
         let Order { rank, request, .. } = pending.order;
         let blocks = cargo.bytes().div_ceil(BLOCK_BYTES).clamp(1, self.most_blocks);
         let crossing = Arc::new(Crossing { cargo, blocks, _porter: self.porter.clone() });

@@ -11,7 +11,7 @@ use crate::gpu::arguments::Launch;
 use crate::gpu::compile::BATCH_CALLS;
 use crate::gpu::crew::is_joint;
 use crate::gpu::cuda;
-use crate::gpu::order::Pending;
+use crate::gpu::launch::Committed;
 
 /// Sorts collectives into steps: the first call of each of a communicator's ranks, the second, and so on.
 pub(super) fn steps<'a>(entries: &[Entry<'a>]) -> Vec<Vec<Entry<'a>>> {
@@ -31,7 +31,7 @@ pub(super) fn steps<'a>(entries: &[Entry<'a>]) -> Vec<Vec<Entry<'a>>> {
 /// A rank that has a seat in its crew's room.
 struct Seated<'a> {
     index: usize,
-    pending: Pending<'a>,
+    pending: Committed<'a>,
     meeting: u64,
     launch: Launch,
 }
@@ -91,9 +91,9 @@ fn start<'a>(steps: &[Vec<Entry<'a>>], seated: &mut Vec<Seated<'a>>, took: Took<
 }
 
 /// How many steps from the first on are small enough, and independent enough, to share its launches.
-fn shared_steps(steps: &[Vec<Entry<'_>>], pendings: &[Pending<'_>], joint: &[bool]) -> usize {
+fn shared_steps(steps: &[Vec<Entry<'_>>], pendings: &[Committed<'_>], joint: &[bool]) -> usize {
     let (first, attachment) = (&steps[0], &steps[0][0].1.rank.attachment);
-    let rows = |(pending, is_joint): (&Pending<'_>, &bool)| {
+    let rows = |(pending, is_joint): (&Committed<'_>, &bool)| {
         let crew = pending.order.rank.crew();
         let mates = pendings
             .iter()
@@ -139,14 +139,14 @@ fn shared_steps(steps: &[Vec<Entry<'_>>], pendings: &[Pending<'_>], joint: &[boo
 /// Makes all the steps' calls of a rank in one launch, or of a crew where that is `joint`.
 fn launch_batches<'a>(
     steps: &[Vec<Entry<'a>>],
-    pendings: Vec<Pending<'a>>,
+    pendings: Vec<Committed<'a>>,
     joint: &[bool],
     took: Took<'_>,
 ) -> Result<()> {
     let (mut rows, mut outcome): (Vec<_>, _) = (pendings.into_iter().enumerate().collect(), Ok(()));
     while let Some(&(leader, ref first)) = rows.first() {
         let rank = first.order.rank;
-        let is_aboard = |(place, pending): &mut (usize, Pending<'a>)| {
+        let is_aboard = |(place, pending): &mut (usize, Committed<'a>)| {
             *place == leader || joint[leader] && std::ptr::eq(pending.order.rank.crew(), rank.crew())
         };
         let (places, mut pendings): (Vec<_>, Vec<_>) = rows.extract_if(.., is_aboard).unzip();

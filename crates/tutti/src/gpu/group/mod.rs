@@ -8,7 +8,8 @@ use transfers::{bundles, launch_bundles};
 use tutti_plan::{Placement, Protocol};
 
 use super::cuda::Stream;
-use super::order::{Order, Pending};
+use super::launch::Committed;
+use super::order::Order;
 use crate::Result;
 
 /// Hears the route of the order with this index.
@@ -37,9 +38,9 @@ fn is_same_rank(one: &Order<'_>, other: &Order<'_>) -> bool {
 /// Runs `launch` on the first rank's stream, after the earlier work of all ranks' streams and `others`, and before
 /// their later work. All are of one GPU and one capture.
 fn launch_as_one<'a>(
-    pendings: &mut [Pending<'a>],
+    pendings: &mut [Committed<'a>],
     others: &[Stream],
-    launch: impl FnOnce(&mut [Pending<'a>], Stream) -> Result<()>,
+    launch: impl FnOnce(&mut [Committed<'a>], Stream) -> Result<()>,
 ) -> Result<()> {
     let (stream, spare) = (pendings[0].order.stream, pendings[0].spare());
     let all = pendings.iter().map(|pending| pending.order.stream).chain(others.iter().copied());

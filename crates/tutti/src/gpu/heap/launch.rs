@@ -8,6 +8,7 @@ use crate::{Error, Result};
 
 /// A kernel and its arguments, for [`Heap::launch`](crate::Heap::launch). The fields are those of `cuLaunchKernel`.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct KernelLaunch {
     /// A `CUfunction`.
     pub function: *mut c_void,
@@ -19,6 +20,18 @@ pub struct KernelLaunch {
     pub shared_bytes: u32,
     /// A pointer to each argument.
     pub arguments: *const *const c_void,
+}
+
+impl KernelLaunch {
+    /// A launch with no dynamic shared memory.
+    pub fn new(
+        function: *mut c_void,
+        grid: [u32; 3],
+        block: [u32; 3],
+        arguments: *const *const c_void,
+    ) -> Self {
+        Self { function, grid, block, shared_bytes: 0, arguments }
+    }
 }
 
 /// A PE's share of the blocks that it could run alone. Under MPS that may already be only `percentage` of its GPU.

@@ -40,6 +40,7 @@ pub struct TeamHandle {
 
 impl TeamHandle {
     /// A handle on no team. A kernel's call on it fails the heap's communicator.
+    #[doc(hidden)]
     pub fn none(heap: HeapHandle) -> Self {
         Self {
             heap,

@@ -1,22 +1,27 @@
-//! A rank's handle on its job: how it is made, how a call reaches the CPU or the GPU, and how it ends.
+//! A rank's handle on its job: how a call reaches the CPU or the GPU, and how it ends.
+
+mod health;
+mod making;
 
 use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use tutti_plan::{Collective, MAX_RANKS, Placement, Protocol};
+pub use health::Health;
+pub use making::spawn;
+pub(crate) use making::{MOST_RANKS, check_size, on_threads};
+use tutti_plan::{Collective, Placement, Protocol};
 
 use crate::api::{Background, Mail};
 use crate::config::Settings;
-use crate::cpu::{self, Channel, HostRank, Links};
-use crate::error::{Doing, lock};
+use crate::cpu::{self, HostRank};
+use crate::error::lock;
 use crate::gpu::GpuRank;
-use crate::job::{Control, Job};
-use crate::log::{self, log};
-use crate::net::{self, Directory, Door, Errands, Net};
-use crate::rendezvous::{self, Meeting, Met};
-use crate::{Config, Error, Network, Queue, Result, UniqueId, raw};
+use crate::job::Job;
+use crate::log;
+use crate::net::{Errands, Net};
+use crate::{Error, Network, Queue, Result, raw};
 
 /// One rank of a job.
 ///
@@ -58,218 +63,7 @@ pub struct Route {
     pub placement: Placement,
 }
 
-/// A handle for watchdogs. It can be cloned, and outlives its [`Communicator`].
-#[derive(Clone)]
-pub struct Health {
-    control: Arc<Control>,
-    seat: usize,
-}
-
-impl Health {
-    /// See [`Communicator::check`].
-    pub fn check(&self) -> Result<()> {
-        self.control.check()
-    }
-
-    /// See [`Communicator::abort`].
-    pub fn abort(&self) {
-        self.control.abort(self.seat);
-    }
-
-    pub(crate) fn is_inherited(&self) -> bool {
-        self.control.is_inherited()
-    }
-
-    /// Runs a drop's wait for this rank's calls, under a timeout that will pass.
-    pub(crate) fn while_dropping<T>(&self, wait: impl FnOnce() -> T) -> T {
-        let drops = &self.control.desks()[self.seat].drops;
-        let counts = u32::from(!self.is_inherited());
-        drops.fetch_add(counts, Relaxed);
-        let outcome = wait();
-        drops.fetch_sub(counts, Relaxed);
-        outcome
-    }
-}
-
-/// The most ranks of a communicator across hosts.
-pub(crate) const MOST_RANKS: usize = 1 << 16;
-
-/// Checks the size of a communicator, which spans hosts only if its `id` has an address.
-pub(crate) fn check_size(size: usize, id: Option<&UniqueId>) -> Result<()> {
-    let (most, what) =
-        if id.and_then(UniqueId::address).is_some() { (MOST_RANKS, "") } else { (MAX_RANKS, " on one host") };
-    let why = || Error::argument(format!("a communicator{what} has 1 to {most} ranks, not {size}"));
-    (1..=most).contains(&size).then_some(()).ok_or_else(why)
-}
-
-/// Runs `body` on a thread for each item. Should a thread not start, the communicator of its item fails, since
-/// the others would wait for it.
-pub(crate) fn on_threads<T: Send, R: Send>(
-    items: Vec<T>,
-    comm_of: impl Fn(&T) -> &Communicator,
-    body: impl Fn(T) -> Result<R> + Sync,
-) -> Result<Vec<R>> {
-    let outcomes: Vec<_> = std::thread::scope(|scope| {
-        let start = |item| {
-            let (control, rank) = (comm_of(&item).health().control, comm_of(&item).rank);
-            let thread = std::thread::Builder::new().spawn_scoped(scope, || body(item));
-            thread.doing("start a thread").map_err(|error| control.fail(error.on_rank(rank), 0))
-        };
-        let threads: Vec<_> = items.into_iter().map(start).collect();
-        threads
-            .into_iter()
-            .map(|thread| thread.map_or_else(|error| Ok(Err(error)), |thread| thread.join()))
-            .collect()
-    });
-    let finished: Result<Vec<_>, _> = outcomes.into_iter().collect();
-    let mut results = finished.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-    // When one rank gives up, the others only hear that it left. Its own error says why.
-    let own_error =
-        results.iter().position(|result| result.as_ref().is_err_and(|error| error.ranks().is_empty()));
-    if let Some(own_error) = own_error {
-        results.swap(0, own_error);
-    }
-    results.into_iter().collect()
-}
-
-/// Runs `body` as each of `size` ranks, a thread for each, and returns their results in rank order.
-/// If `body` panics, so does this, once all threads have ended.
-pub fn spawn<R: Send>(size: usize, body: impl Fn(&Communicator) -> Result<R> + Sync) -> Result<Vec<R>> {
-    Config::new().spawn(size, body)
-}
-
-impl Config {
-    /// [`spawn`], with these settings.
-    pub fn spawn<R: Send>(
-        &self,
-        size: usize,
-        body: impl Fn(&Communicator) -> Result<R> + Sync,
-    ) -> Result<Vec<R>> {
-        on_threads(self.local(size)?, |comm| comm, |comm| body(&comm))
-    }
-
-    /// [`Communicator::from_env`], with these settings.
-    pub fn from_env(&self) -> Result<Communicator> {
-        let (id, place) = rendezvous::from_launcher()?;
-        self.join(&id, place.rank, place.size)
-    }
-
-    /// [`Communicator::join`], with these settings.
-    pub fn join(&self, id: &UniqueId, rank: usize, size: usize) -> Result<Communicator> {
-        self.join_unless(id, rank, size, || false)
-    }
-
-    /// [`Self::join`], which asks `gives_up` often while it waits. A yes fails the set-up of all ranks.
-    pub fn join_unless(
-        &self,
-        id: &UniqueId,
-        rank: usize,
-        size: usize,
-        gives_up: impl Fn() -> bool,
-    ) -> Result<Communicator> {
-        check_size(size, Some(id))?;
-        if rank >= size {
-            return Err(Error::argument(format!(
-                "rank {rank} is not in a job of {size}; ranks count from 0"
-            )));
-        }
-        let watch = || if gives_up() { Err(crate::rendezvous::aborted_set_up(rank)) } else { Ok(()) };
-        Communicator::meet(&Meeting {
-            id: *id,
-            rank,
-            size,
-            settings: self.settings(),
-            watch: &watch,
-            has_newcomers: true,
-        })
-    }
-
-    /// [`Communicator::local`], with these settings.
-    pub fn local(&self, size: usize) -> Result<Vec<Communicator>> {
-        check_size(size, None)?;
-        let settings = self.settings()?;
-        let job = Job::within_process(size, &settings)?;
-        (0..size).map(|rank| Communicator::new(job.clone(), rank, settings, None)).collect()
-    }
-
-    /// [`Communicator::on_devices`], with these settings.
-    pub fn on_devices(&self, devices: &[usize]) -> Result<Vec<Communicator>> {
-        let ranks = self.local(devices.len())?.into_iter().zip(devices).collect();
-        on_threads(ranks, |(comm, _)| comm, |(comm, device)| comm.attach(*device).map(|()| comm))
-    }
-}
-
 impl Communicator {
-    /// Joins the job that `tutti run`, torchrun, mpirun or srun started this process in, and waits for all its
-    /// ranks. Each further call makes a further communicator.
-    pub fn from_env() -> Result<Self> {
-        Config::new().from_env()
-    }
-
-    /// Joins the job that `id` names as one of `size` ranks, and waits for the others.
-    pub fn join(id: &UniqueId, rank: usize, size: usize) -> Result<Self> {
-        Config::new().join(id, rank, size)
-    }
-
-    /// Makes all ranks of a job within this process: to hand to threads, or to call in a [`Group`](crate::Group).
-    pub fn local(size: usize) -> Result<Vec<Self>> {
-        Config::new().local(size)
-    }
-
-    /// Like [`Self::local`], with rank `i` attached to GPU `devices[i]`. A GPU may be listed more than once.
-    pub fn on_devices(devices: &[usize]) -> Result<Vec<Self>> {
-        Config::new().on_devices(devices)
-    }
-
-    pub(crate) fn meet(meeting: &Meeting<'_>) -> Result<Self> {
-        let _range = log::range(&"set-up");
-        match meeting.attend()? {
-            Met::Job(job) => Self::new(job, meeting.rank, meeting.settings.clone()?, None),
-            Met::Hosts(directory, door) => Self::enter(directory, door, meeting),
-        }
-    }
-
-    /// Takes the place of a meeting's rank in a directory. If all ranks are on one host, they meet again there.
-    pub(crate) fn enter(directory: Directory, door: Door, meeting: &Meeting<'_>) -> Result<Self> {
-        let settings = meeting.settings.clone()?;
-        if directory.is_one_host() {
-            check_size(meeting.size, None)?;
-            let id = UniqueId::derive("one host", &format!("{:?}", directory.secret));
-            return Self::meet(&Meeting { id, settings: Ok(settings), has_newcomers: false, ..*meeting });
-        }
-        let job = Job::within_process(1, &settings)?;
-        job.control.alias.get_or_init(|| meeting.rank);
-        let net = Net::start(directory, meeting.rank, door, job.control.clone(), settings)?;
-        Self::new(job, 0, settings, Some(net.clone())).inspect_err(|_| net.leave())
-    }
-
-    fn new(job: Arc<Job>, seat: usize, settings: Settings, net: Option<Arc<Net>>) -> Result<Self> {
-        let (rank, size) = (job.control.name(seat), net.as_ref().map_or(job.size(), |net| net.size()));
-        job.control.desks()[seat].timeout_ms.store(settings.timeout.as_millis() as u64, Relaxed);
-        // Across hosts, the envoy does a monitor's work.
-        let host = if net.is_some() { Ok(()) } else { job.watch() };
-        let mut host = host
-            .and_then(|()| HostRank::new(job.clone(), seat, &settings))
-            .map_err(|error| job.control.fail(error.on_rank(rank), 0))
-            .inspect_err(|_| job.control.leave(seat))?;
-        log!(INFO, "rank {rank} of {size} is ready, in process {}", std::process::id());
-        host.far = net.clone().map(|net| Box::new(net::Collectives::on_cpu(net, host.simd)));
-        let mail = match net.clone() {
-            Some(net) => Mail::Far(Arc::new(Mutex::new(net::Transfers::new(net, None)))),
-            None => Mail::Near(Arc::new(Mutex::new(Links::new(
-                job.clone(),
-                seat,
-                Channel::Transfers,
-                host.simd,
-                &settings,
-            )))),
-        };
-        let (host, (background, gpu, shrinking)) = (Arc::new(Mutex::new(host)), Default::default());
-        let errands = net.clone().map(Errands::new).map(Arc::new);
-        let parts = ManuallyDrop::new(Parts { job, host, mail, net, errands, background, gpu, shrinking });
-        Ok(Self { rank, size, settings, parents: Vec::new(), parts, route: AtomicU32::new(u32::MAX) })
-    }
-
     /// This rank, from 0.
     pub fn rank(&self) -> usize {
         self.rank
@@ -363,6 +157,7 @@ impl Communicator {
 
     /// Waits at most `time` for this rank to have no unfinished GPU call, and returns whether it has none. Of a graph's
     /// calls it sees only one that is waiting for a peer.
+    #[doc(hidden)]
     pub fn is_idle_within(&self, time: Duration) -> bool {
         let gpu = self.parts.gpu.get().filter(|_| !self.parts.job.control.is_inherited());
         // A context that reports an error runs nothing more.
@@ -390,6 +185,7 @@ impl Communicator {
     }
 
     /// Whether a CUDA graph with a call of this rank still exists, or still runs.
+    #[doc(hidden)]
     pub fn is_in_graphs(&self) -> bool {
         self.parts.gpu.get().is_some_and(|gpu| gpu.is_in_graphs())
     }
@@ -540,12 +336,6 @@ impl Drop for Communicator {
         }
         // SAFETY: nothing uses the parts after this.
         unsafe { ManuallyDrop::drop(&mut self.parts) };
-    }
-}
-
-impl std::fmt::Debug for Health {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Health").field("rank", &self.control.name(self.seat)).finish_non_exhaustive()
     }
 }
 

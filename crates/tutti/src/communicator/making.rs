@@ -1,0 +1,199 @@
+//! The ways to make a communicator.
+
+use std::mem::ManuallyDrop;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use tutti_plan::MAX_RANKS;
+
+use super::{Communicator, Parts};
+use crate::api::Mail;
+use crate::config::Settings;
+use crate::cpu::{Channel, HostRank, Links};
+use crate::error::Doing;
+use crate::job::Job;
+use crate::log::{self, log};
+use crate::net::{self, Directory, Door, Errands, Net};
+use crate::rendezvous::{self, Meeting, Met};
+use crate::{Config, Error, Result, UniqueId};
+
+/// The most ranks of a communicator across hosts.
+pub(crate) const MOST_RANKS: usize = 1 << 16;
+
+/// Checks the size of a communicator, which spans hosts only if its `id` has an address.
+pub(crate) fn check_size(size: usize, id: Option<&UniqueId>) -> Result<()> {
+    let (most, what) =
+        if id.and_then(UniqueId::address).is_some() { (MOST_RANKS, "") } else { (MAX_RANKS, " on one host") };
+    let why = || Error::argument(format!("a communicator{what} has 1 to {most} ranks, not {size}"));
+    (1..=most).contains(&size).then_some(()).ok_or_else(why)
+}
+
+/// Runs `body` on a thread for each item. Should a thread not start, the communicator of its item fails, since
+/// the others would wait for it.
+pub(crate) fn on_threads<T: Send, R: Send>(
+    items: Vec<T>,
+    comm_of: impl Fn(&T) -> &Communicator,
+    body: impl Fn(T) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    let outcomes: Vec<_> = std::thread::scope(|scope| {
+        let start = |item| {
+            let (control, rank) = (comm_of(&item).health().control, comm_of(&item).rank);
+            let thread = std::thread::Builder::new().spawn_scoped(scope, || body(item));
+            thread.doing("start a thread").map_err(|error| control.fail(error.on_rank(rank), 0))
+        };
+        let threads: Vec<_> = items.into_iter().map(start).collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.map_or_else(|error| Ok(Err(error)), |thread| thread.join()))
+            .collect()
+    });
+    let finished: Result<Vec<_>, _> = outcomes.into_iter().collect();
+    let mut results = finished.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+    // When one rank gives up, the others only hear that it left. Its own error says why.
+    let own_error =
+        results.iter().position(|result| result.as_ref().is_err_and(|error| error.ranks().is_empty()));
+    if let Some(own_error) = own_error {
+        results.swap(0, own_error);
+    }
+    results.into_iter().collect()
+}
+
+/// Runs `body` as each of `size` ranks, a thread for each, and returns their results in rank order.
+/// If `body` panics, so does this, once all threads have ended.
+pub fn spawn<R: Send>(size: usize, body: impl Fn(&Communicator) -> Result<R> + Sync) -> Result<Vec<R>> {
+    Config::new().spawn(size, body)
+}
+
+impl Config {
+    /// [`spawn`], with these settings.
+    pub fn spawn<R: Send>(
+        &self,
+        size: usize,
+        body: impl Fn(&Communicator) -> Result<R> + Sync,
+    ) -> Result<Vec<R>> {
+        on_threads(self.local(size)?, |comm| comm, |comm| body(&comm))
+    }
+
+    /// [`Communicator::from_env`], with these settings.
+    pub fn from_env(&self) -> Result<Communicator> {
+        let (id, place) = rendezvous::from_launcher()?;
+        self.join(&id, place.rank, place.size)
+    }
+
+    /// [`Communicator::join`], with these settings.
+    pub fn join(&self, id: &UniqueId, rank: usize, size: usize) -> Result<Communicator> {
+        self.join_unless(id, rank, size, || false)
+    }
+
+    /// [`Self::join`], which asks `gives_up` often while it waits. A yes fails the set-up of all ranks.
+    #[doc(hidden)]
+    pub fn join_unless(
+        &self,
+        id: &UniqueId,
+        rank: usize,
+        size: usize,
+        gives_up: impl Fn() -> bool,
+    ) -> Result<Communicator> {
+        check_size(size, Some(id))?;
+        if rank >= size {
+            return Err(Error::argument(format!(
+                "rank {rank} is not in a job of {size}; ranks count from 0"
+            )));
+        }
+        let watch = || if gives_up() { Err(crate::rendezvous::aborted_set_up(rank)) } else { Ok(()) };
+        Communicator::meet(&Meeting {
+            id: *id,
+            rank,
+            size,
+            settings: self.settings(),
+            watch: &watch,
+            has_newcomers: true,
+        })
+    }
+
+    /// [`Communicator::local`], with these settings.
+    pub fn local(&self, size: usize) -> Result<Vec<Communicator>> {
+        check_size(size, None)?;
+        let settings = self.settings()?;
+        let job = Job::within_process(size, &settings)?;
+        (0..size).map(|rank| Communicator::new(job.clone(), rank, settings, None)).collect()
+    }
+
+    /// [`Communicator::on_devices`], with these settings.
+    pub fn on_devices(&self, devices: &[usize]) -> Result<Vec<Communicator>> {
+        let ranks = self.local(devices.len())?.into_iter().zip(devices).collect();
+        on_threads(ranks, |(comm, _)| comm, |(comm, device)| comm.attach(*device).map(|()| comm))
+    }
+}
+
+impl Communicator {
+    /// Joins the job that `tutti run`, torchrun, mpirun or srun started this process in, and waits for all its
+    /// ranks. Each further call makes a further communicator.
+    pub fn from_env() -> Result<Self> {
+        Config::new().from_env()
+    }
+
+    /// Joins the job that `id` names as one of `size` ranks, and waits for the others.
+    pub fn join(id: &UniqueId, rank: usize, size: usize) -> Result<Self> {
+        Config::new().join(id, rank, size)
+    }
+
+    /// Makes all ranks of a job within this process: to hand to threads, or to call in a [`Group`](crate::Group).
+    pub fn local(size: usize) -> Result<Vec<Self>> {
+        Config::new().local(size)
+    }
+
+    /// Like [`Self::local`], with rank `i` attached to GPU `devices[i]`. A GPU may be listed more than once.
+    pub fn on_devices(devices: &[usize]) -> Result<Vec<Self>> {
+        Config::new().on_devices(devices)
+    }
+
+    pub(crate) fn meet(meeting: &Meeting<'_>) -> Result<Self> {
+        let _range = log::range(&"set-up");
+        match meeting.attend()? {
+            Met::Job(job) => Self::new(job, meeting.rank, meeting.settings.clone()?, None),
+            Met::Hosts(directory, door) => Self::enter(directory, door, meeting),
+        }
+    }
+
+    /// Takes the place of a meeting's rank in a directory. If all ranks are on one host, they meet again there.
+    pub(crate) fn enter(directory: Directory, door: Door, meeting: &Meeting<'_>) -> Result<Self> {
+        let settings = meeting.settings.clone()?;
+        if directory.is_one_host() {
+            check_size(meeting.size, None)?;
+            let id = UniqueId::derive("one host", &format!("{:?}", directory.secret));
+            return Self::meet(&Meeting { id, settings: Ok(settings), has_newcomers: false, ..*meeting });
+        }
+        let job = Job::within_process(1, &settings)?;
+        job.control.alias.get_or_init(|| meeting.rank);
+        let net = Net::start(directory, meeting.rank, door, job.control.clone(), settings)?;
+        Self::new(job, 0, settings, Some(net.clone())).inspect_err(|_| net.leave())
+    }
+
+    fn new(job: Arc<Job>, seat: usize, settings: Settings, net: Option<Arc<Net>>) -> Result<Self> {
+        let (rank, size) = (job.control.name(seat), net.as_ref().map_or(job.size(), |net| net.size()));
+        job.control.desks()[seat].timeout_ms.store(settings.timeout.as_millis() as u64, Relaxed);
+        // Across hosts, the envoy does a monitor's work.
+        let host = if net.is_some() { Ok(()) } else { job.watch() };
+        let mut host = host
+            .and_then(|()| HostRank::new(job.clone(), seat, &settings))
+            .map_err(|error| job.control.fail(error.on_rank(rank), 0))
+            .inspect_err(|_| job.control.leave(seat))?;
+        log!(INFO, "rank {rank} of {size} is ready, in process {}", std::process::id());
+        host.far = net.clone().map(|net| Box::new(net::Collectives::on_cpu(net, host.simd)));
+        let mail = match net.clone() {
+            Some(net) => Mail::Far(Arc::new(Mutex::new(net::Transfers::new(net, None)))),
+            None => Mail::Near(Arc::new(Mutex::new(Links::new(
+                job.clone(),
+                seat,
+                Channel::Transfers,
+                host.simd,
+                &settings,
+            )))),
+        };
+        let (host, (background, gpu, shrinking)) = (Arc::new(Mutex::new(host)), Default::default());
+        let errands = net.clone().map(Errands::new).map(Arc::new);
+        let parts = ManuallyDrop::new(Parts { job, host, mail, net, errands, background, gpu, shrinking });
+        Ok(Self { rank, size, settings, parents: Vec::new(), parts, route: AtomicU32::new(u32::MAX) })
+    }
+}

@@ -1,0 +1,23 @@
+//! The user's own files: the kernel cache and the tuning table.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+/// Our folder in the one that an `XDG_` variable names, or else in its usual place in the home.
+pub(crate) fn user_folder(variable: &str, usual: &str) -> Option<PathBuf> {
+    let path = |name| std::env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from);
+    Some(path(variable).or_else(|| Some(path("HOME")?.join(usual)))?.join("tutti"))
+}
+
+/// Writes a file by a rename, so that readers find the old one or the new, whole.
+pub(crate) fn replace(file: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
+    let unique = u64::from_ne_bytes(super::process::random().map_err(io::Error::other)?);
+    let draft = file.with_extension(format!("{unique:x}"));
+    let mut opened = File::options().write(true).create_new(true).mode(mode).open(&draft)?;
+    opened
+        .write_all(contents)
+        .and_then(|()| fs::rename(&draft, file))
+        .inspect_err(|_| _ = fs::remove_file(&draft))
+}

@@ -1,5 +1,7 @@
 //! The heap's safe API, on the host. The suite has the raw one, on GPUs too.
 
+use std::time::Duration;
+
 use tutti::raw::Memory;
 use tutti::{Atomic, Compare, ErrorKind, Heap, Op, Symmetric};
 
@@ -51,4 +53,17 @@ fn mistakes_are_explained_and_an_object_outlives_its_heap() {
     drop(heap);
     drop(comm);
     assert_eq!(words.to_vec(), [0, 9]);
+}
+
+#[test]
+fn a_wait_with_slow_polls_does_not_spin_for_long() {
+    let comm = tutti::Config::new().timeout(Duration::from_millis(100)).local(1).unwrap().remove(0);
+    let (heap, mut polls) = (Heap::new(&comm, Memory::Host).unwrap(), 0);
+    let outcome = heap.wait(|| {
+        std::thread::sleep(Duration::from_millis(20));
+        polls += 1;
+        Ok(false)
+    });
+    // A whole spin has more.
+    assert!(outcome.unwrap_err().kind() == ErrorKind::Timeout && polls < 256, "{polls}");
 }

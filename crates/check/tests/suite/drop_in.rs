@@ -16,6 +16,8 @@ use crate::setups::{Layout, Setup};
 
 const FLOAT: i32 = 7;
 
+static REFUSING: std::sync::Mutex<()> = std::sync::Mutex::new(());
+
 fn last_error() -> String {
     unsafe { CStr::from_ptr(ncclGetLastError(0)) }.to_string_lossy().into_owned()
 }
@@ -31,6 +33,8 @@ macro_rules! nccl {
         nccl!($call, Success, "")
     };
     ($call:expr, $code:ident, $words:expr) => {{
+        // The last error is the process's, so threads take turns at refusals, which wait for no peer.
+        let _turn = (Code::$code == Code::InvalidArgument).then(|| REFUSING.lock());
         let code = unsafe { $call };
         ensure!(
             code == Code::$code && last_error().contains($words),

@@ -3,6 +3,7 @@
 use std::ptr::with_exposed_provenance_mut;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::time::{Duration, Instant};
 
 use super::board::Shared;
 use super::links::Stall;
@@ -74,6 +75,13 @@ pub(crate) unsafe fn copy(errand: &Errand) -> u64 {
     0
 }
 
+/// A spin counts its polls, but one poll of GPU memory can take a whole time slice. Until the spin is over, nobody knows
+/// that the rank waits.
+fn brief_spin() -> impl FnMut() -> bool {
+    let start = Instant::now();
+    move || start.elapsed() < Duration::from_millis(1)
+}
+
 /// Waits for anybody to make `is_ready` true. Its post names this rank itself, by which the monitor knows that.
 pub(crate) fn wait(
     job: &Job,
@@ -81,8 +89,9 @@ pub(crate) fn wait(
     nap_ms: u16,
     mut is_ready: impl FnMut() -> Result<bool>,
 ) -> Result<()> {
-    drive((job, me, Side::Link), nap_ms, |_| {
-        if is_ready()? {
+    let mut may_spin = brief_spin();
+    drive((job, me, Side::Link), nap_ms, |is_last_look| {
+        if (is_last_look || may_spin()) && is_ready()? {
             return Ok(Progress::Done);
         }
         job.control
@@ -100,9 +109,10 @@ pub(crate) fn wait_unwatched(
     mut keep: impl FnMut() -> Result<()>,
 ) -> Result<()> {
     let (bell, mut ready) = (&job.control.desks()[me].link_bell.0, Ok(false));
+    let mut may_spin = brief_spin();
     Shared { job, me, call: 0 }.spin(|| {
         ready = is_ready();
-        ready != Ok(false)
+        ready != Ok(false) || !may_spin()
     });
     while !ready? {
         let rung = LinkBell(bell).set();

@@ -8,7 +8,7 @@ use tutti_plan::{Collective, Overrides, Placement, Tuning};
 use super::arguments::{Comm, LANE_ROUND_AT, LANE_WORD_STRIDE, LINK_END_STRIDE, LINK_ROUND_AT};
 use super::crew::Crew;
 use super::cuda::Device;
-use super::residents::{self, Pin};
+use super::residents::{self, Claim, Pin};
 use super::topology::{Facts, Topology};
 use super::window::Window;
 use super::{Builtins, GpuRank, compile};
@@ -28,6 +28,7 @@ pub(super) struct Attachment {
     pub(super) placement: Placement,
     /// See [`Topology::waiting_blocks`]. A wider call waits behind a gate.
     pub(super) waiting_blocks: u64,
+    pub(super) claim: Claim,
     /// The lowest of the ranks' limits.
     pub(super) max_blocks: u64,
     pub(super) topology: Topology,
@@ -106,6 +107,7 @@ impl GpuRank {
                 audience: if spans_gpus { topology.local_gpus() } else { Vec::new() },
                 _control: control,
                 waiting_blocks: topology.waiting_blocks(placement),
+                claim: Claim::default(),
                 max_blocks: topology.max_blocks(),
                 is_one_process: job.is_one_process(),
                 job: job.clone(),

@@ -232,7 +232,8 @@ impl Committed<'_> {
     /// follows another has no work of the caller's to wait for.
     #[inline]
     fn could_starve(&mut self, blocks: u64) -> Result<bool> {
-        Ok(blocks > self.order.rank.attachment.waiting_blocks
+        let attachment = &self.order.rank.attachment;
+        Ok(blocks > attachment.claim.share_of(attachment.waiting_blocks)
             && self.node()?.is_none_or(|node| self.trail().node != Some(node)))
     }
 

@@ -4,6 +4,7 @@
 //! of those kernels waits for such a launch, that is a deadlock. So a dropped communicator's memory is unpinned only
 //! at a moment when no other has a kernel that could wait.
 
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
 use super::GpuRank;
@@ -45,6 +46,30 @@ pub(super) fn hold_large_scratch() -> bool {
     let ranks = lock(&RESIDENTS).ranks();
     let bytes = |rank: &GpuRank| rank.scratch_bytes() + rank.attachment.job.layout.bytes_per_rank();
     ranks.iter().any(|rank| bytes(rank) > LARGE_SCRATCH && !rank.control().has_failed())
+}
+
+/// A communicator's claim on the room for kernels that wait. Those of a process that make calls share that room, since
+/// all may wait at once, as the groups of a sharded model do.
+#[derive(Default)]
+pub(super) struct Claim(AtomicBool);
+
+static CLAIMS: AtomicU64 = AtomicU64::new(0);
+
+impl Claim {
+    /// Its part of so many blocks. It counts from the first time that it asks.
+    #[inline]
+    pub(super) fn share_of(&self, blocks: u64) -> u64 {
+        if !self.0.load(Relaxed) && !self.0.swap(true, Relaxed) {
+            CLAIMS.fetch_add(1, Relaxed);
+        }
+        (blocks / CLAIMS.load(Relaxed).max(1)).max(1)
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        CLAIMS.fetch_sub((*self.0.get_mut()).into(), Relaxed);
+    }
 }
 
 /// Shared host memory that every GPU can address.
@@ -92,4 +117,16 @@ pub(super) fn tidy() {
     if let Some(_locks) = idle.collect::<Option<Vec<_>>>() {
         residents.backlog.clear();
     }
+}
+
+#[cfg(test)]
+#[test]
+fn only_communicators_that_make_calls_share_the_room() {
+    let (first, second, _idle) = (Claim::default(), Claim::default(), Claim::default());
+    assert_eq!(
+        [first.share_of(66), second.share_of(66), first.share_of(66), first.share_of(1)],
+        [66, 33, 33, 1]
+    );
+    drop(second);
+    assert_eq!(first.share_of(66), 66);
 }

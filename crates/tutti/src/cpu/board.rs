@@ -1,10 +1,10 @@
 //! The real memory and the real sleep under `rounds.rs`.
 
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use super::layout::Mailbox;
-use super::rounds::{Board, Interrupt, Rounds};
+use super::rounds::{Board, Interrupt, RUNG, Rounds};
 use crate::Error;
 use crate::error::CallName;
 use crate::job::interrupt;
@@ -70,11 +70,22 @@ impl Shared<'_> {
             .try_for_each(|done| rounds.visit(self, self.call, || work(done, most.min(len - done))))
     }
 
+    /// Where ranks outnumber cores, it may be waiting for this one's.
+    fn has_waking_peer(&self) -> bool {
+        !self.job.roster.is_crowded()
+            && (0..self.job.size()).any(|rank| self.bell(rank).load(Relaxed) == RUNG)
+    }
+
     /// Gives up the core for a while before sleeping: a wake-up costs more than many turns of this.
+    ///
+    /// It polls on while a peer is being woken. In a virtual machine that can take longer than the usual while, and two
+    /// ranks would then put each other to sleep in every round.
     #[inline(never)]
     fn keep_polling(&self, mut ready: impl FnMut() -> bool) -> bool {
+        const USUAL: Duration = Duration::from_micros(500);
+        const MOST: Duration = Duration::from_millis(20);
         let spins = if self.job.roster.is_crowded() { 0 } else { 256 };
-        let mut start = None;
+        let (mut start, mut patience) = (None, USUAL);
         loop {
             for _ in 0..spins {
                 std::hint::spin_loop();
@@ -86,7 +97,10 @@ impl Shared<'_> {
             if ready() {
                 return true;
             }
-            if start.get_or_insert_with(Instant::now).elapsed() > Duration::from_micros(500) {
+            let waited = start.get_or_insert_with(Instant::now).elapsed();
+            if waited > patience - USUAL / 2 && waited < MOST && self.has_waking_peer() {
+                patience = waited + USUAL;
+            } else if waited > patience {
                 return false;
             }
         }

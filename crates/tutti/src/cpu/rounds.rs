@@ -5,7 +5,7 @@ use super::sync::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use super::sync::{AtomicU32, AtomicU64, fence};
 
 /// A bell that a peer has rung. It is not 0, so a sleeper is still found if the peer dies before waking it.
-const RUNG: u32 = u32::MAX;
+pub(super) const RUNG: u32 = u32::MAX;
 
 /// The words that ranks share, and the ways to pass time.
 ///

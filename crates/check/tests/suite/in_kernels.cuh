@@ -102,6 +102,7 @@ extern "C" __global__ void __launch_bounds__(256) blunder(const Team team, u64* 
     case 8: team.barrier<Block>(); break;
     case 9: team.with(Algorithm::Direct).reduce_scatter<Op::Sum, Block>(dest, source, 100); break;
     case 10: return;
+    case 12: heap.atomic(reinterpret_cast<float*>(dest), Atomic::Add, 1.0f, 0); break;
     default: team.with(Algorithm::Push).reduce_scatter<Op::Sum, Block>(dest, source, 100);
   }
   Checker check{words};

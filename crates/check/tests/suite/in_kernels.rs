@@ -141,6 +141,7 @@ pub(crate) fn a_mistake_reaches_the_host(rig: &mut Rig, setup: &Setup) -> Result
         (Mismatch, "rank 1 used another scope, algorithm or offset"),
         (Timeout, "rank 1"),
         (InvalidArgument, "the team does not exist"),
+        (InvalidArgument, "2 is not an operator"),
     ];
     for (mistake, (kind, words)) in (0..).zip(mistakes) {
         rig.connect(&Config::new().timeout(Duration::from_secs(if kind == Timeout { 2 } else { 120 })))?;
@@ -214,6 +215,12 @@ pub(crate) fn a_grid_must_be_resident(rig: &mut Rig, _: &Setup) -> Result<()> {
     );
     assert_refused(kernel.launch(rig, heap.world().handle()?, [1, 0], 10), "blocks of 0 threads");
     assert_refused(load_kernel(0, "a\0b", "k"), "zero byte");
+    if !tutti_check::cuda::is_stand_in() {
+        assert_refused(
+            load_kernel(0, "extern \"C\" __global__ void known() {}", "unknown"),
+            "no extern \"C\" kernel",
+        );
+    }
     rig.meet()
 }
 

@@ -222,12 +222,19 @@ impl Device {
         threads: u32,
         starts_early: bool,
     ) -> Result<Function> {
+        const NOT_FOUND: c_int = 500;
         let _current = self.enter_beside_captures()?;
         let (mut module, mut handle) = (null_mut(), null_mut());
         // SAFETY: promised by the caller, and each call writes one handle.
         unsafe {
             cuda!(self.driver, cuModuleLoadData(&raw mut module, image.as_ptr().cast()))?;
-            cuda!(self.driver, cuModuleGetFunction(&raw mut handle, module, name.as_ptr()))?;
+            match (self.driver.cuModuleGetFunction)(&raw mut handle, module, name.as_ptr()) {
+                0 => {}
+                NOT_FOUND => {
+                    return Err(Error::argument("its source has no extern \"C\" kernel of that name"));
+                }
+                code => return Err(self.driver.error("cuModuleGetFunction", code)),
+            }
         }
         Ok(Function { handle: handle.expose_provenance(), threads, starts_early })
     }

@@ -19,6 +19,10 @@ template <> struct Sized<8> { using Bits = u64; };
 template <> struct Sized<16> { struct Bits { u64 word[2]; }; };
 template <class T> using BitsOf = typename Sized<sizeof(T)>::Bits;
 
+template <class T> struct IsFloat { static constexpr bool VALUE = false; };
+template <> struct IsFloat<float> { static constexpr bool VALUE = true; };
+template <> struct IsFloat<double> { static constexpr bool VALUE = true; };
+
 // A parameter that takes its type from another.
 template <class T> struct Same { using Type = T; };
 template <class T> using Like = typename Same<T>::Type;
@@ -184,6 +188,7 @@ struct Heap {
 
   template <class T>
   TUTTI_INLINE T atomic_at(Address at, Atomic op, T operand, T expected) const {
+    if (IsFloat<T>::VALUE && op > Atomic::Set) return refuse(FaultKind::BadOperator, u64(op)), T();
     using Bits = BitsOf<T>;
     Bits *word = &global<Bits>(at), bits = bit_cast<Bits>(operand);
     switch (op) {

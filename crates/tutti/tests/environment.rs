@@ -124,6 +124,18 @@ fn each_launchers_variables_make_a_job_across_hosts() {
 }
 
 #[test]
+fn hosts_may_know_the_first_by_different_names() {
+    if !is_parent() {
+        return;
+    }
+    let job = format!("WORLD_SIZE=2 TUTTI_NET=tcp TORCHELASTIC_RUN_ID={}", std::process::id());
+    ["RANK=0 TUTTI_HOST_ID=a MASTER_ADDR=127.0.0.1", "RANK=1 TUTTI_HOST_ID=b MASTER_ADDR=localhost"]
+        .map(|rank| start("sum", "exec 2>&1", &format!("{job} {rank}")))
+        .into_iter()
+        .for_each(|child| assert_says(child, " has 3"));
+}
+
+#[test]
 fn ranks_use_the_address_that_reached_the_rendezvous_and_say_so() {
     if !is_parent() {
         return;

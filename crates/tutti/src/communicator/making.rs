@@ -164,6 +164,7 @@ impl Communicator {
             let id = UniqueId::derive("one host", &format!("{:?}", directory.secret));
             return Self::meet(&Meeting { id, settings: Ok(settings), has_newcomers: false, ..*meeting });
         }
+        directory.check_terms(&settings)?;
         let job = Job::within_process(1, &settings)?;
         job.control.alias.get_or_init(|| meeting.rank);
         let net = Net::start(directory, meeting.rank, door, job.control.clone(), settings)?;

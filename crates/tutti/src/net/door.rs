@@ -3,6 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use bytemuck::{Pod, Zeroable};
+use sha2::{Digest, Sha256};
 
 use super::Network;
 use super::address::{Address, Interface, any_like, host_name};
@@ -13,7 +14,7 @@ use crate::error::Doing;
 use crate::os::private::Private;
 use crate::os::process::random;
 use crate::os::socket::Socket;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// What all ranks know of each.
 #[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
@@ -26,7 +27,13 @@ pub(crate) struct Card {
     pub(super) has_ucx: u8,
     /// Set in a shrink, whose new communicator has GPUs only if all its ranks had.
     pub(crate) has_gpu: u8,
-    spare: [u8; 12],
+    /// A digest of the settings that all ranks must share: a byte for each, and then the rest for all.
+    terms: [u8; 12],
+}
+
+fn digest(settings: &str) -> [u8; 12] {
+    let mut bytes = settings.lines().map(|line| Sha256::digest(line)[0]).chain(Sha256::digest(settings));
+    [(); 12].map(|()| bytes.next().unwrap_or(0))
 }
 
 impl Card {
@@ -45,6 +52,17 @@ pub(crate) struct Directory {
 impl Directory {
     pub(crate) fn is_one_host(&self) -> bool {
         self.cards.iter().all(|card| card.host == self.cards[0].host)
+    }
+
+    /// The rendezvous compares settings, but across hosts a split or a shrink has none. All ranks get the same error.
+    pub(crate) fn check_terms(&self, settings: &Settings) -> Result<()> {
+        let (first, shared) = (self.cards[0].terms, settings.shared());
+        let Some(rank) = self.cards.iter().position(|card| card.terms != first) else { return Ok(()) };
+        let differs = |(index, _): &(usize, &str)| first.get(*index) != self.cards[rank].terms.get(*index);
+        let name = shared.lines().enumerate().find(differs).and_then(|(_, line)| line.split('=').next());
+        let name = name.map_or("a setting", |name| name.trim_end_matches(" unset"));
+        let message = format!("set-up: rank {rank} differs from rank 0 in {name}");
+        Err(Error::new(ErrorKind::Mismatch, message).blaming([0, rank]))
     }
 
     pub(crate) fn encode(&self) -> Vec<u8> {
@@ -112,7 +130,7 @@ impl Frontage {
             address,
             has_ucx: has_ucx.into(),
             has_gpu: 0,
-            spare: [0; 12],
+            terms: digest(&settings.shared()),
         };
         let near =
             Socket::listen(&card.socket_name())?.ok_or_else(|| Error::usage("a socket's name is taken"))?;

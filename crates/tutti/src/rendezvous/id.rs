@@ -31,6 +31,11 @@ const PORTS_HELD: usize = 16;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct UniqueId([u8; 128]);
 
+/// The secret that a launcher gave this job, which may be empty.
+pub(super) fn token() -> Result<String> {
+    Ok(variable("TUTTI_TOKEN")?.unwrap_or_default())
+}
+
 impl UniqueId {
     /// Makes a fresh, random id. It listens nowhere, so any process may make it.
     ///
@@ -64,7 +69,7 @@ impl UniqueId {
     }
 
     pub(super) fn of_job_at(host: &str, port: u16, job: &str) -> Result<Self> {
-        let (token, address) = (variable::<String>("TUTTI_TOKEN")?.unwrap_or_default(), resolve(host, port)?);
+        let (token, address) = (token()?, resolve(host, port)?);
         let is_ambiguous = address.ip().is_loopback() && !launcher::is_loopback(host);
         Ok(Self::derive(&format!("{port}\0{job}"), &token).meeting_at(address, is_ambiguous))
     }
@@ -88,8 +93,7 @@ impl UniqueId {
 
     /// The id that all this user's processes get from the same `name` and `TUTTI_TOKEN`, which is its only secret.
     pub fn named(name: &str) -> Result<Self> {
-        let token: String = variable("TUTTI_TOKEN")?.unwrap_or_default();
-        Ok(Self::derive(&format!("{}\0{name}", rustix::process::geteuid().as_raw()), &token))
+        Ok(Self::derive(&format!("{}\0{name}", rustix::process::geteuid().as_raw()), &token()?))
     }
 
     /// The id's bytes.

@@ -5,6 +5,7 @@ use std::num::NonZeroU16;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::UniqueId;
+use super::id::token;
 use crate::config::variable;
 use crate::net::{Interface, resolve};
 use crate::os::socket;
@@ -18,7 +19,7 @@ pub struct Launched {
     pub rank: usize,
     /// The number of ranks.
     pub size: usize,
-    /// Its rank among those on its host, which usually picks its GPU.
+    /// Its rank among those on its host, which usually picks its GPU. It is `rank` if the launcher does not say.
     pub local_rank: usize,
 }
 
@@ -159,7 +160,6 @@ pub(crate) fn from_launcher() -> Result<(UniqueId, Launched)> {
              or set RANK, WORLD_SIZE and MASTER_PORT",
         )
     })?;
-    let token: String = variable("TUTTI_TOKEN")?.unwrap_or_default();
     let mut job: Vec<String> = launcher.job.iter().filter_map(|name| variable(name).ok().flatten()).collect();
     if launcher.spans_hosts(place)? {
         let host = first_host()?.ok_or_else(|| {
@@ -167,6 +167,8 @@ pub(crate) fn from_launcher() -> Result<(UniqueId, Launched)> {
                 "this job spans several hosts; give all its ranks the name of one of those in MASTER_ADDR",
             )
         })?;
+        // Hosts may know the first by different names.
+        job.retain(|part| *part != host);
         let port = match (variable::<NonZeroU16>("TUTTI_PORT")?, variable::<u16>("MASTER_PORT")?) {
             (Some(port), _) => port.get(),
             (None, Some(master)) => master.checked_add(1).unwrap_or(u16::MAX - 1),
@@ -178,8 +180,6 @@ pub(crate) fn from_launcher() -> Result<(UniqueId, Launched)> {
                     )) % 9000
             }
         };
-        // Hosts may know the first by different names.
-        job.retain(|part| *part != host);
         return Ok((
             UniqueId::of_job_at(&host, port, &format!("{}\0{}", job.join("\0"), MADE.fetch_add(1, Relaxed)))?,
             place,
@@ -188,7 +188,7 @@ pub(crate) fn from_launcher() -> Result<(UniqueId, Launched)> {
     if job.is_empty() && launcher.rank == "PMI_RANK" {
         job.extend(hydra_proxy());
     }
-    if job.is_empty() && token.is_empty() && place.size > 1 {
+    if job.is_empty() && token()?.is_empty() && place.size > 1 {
         let name = launcher.job[0];
         return Err(Error::usage(format!(
             "nothing names this job; give all its ranks the same {name} or TUTTI_TOKEN"

@@ -8,8 +8,8 @@
 //! MPS is needed only where PEs share a GPU. The result is compared, bit for bit, with a serial run.
 
 use cudarc::driver::{CudaContext, DevicePtrMut};
-use tutti::raw::{KernelLaunch, Memory, load_kernel};
-use tutti::{Communicator, GpuSymmetric, Heap};
+use tutti::raw::{KernelLaunch, load_kernel};
+use tutti::{Communicator, GpuSymmetric, Heap, Memory};
 
 const CELLS: usize = 4096;
 const STEPS: u32 = 200;

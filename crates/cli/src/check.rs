@@ -56,7 +56,7 @@ pub(crate) fn run(flags: &Flags) -> Result<u8> {
     ];
     let (users_queues, mut notes) = (std::env::var_os(QUEUES), Vec::new());
     let names = placing::usable_gpus(flags.device, &flags.devices, &gpu_flags, !is_rank, &mut notes)?;
-    let gpus = &if flags.devices.is_empty() { (0..names.len()).collect() } else { flags.devices.clone() };
+    let gpus = &placing::chosen(&flags.devices, names.len());
     if is_rank {
         let comm = Communicator::from_env()?;
         let hosts = (0..comm.size()).filter_map(|rank| comm.network().and(comm.host_of(rank)));
@@ -93,7 +93,7 @@ pub(crate) fn run(flags: &Flags) -> Result<u8> {
             Layout::Threads => tutti::spawn(ranks, |comm| Ok(job.run_on(Some(comm))))?[0],
             Layout::Group => job.run_on(None),
             Layout::Processes => {
-                let program = std::env::current_exe().context("cannot find the tutti program")?;
+                let program = crate::process::program()?;
                 let mut command = Command::new(&program);
                 command
                     .args(["run", "-n", &ranks.to_string()])

@@ -57,7 +57,7 @@ pub(crate) fn run() -> Result<u8> {
 /// In a process of its own, so that a crash of the driver ends only that path.
 fn check(device: &str, layout: &str, link: Option<&str>) -> Result<()> {
     let arguments = format!("{SAMPLE} --device {device} --layout {layout}");
-    let mut command = Command::new(std::env::current_exe().context("cannot find the tutti program")?);
+    let mut command = Command::new(crate::process::program()?);
     command
         .args(arguments.split(' '))
         .envs(link.map(|link| ("TUTTI_GPU_LINK", link)))

@@ -22,6 +22,11 @@ pub(crate) enum Layout {
     Group,
 }
 
+/// The GPUs that the user has listed, or else all that were `seen`.
+pub(crate) fn chosen(listed: &[usize], seen: usize) -> Vec<usize> {
+    if listed.is_empty() { (0..seen).collect() } else { listed.to_vec() }
+}
+
 /// The variable that gives each thread's stream a hardware queue of its own. Streams that share one of CUDA's 8
 /// cannot wait for each other.
 pub(crate) const QUEUES: &str = "CUDA_DEVICE_MAX_CONNECTIONS";

@@ -2,13 +2,20 @@
 
 use std::fmt::Display;
 use std::io::{Write, stderr};
+use std::path::PathBuf;
 
+use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
 
 /// Prints a line on standard error in one write, so that ranks' lines do not mix.
 pub(crate) fn say(message: impl Display) {
     // With standard error closed there is nobody left to tell.
     let _ = stderr().write_all(format!("tutti: {message}\n").as_bytes());
+}
+
+/// This program, to start it again.
+pub(crate) fn program() -> Result<PathBuf> {
+    std::env::current_exe().context("cannot find the tutti program")
 }
 
 /// A bar on standard error, if that is a terminal.

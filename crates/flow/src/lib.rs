@@ -38,7 +38,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use gpu::{Arguments, Kernel, Stream, release_memory};
 pub use tutti::{Element, Host, Op};
 
-/// Where a task runs, and where a copy of some data lies.
+/// Where a task runs, and where a copy of some data lies. A task may match on it: it will gain no variant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Place {
     /// A pool of threads, and host memory.

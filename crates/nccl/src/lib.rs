@@ -1,6 +1,7 @@
 //! NCCL's C interface over Tutti's Rust one. `include/nccl.h` declares it, and `docs/nccl.md` says where it differs.
 //!
 //! Every pointer must be null or as NCCL's manual says. Handles are looked up, so a stale one is only an error.
+//! Only the C symbols are public API. The Rust items are for tests, and may change in any release.
 #![expect(missing_docs, clippy::missing_safety_doc, reason = "these are NCCL's functions")]
 
 mod abi;

@@ -19,8 +19,10 @@ use crate::waiting::{has_handler_raised, wait};
 pub(crate) struct Communicator {
     /// None once it is closed. Each call holds it too.
     inner: Mutex<Option<Arc<tutti::Communicator>>>,
+    /// This rank's number.
     #[pyo3(get)]
     rank: usize,
+    /// The number of ranks.
     #[pyo3(get)]
     size: usize,
 }
@@ -266,9 +268,9 @@ impl Communicator {
     }
 
     /// Whether a rank has begun a send of a host array to this one, for which no receive is under way.
-    fn has_offer_from(&self, py: Python<'_>, rank: i64) -> PyResult<bool> {
+    fn has_send_from(&self, py: Python<'_>, rank: i64) -> PyResult<bool> {
         let rank = natural("rank", rank)?;
-        self.waiting(py, |comm| Ok(comm.has_offer_from(rank)))
+        self.waiting(py, |comm| Ok(comm.has_send_from(rank)))
     }
 
     /// Waits until every rank has called it. It does not wait for any stream.
@@ -283,7 +285,7 @@ impl Communicator {
     }
 
     /// Makes a communicator of the ranks that pass the same colour, ordered by `key`. With `None`, this rank joins none.
-    #[pyo3(signature = (colour, key=0))]
+    #[pyo3(signature = (colour, /, key=0))]
     fn split(&self, py: Python<'_>, colour: Option<i64>, key: i64) -> PyResult<Option<Self>> {
         Ok(self.waiting(py, |comm| comm.split(colour.map(i64::cast_unsigned), key))?.map(Self::from))
     }

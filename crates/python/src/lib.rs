@@ -24,6 +24,7 @@ mod _native {
     #[pymodule_export]
     use crate::{communicator::Communicator, symmetric::Symmetric};
 
+    /// Makes the id of a new job. Give it to every rank, for `Communicator.join`.
     #[pyfunction]
     fn unique_id() -> PyResult<[u8; 128]> {
         tutti::UniqueId::new().map(tutti::UniqueId::to_bytes).map_err(crate::error::raise)

@@ -51,11 +51,13 @@ impl Symmetric {
 
 #[pymethods]
 impl Symmetric {
+    /// The shape of each rank's array.
     #[getter]
     fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
         PyTuple::new(py, &self.array.shape)
     }
 
+    /// The name of the elements' type.
     #[getter]
     fn dtype(&self) -> &str {
         self.array.element.name

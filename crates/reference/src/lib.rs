@@ -1,6 +1,7 @@
 //! A serial reference for Tutti's results, for tests and benchmarks.
 //!
 //! It is written to be plainly right, and shares no arithmetic with the library. Buffers are little-endian bytes.
+//! It is internal to Tutti, and its API may change in any release.
 #![forbid(unsafe_code)]
 
 mod data;

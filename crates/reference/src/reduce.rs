@@ -7,13 +7,13 @@ use crate::element::{Kind, bits, buffer, decode, integer, kind, nearest};
 /// What reducing `inputs`, one for each rank in order, must give.
 ///
 /// # Panics
-/// If there are no inputs, or they do not all hold the same whole number of elements.
+/// If there are no inputs, or they do not all hold the same whole number of elements, or `op` is bitwise on floats.
 pub fn reduce(dtype: DType, op: Op, inputs: &[&[u8]]) -> Vec<u8> {
     reduce_converting(dtype, op, inputs, &[], dtype)
 }
 
 /// Like [`reduce`], with each input first multiplied by its element of `scalars`, if there are any, and with a
-/// result of type `output`.
+/// result of type `output`. Integers keep their type.
 pub fn reduce_converting(dtype: DType, op: Op, inputs: &[&[u8]], scalars: &[u8], output: DType) -> Vec<u8> {
     let size = dtype.size();
     let count = inputs[0].len() / size;

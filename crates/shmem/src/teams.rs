@@ -72,6 +72,12 @@ impl Teams {
         split[number] = Some(Arc::new(team));
         Ok(number as c_int)
     }
+
+    fn remove(&self, heap: &Heap<'_>, number: c_int) -> Outcome {
+        self.write(heap, number as usize, &TeamHandle::none(heap.handle()?))?;
+        let _dropped_outside_the_lock = lock(&self.split)[number as usize].take();
+        Ok(())
+    }
 }
 
 impl OnGpu {
@@ -152,8 +158,10 @@ exports! {
         let (row, column, width) = (cleared(row, "x team")?, cleared(column, "y team")?, natural(width, "xrange")?);
         with_gpu(|gpu| {
             let made = gpu.with_team(parent, |parent| Ok(parent.split_2d(width)?))?;
-            *row = gpu.teams.add(&gpu.heap, made.0)?;
-            gpu.teams.add(&gpu.heap, made.1).map(|number| *column = number)
+            let first = gpu.teams.add(&gpu.heap, made.0)?;
+            let second = gpu.teams.add(&gpu.heap, made.1).inspect_err(|_| _ = gpu.teams.remove(&gpu.heap, first))?;
+            (*row, *column) = (first, second);
+            Ok(())
         })
     }
 
@@ -163,9 +171,7 @@ exports! {
             0..=ACROSS => Err(invalid(format_args!("team {team} is predefined, and cannot be destroyed"))),
             _ => with_gpu(|gpu| {
                 gpu.with_team(team, |team| Ok(team.synchronize()?))?;
-                gpu.teams.write(&gpu.heap, team as usize, &TeamHandle::none(gpu.heap.handle()?))?;
-                let _dropped_outside_the_lock = lock(&gpu.teams.split)[team as usize].take();
-                Ok(())
+                gpu.teams.remove(&gpu.heap, team)
             }),
         }
     }

@@ -11,7 +11,8 @@ use crate::line::{LINE, Line, load_part, store_part};
 use crate::operator::{Number, Operator};
 use crate::store::{self, Store};
 
-pub(crate) const MAX_SOURCES: usize = 128;
+pub(crate) const MAX_SOURCES: usize = tutti_plan::MAX_RANKS;
+const _: () = assert!(MAX_SOURCES <= u8::MAX as usize);
 
 /// A leaf of the tree.
 pub(crate) trait Source: Copy {

@@ -2,6 +2,8 @@
 //!
 //! One generic body works on a cache line at a time, and is compiled once for each instruction set.
 //! Every instruction set gives the same bits.
+//!
+//! It is internal to Tutti, and its API may change in any release.
 
 mod convert;
 mod copy;
@@ -107,7 +109,7 @@ impl Simd {
         unsafe { self.0.kernels.get(dtype, op).run(sources, destinations, bytes, store) }
     }
 
-    /// Like [`Self::fold`], with a conversion.
+    /// Like [`Self::fold`], with a conversion. Unless it widens `f16` or `bf16`, it sums, whatever `op` is.
     ///
     /// # Safety
     /// As for that. If it widens, each destination is writable for twice `bytes`, and is no source.

@@ -47,7 +47,7 @@ impl Tree<'_> {
     ///
     /// # Safety
     /// Each branch is readable for `count` elements, and `to` is writable for what they become. It may be where a
-    /// branch of that size is, but overlaps nothing otherwise.
+    /// branch of that size is, but overlaps nothing otherwise. There are at least two branches, unless the call scales.
     pub unsafe fn fold(&self, branches: &[Branch<*const u8>], to: *mut u8, count: usize) {
         let (dtype, size) = (self.call.dtype, self.call.element_bytes() as usize);
         let is_root = branches.iter().map(|branch| branch.ranks.len()).sum::<usize>() == self.ranks;

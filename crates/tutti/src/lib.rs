@@ -41,6 +41,7 @@ mod survey;
 
 #[cfg(feature = "cudarc")]
 pub use api::cudarc::GpuSymmetric;
+pub use api::raw::Memory;
 pub use api::{
     Element, Group, Host, Input, On, Operator, Output, Pending, Premultiplied, PremultipliedBy, Queue,
     Reduction, Symmetric, ToF32, packed, raw,
@@ -61,3 +62,4 @@ pub use rendezvous::{Launched, UniqueId, launched};
 #[doc(hidden)]
 pub use survey::{Finding, survey};
 pub use tutti_plan::{DType, Op, ParseError, Placement, Protocol};
+pub use {float8, half};

@@ -9,7 +9,9 @@ use std::time::Duration;
 
 use common::{assert_fails, each, members, within};
 use tutti::raw::Memory;
-use tutti::{Communicator, Config, ErrorKind, Group, Heap, Host, Network, Op, Operator, Symmetric, UniqueId};
+use tutti::{
+    Communicator, Config, ErrorKind, Group, Heap, Host, Network, Op, Operator, Protocol, Symmetric, UniqueId,
+};
 
 /// An id whose port was free a moment ago. No two tests use the same address.
 fn id_at(ip: &str) -> UniqueId {
@@ -360,17 +362,36 @@ fn a_group_drives_transfers_of_several_communicators() {
 }
 
 #[test]
-fn an_offer_shows_until_it_is_received() {
+fn a_split_or_a_shrink_refuses_settings_that_differ() {
+    for shrinks in [false, true] {
+        let errors = each(on(&[0, 1, 1]), |comm| {
+            let config =
+                if comm.rank() == 2 { Config::new().protocol(Protocol::Staged) } else { Config::new() };
+            if shrinks {
+                config.shrink_without(&comm, &[]).err()
+            } else {
+                config.split(&comm, Some(0), 0).err()
+            }
+        });
+        for error in errors.into_iter().map(Option::unwrap) {
+            assert_eq!((error.kind(), error.ranks()), (ErrorKind::Mismatch, &[0, 2][..]));
+            assert!(error.to_string().contains("rank 2 differs from rank 0 in TUTTI_PROTOCOL"), "{error}");
+        }
+    }
+}
+
+#[test]
+fn a_send_shows_until_it_is_received() {
     let comms = on(&[0, 1]);
     for (from, to) in [(0, 1), (1, 0)] {
-        assert!(!comms[to].has_offer_from(from));
+        assert!(!comms[to].has_send_from(from));
         let pending = comms[from].start(vec![5u8; 9], |on, data| on.send(data, to));
-        while !comms[to].has_offer_from(from) {
+        while !comms[to].has_send_from(from) {
             thread::yield_now();
         }
         let mut data = [0u8; 9];
         comms[to].receive(&mut data, from).unwrap();
-        assert_eq!((pending.wait().unwrap(), comms[to].has_offer_from(from)), (data.to_vec(), false));
+        assert_eq!((pending.wait().unwrap(), comms[to].has_send_from(from)), (data.to_vec(), false));
     }
 }
 

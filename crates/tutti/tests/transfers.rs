@@ -184,12 +184,12 @@ fn an_operator_that_panics_fails_every_rank() {
 fn an_offer_shows_until_it_is_received() {
     let ranks = Communicator::local(2).unwrap();
     for (from, len) in [(0, 1), (0, 0), (1, 3), (0, 1 << 20), (0, 2)] {
-        assert!((0..3).all(|rank| !ranks[1].has_offer_from(rank)));
+        assert!((0..3).all(|rank| !ranks[1].has_send_from(rank)));
         let sending = ranks[from].start(vec![7u8; len], |on, data| on.send(data, 1));
-        while !ranks[1].has_offer_from(from) {
+        while !ranks[1].has_send_from(from) {
             std::thread::yield_now();
         }
-        assert!(!ranks[1].has_offer_from(1 - from) && !ranks[0].has_offer_from(1));
+        assert!(!ranks[1].has_send_from(1 - from) && !ranks[0].has_send_from(1));
         ranks[1].receive(&mut vec![0u8; len], from).unwrap();
         sending.wait().unwrap();
     }

@@ -194,11 +194,11 @@ pub(crate) fn atomics_count_once(rig: &mut Rig, _: &Setup) -> Result<()> {
 pub(crate) fn it_grows_and_uses_places_again(rig: &mut Rig, setup: &Setup) -> Result<()> {
     let (comm, me) = (&rig.comms[0], rig.ranks.start);
     let heap = Heap::with_limit(comm, if rig.on_gpu() { Memory::Gpu } else { Memory::Host }, 64 << 20)?;
-    let (small, start) = (heap.allocate(100, 4096)?, heap.size());
+    let (small, start) = (heap.allocate(100, 4096)?, heap.backed_bytes());
     write(&heap, at(&small, 0), &[me as u8 + 1; 100])?;
     // It spans several pieces of memory.
     let large = heap.allocate(40 << 20, 1)?;
-    ensure!(small.as_ptr().addr() % 4096 == 0 && start <= 2 << 20 && heap.size() > 40 << 20);
+    ensure!(small.as_ptr().addr() % 4096 == 0 && start <= 2 << 20 && heap.backed_bytes() > 40 << 20);
     ensure!(read::<u8>(&heap, at(&small, 0), 100)? == [me as u8 + 1; 100], "growth moved an allocation");
     write(&heap, at(&large, 0), &vec![me as u32 + 1; 10 << 20])?;
     // SAFETY: the buffer is in the heap, and the call is waited for.
@@ -217,8 +217,8 @@ pub(crate) fn it_grows_and_uses_places_again(rig: &mut Rig, setup: &Setup) -> Re
     assert_refused(heap.allocate(30 << 20, 1), "the symmetric heap is exhausted");
     assert_refused(heap.allocate(usize::MAX, 1), "within its limit of 67108864");
     held.take();
-    let (size, again) = (heap.size(), heap.allocate(30 << 20, 1)?);
-    ensure!(again.as_ptr() == address && heap.size() == size);
+    let (size, again) = (heap.backed_bytes(), heap.allocate(30 << 20, 1)?);
+    ensure!(again.as_ptr() == address && heap.backed_bytes() == size);
     ensure!(read::<u64>(&heap, at(&again, 0), 30 << 17)?.iter().all(|word| *word == 0), "it is not zeroed");
 
     // More than any machine has.

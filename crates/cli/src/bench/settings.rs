@@ -33,8 +33,7 @@ impl<'a> Settings<'a> {
         let mut notes = Vec::new();
         let gpus = usable_gpus(flags, layout, &mut notes)?;
 
-        let mut devices =
-            if flags.devices.is_empty() { (0..gpus.len()).collect() } else { flags.devices.clone() };
+        let mut devices = placing::chosen(&flags.devices, gpus.len());
         let ranks = launched.as_ref().map(|job| job.size).or(flags.ranks).unwrap_or(devices.len().max(2));
         let listed = flags.devices.len();
         ensure!(

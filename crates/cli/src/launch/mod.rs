@@ -65,7 +65,7 @@ enum Event {
 
 /// Runs this process's own command line as a job of `ranks` ranks.
 pub(crate) fn rerun(ranks: usize) -> Result<u8> {
-    let program = std::env::current_exe().context("cannot find the tutti program")?;
+    let program = crate::process::program()?;
     let command = [program.into()].into_iter().chain(std::env::args_os().skip(1)).collect();
     run(&Flags {
         ranks,

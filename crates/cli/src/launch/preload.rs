@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 /// The variables that do it. Only a preloaded library wins over one that a program finds by its own run path. The
 /// search path is for programs that open it as `libnccl.so`.
 pub(super) fn variables() -> Result<[(&'static str, OsString); 2]> {
-    let program = env::current_exe().context("cannot find the tutti program")?;
+    let program = crate::process::program()?;
     // As `scripts/package` lays them out, as cargo does, and as the wheel does.
     let places = ["../lib/libnccl.so.2", "libnccl.so", "../lib/tutti/libnccl.so.2"]
         .map(|place| program.with_file_name(place));

@@ -61,7 +61,7 @@ pub(crate) fn run(flags: &Flags) -> Result<u8> {
     let mut notes = Vec::new();
     let gpus = placing::usable_gpus(flags.device, &flags.devices, &[], false, &mut notes)?;
     notes.iter().for_each(say);
-    let devices = if flags.devices.is_empty() { (0..gpus.len()).collect() } else { flags.devices.clone() };
+    let devices = placing::chosen(&flags.devices, gpus.len());
     let hardware = devices.first().map_or_else(table::cpu_model, |first| gpus[*first].clone());
     ensure!(
         devices.iter().all(|device| gpus[*device] == hardware),

@@ -46,7 +46,7 @@ impl Bench<'_> {
     }
 
     fn run(&self, collective: Collective, overrides: Overrides, sizes: &[usize]) -> Result<Vec<Value>> {
-        let mut command = Command::new(std::env::current_exe().context("cannot find the tutti program")?);
+        let mut command = Command::new(crate::process::program()?);
         command.args(["bench", &spelling(collective), "--format", "json", "--sizes", &list(sizes)]);
         command.args(["--ranks", &self.ranks.to_string(), "--layout", &spelling(self.layout)]);
         command.args(self.iters.map(|calls| format!("--iters={calls}")));

@@ -30,7 +30,7 @@ impl<T: Element> Reducer<T> {
         Self { operator: Operator::Custom(Arc::new((name.into(), [None, None]))), element: PhantomData }
     }
 
-    /// Gives it steps for the host.
+    /// Gives it steps for the host. A built-in operator loses its own, at every place.
     #[must_use]
     pub fn on_host(
         self,
@@ -44,7 +44,7 @@ impl<T: Element> Reducer<T> {
         )
     }
 
-    /// Gives it steps that enqueue work on a GPU's stream.
+    /// Gives it steps that enqueue work on a GPU's stream. A built-in operator loses its own, at every place.
     #[must_use]
     pub fn on_stream<I: Outcome, C: Outcome>(
         self,

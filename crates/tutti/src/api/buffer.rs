@@ -4,8 +4,10 @@ use tutti_plan::DType;
 
 use super::raw;
 
-/// A type that calls can carry: the integers of 8 to 64 bits, `bool`, `f32`, `f64`, and the floats of the `half`
-/// and `float8` crates. Implement it, with an empty body, for a plain type of your own. That travels as bytes, and
+/// A type that calls can carry: the integers of 8 to 64 bits, `bool`, `f32`, `f64`, and the floats of the
+/// re-exported [`half`] and [`float8`] crates.
+///
+/// Implement it, with an empty body, for a plain type of your own. That travels as bytes, and
 /// an [`Operator`](crate::Operator) combines it.
 ///
 /// # Safety

@@ -88,6 +88,8 @@ impl<'a> Group<'a> {
         unsafe { self.add(comm, call, queue, true, ()) }
     }
 
+    /// # Safety
+    /// As for [`Self::submit`].
     pub(super) unsafe fn add(
         &mut self,
         comm: &'a Communicator,

@@ -1,6 +1,4 @@
-//! Further communicators: over some of a communicator's ranks, over its survivors, or with new ranks too.
-
-use std::time::Duration;
+//! Further communicators: over some of a communicator's ranks, or with new ranks too. `shrink.rs` has that of its survivors.
 
 use bytemuck::{Pod, Zeroable};
 use tutti_plan::{Collective, MAX_RANKS};
@@ -8,14 +6,10 @@ use tutti_plan::{Collective, MAX_RANKS};
 use crate::communicator::{MOST_RANKS, check_size};
 use crate::config::Settings;
 use crate::cpu::HostRank;
-use crate::job::{Petition, Ward};
-use crate::log::{self, log};
-use crate::net::{Card, Directory, Net};
-use crate::rendezvous::{Meeting, aborted_set_up, went_away};
+use crate::job::Ward;
+use crate::net::{Card, Directory};
+use crate::rendezvous::{Meeting, went_away};
 use crate::{Communicator, Config, Error, ErrorKind, Result, UniqueId};
-
-/// How long a shrink waits again, once it has waited a whole timeout.
-const SECOND_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What each rank tells the others.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -135,7 +129,9 @@ impl Communicator {
     }
 
     fn grow_as(&self, settings: Settings, id: Option<&UniqueId>, size: usize) -> Result<Self> {
-        (size <= MOST_RANKS).then_some(()).map_or_else(|| check_size(size, id), Ok)?;
+        if size > MOST_RANKS {
+            check_size(size, id)?;
+        }
         if size < self.size() {
             return Err(Error::argument(format!(
                 "a communicator of {} ranks cannot grow to {size}",
@@ -165,152 +161,19 @@ impl Communicator {
         self.branch(settings, id, self.rank(), size, (0..self.size()).collect(), Self::meet)
     }
 
-    /// Makes a communicator of the ranks that are left, in their order. It is meant for one that has failed, but
-    /// works on any, and leaves it as it is. The new one has this one's settings and GPU.
-    ///
-    /// Every rank that lives calls this, and all get the same members, whoever dies meanwhile. It does not wait for
-    /// ranks that have died or left, nor for those that a timeout has named. Other ranks have the timeout to come,
-    /// and one that comes too late gets [`ErrorKind::LeftOut`]. [`Self::abort`] ends this rank's wait.
-    ///
-    /// ```
-    /// # use tutti::{Communicator, Op};
-    /// let [first, lost] = Communicator::local(2)?.try_into().unwrap();
-    /// drop(lost);
-    /// assert_eq!(first.all_reduce_in_place(&mut [1], Op::Sum).unwrap_err().ranks(), [1]);
-    /// let comm = first.shrink()?;
-    /// assert_eq!((comm.size(), comm.parent_rank(0)), (1, Some(0)));
-    /// # Ok::<(), tutti::Error>(())
-    /// ```
-    pub fn shrink(&self) -> Result<Self> {
-        self.shrink_without(&[])
-    }
-
-    /// [`Self::shrink`], which also leaves out these ranks. They need not call.
-    pub fn shrink_without(&self, ranks: &[usize]) -> Result<Self> {
-        self.shrink_as(self.settings, ranks)
-    }
-
-    fn shrink_as(&self, settings: Settings, ranks: &[usize]) -> Result<Self> {
-        if let Some(rank) = ranks.iter().find(|rank| **rank >= self.size()) {
-            return Err(Error::argument(format!(
-                "shrink: rank {rank} is not one of the {} ranks",
-                self.size()
-            )));
-        }
-        if self.health().is_inherited() {
-            self.check()?;
-        }
-        let _range = log::range(&"shrink");
-        self.shrink_onto(settings, self.gpu_and_capacity(), ranks, self.job().control.aborts(self.seat()))
-    }
-
     /// The rank that one of these had in the communicator that this was split, shrunk or grown from, if any.
     pub fn parent_rank(&self, rank: usize) -> Option<usize> {
         self.parents.get(rank).copied()
     }
 
-    /// The kernels stay those of the larger communicator, since loading others could take seconds.
-    fn shrink_onto(
-        &self,
-        settings: Settings,
-        gpu: Option<(usize, usize)>,
-        unwanted: &[usize],
-        aborts: u32,
-    ) -> Result<Self> {
-        let mut lost = self.shrinking();
-        lost.clone().map_or(Ok(()), Err)?;
-        let petition = || Petition::new(&self.job().control, self.rank(), aborts, unwanted, gpu.is_some());
-        let (shrunk, have_gpus) = match self.net() {
-            Some(net) => self.gather_far_survivors(net, settings, unwanted, (aborts, gpu.is_some()))?,
-            None => self.gather_survivors(settings, petition())?,
-        };
-        log!(INFO, "rank {} is now rank {} of {}", self.rank(), shrunk.rank(), shrunk.size());
-        let Some((device, capacity)) = gpu.filter(|_| have_gpus) else { return Ok(shrunk) };
-        match self.guarding(&shrunk, aborts, || shrunk.attach_like(device, capacity)) {
-            Ok(()) => return Ok(shrunk),
-            Err(error) if shrunk.check().is_ok() => return Err(error.in_parent(&shrunk.parents)),
-            Err(_) => {}
-        }
-        // Ranks whose attach still succeeded will find this failure in their next call, and shrink that one too.
-        let next = self.guarding(&shrunk, aborts, || shrunk.shrink_onto(settings, gpu, &[], 0));
-        let next = next.map_err(|error| lost.insert(error.in_parent(&shrunk.parents)).clone())?;
-        let parents = next.parents.iter().map(|rank| shrunk.parents[*rank]).collect();
-        Ok(next.with_parents(parents))
-    }
-
     /// Runs `work`, in which an abort of this rank is one of its rank in `new`.
-    fn guarding<T>(&self, new: &Self, aborts: u32, work: impl FnOnce() -> T) -> T {
+    pub(super) fn guarding<T>(&self, new: &Self, aborts: u32, work: impl FnOnce() -> T) -> T {
         let ward = Ward { control: new.job().control.clone(), rank: new.seat(), guardian: self.seat() };
         self.job().control.guarding(ward, aborts, work)
     }
 
-    /// Agrees on the members and meets them, again and again until none is lost in between.
-    fn gather_survivors(&self, settings: Settings, petition: Petition<'_>) -> Result<(Self, bool)> {
-        let (control, mut timeout) = (&*self.job().control, self.settings.timeout);
-        loop {
-            let verdict = petition.attend(timeout)?;
-            let id = UniqueId::derive(
-                &format!("shrink {}", verdict.sitting),
-                &format!("{:?}", control.roster.name),
-            );
-            let watch = || {
-                control.look_for_deaths();
-                let lost =
-                    verdict.members.iter().position(|rank| !petition.is_asking(*rank, verdict.sitting));
-                lost.map_or_else(|| petition.check(), |lost| Err(went_away(lost)))
-            };
-            let rank = verdict.members.iter().take_while(|rank| **rank != self.rank()).count();
-            let (size, settings) = (verdict.members.len(), Ok(settings));
-            match Self::meet(&Meeting { id, rank, size, settings, watch: &watch, has_newcomers: false }) {
-                Ok(shrunk) => return Ok((shrunk.with_parents(verdict.members), verdict.have_gpus)),
-                Err(error) if error.kind() == ErrorKind::Timeout => timeout = timeout.min(SECOND_TIMEOUT),
-                Err(error) if matches!(error.kind(), ErrorKind::Died | ErrorKind::Aborted) => {
-                    petition.check()?
-                }
-                Err(error) => return Err(error.in_parent(&verdict.members)),
-            }
-        }
-    }
-
-    /// The same across hosts.
-    fn gather_far_survivors(
-        &self,
-        net: &Net,
-        settings: Settings,
-        unwanted: &[usize],
-        (aborts, has_gpu): (u32, bool),
-    ) -> Result<(Self, bool)> {
-        let (control, mut timeout) = (&self.job().control, self.settings.timeout);
-        loop {
-            let mut door = net.frontage.open(&settings)?;
-            door.card.has_gpu = has_gpu.into();
-            let (members, directory) = net.hold_council(door.card, unwanted, timeout, aborts)?;
-            let (rank, size) = (members.partition_point(|rank| *rank < self.rank()), members.len());
-            let watch = || match control.aborts(0) == aborts {
-                true => self.check_none_is_lost(&members),
-                false => Err(aborted_set_up(rank)),
-            };
-            let meeting = Meeting {
-                id: UniqueId::local()?,
-                rank,
-                size,
-                settings: Ok(settings),
-                watch: &watch,
-                has_newcomers: false,
-            };
-            let have_gpus = directory.cards.iter().all(|card| card.has_gpu != 0);
-            match Self::enter(directory, door, &meeting) {
-                Ok(shrunk) => return Ok((shrunk.with_parents(members), have_gpus)),
-                Err(error) if error.kind() == ErrorKind::Timeout => timeout = timeout.min(SECOND_TIMEOUT),
-                // The next sitting tells whether it was this rank that aborted.
-                Err(error) if matches!(error.kind(), ErrorKind::Died | ErrorKind::Aborted) => {}
-                Err(error) => return Err(error.in_parent(&members)),
-            }
-        }
-    }
-
     /// For the meeting of these `members`.
-    fn check_none_is_lost(&self, members: &[usize]) -> Result<()> {
+    pub(super) fn check_none_is_lost(&self, members: &[usize]) -> Result<()> {
         let control = &self.job().control;
         control.look_for_deaths();
         let is_gone =
@@ -350,7 +213,7 @@ impl Communicator {
         }
     }
 
-    fn with_parents(mut self, parents: Vec<usize>) -> Self {
+    pub(super) fn with_parents(mut self, parents: Vec<usize>) -> Self {
         self.parents = parents;
         self
     }

@@ -11,6 +11,7 @@ mod operator;
 mod pending;
 pub mod raw;
 mod request;
+mod shrink;
 mod symmetric;
 mod transfer;
 mod uneven;

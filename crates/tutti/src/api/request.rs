@@ -110,6 +110,14 @@ impl Request {
         self.extras.as_ref()?.exchange.as_ref()
     }
 
+    /// Its input and output, and those of its exchange.
+    #[inline]
+    pub(crate) fn buffers(&self) -> impl Iterator<Item = &Range<usize>> {
+        [&self.input, &self.output]
+            .into_iter()
+            .chain(self.exchange().into_iter().flat_map(|exchange| &exchange.buffers))
+    }
+
     /// Of a send or a receive: whether it sends, and its buffer.
     pub(crate) fn transfer(&self) -> (bool, &Range<usize>) {
         let sends = self.call.collective == Collective::Send;

@@ -48,10 +48,10 @@ impl Mail {
         }
     }
 
-    pub(crate) fn has_offer_from(&self, rank: usize) -> bool {
+    pub(crate) fn has_send_from(&self, rank: usize) -> bool {
         match self {
-            Self::Near(links) => lock(links).has_offer_from(rank),
-            Self::Far(transfers) => lock(transfers).has_offer_from(rank),
+            Self::Near(links) => lock(links).has_send_from(rank),
+            Self::Far(transfers) => lock(transfers).has_send_from(rank),
         }
     }
 }

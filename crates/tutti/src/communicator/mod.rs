@@ -138,8 +138,8 @@ impl Communicator {
     }
 
     /// Whether a rank has begun a host send to this one, for which no receive is under way. It does not wait.
-    pub fn has_offer_from(&self, rank: usize) -> bool {
-        rank < self.size() && !self.parts.job.control.is_inherited() && self.mail().has_offer_from(rank)
+    pub fn has_send_from(&self, rank: usize) -> bool {
+        rank < self.size() && !self.parts.job.control.is_inherited() && self.mail().has_send_from(rank)
     }
 
     /// Returns the communicator's error, if it has failed. A GPU call's error is set before the call completes,
@@ -176,7 +176,8 @@ impl Communicator {
         Health { control: self.parts.job.control.clone(), seat: self.seat() }
     }
 
-    /// How this rank's latest call on data was carried out. For a GPU call, ask once it has completed.
+    /// How this rank's latest call through [`On`](crate::On) or [`Self::submit`] was carried out. For a GPU call, ask once
+    /// it has completed. Calls made by [`Self::start`] do not count.
     pub fn last_route(&self) -> Option<Route> {
         let [protocol, placement, on_gpu, _] = self.route.load(Relaxed).to_le_bytes().map(usize::from);
         let (protocol, placement) = (*Protocol::ALL.get(protocol)?, *Placement::ALL.get(placement)?);
@@ -211,6 +212,8 @@ impl Communicator {
         unsafe { self.submit_as(call, queue, true) }
     }
 
+    /// # Safety
+    /// As for [`Self::submit`].
     #[inline]
     pub(crate) unsafe fn submit_as(
         &self,

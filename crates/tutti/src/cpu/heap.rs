@@ -75,11 +75,14 @@ pub(crate) unsafe fn copy(errand: &Errand) -> u64 {
     0
 }
 
-/// A spin counts its polls, but one poll of GPU memory can take a whole time slice. Until the spin is over, nobody knows
-/// that the rank waits.
+/// Whether to poll once more. A spin counts its polls, but here a poll is the caller's own, and one of GPU memory can take
+/// a whole time slice. Until the spin is over, nobody knows that the rank waits.
 fn brief_spin() -> impl FnMut() -> bool {
-    let start = Instant::now();
-    move || start.elapsed() < Duration::from_millis(1)
+    let (mut is_first, mut start) = (true, None);
+    move || {
+        std::mem::take(&mut is_first)
+            || start.get_or_insert_with(Instant::now).elapsed() < Duration::from_millis(1)
+    }
 }
 
 /// Waits for anybody to make `is_ready` true. Its post names this rank itself, by which the monitor knows that.

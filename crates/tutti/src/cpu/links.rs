@@ -140,7 +140,7 @@ impl Links {
         [false, true].map(|sends| self.ends[Self::index(sends, peer)].posted)
     }
 
-    pub(crate) fn has_offer_from(&self, peer: usize) -> bool {
+    pub(crate) fn has_send_from(&self, peer: usize) -> bool {
         let end = &self.ends[Self::index(false, peer)];
         let has_signalled = |places: LinkPlaces| {
             let next = places.from_sender[(end.round + 1) as usize % 2];

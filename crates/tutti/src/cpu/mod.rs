@@ -1,6 +1,7 @@
 //! Calls on host memory: the planning crate's schedules, run over shared memory.
 
 mod board;
+mod exchange;
 mod fused;
 pub(crate) mod heap;
 mod layout;

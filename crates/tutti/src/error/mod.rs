@@ -6,7 +6,6 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use bytemuck::Contiguous;
 pub(crate) use names::{CallName, Numbered, TransferName};
 
 use crate::communicator::MOST_RANKS;
@@ -15,7 +14,7 @@ use crate::communicator::MOST_RANKS;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong, broadly.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Contiguous)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(u8)]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -42,7 +41,26 @@ pub enum ErrorKind {
     Cuda,
     /// The other ranks have shrunk the communicator without this one.
     LeftOut,
+    // A new kind goes in `KINDS` too.
 }
+
+/// By their numbers, with which they travel between ranks.
+const KINDS: [ErrorKind; ErrorKind::LeftOut as usize + 1] = {
+    use ErrorKind::*;
+    [
+        InvalidArgument,
+        InvalidUsage,
+        Unavailable,
+        Mismatch,
+        Died,
+        Left,
+        Timeout,
+        Aborted,
+        System,
+        Cuda,
+        LeftOut,
+    ]
+};
 
 /// An error whose message names the cause and the ranks at fault. When a communicator fails, all its ranks get
 /// the same one.
@@ -162,7 +180,7 @@ impl Error {
             };
             let ranks: BTreeSet<_> = runs.chunks(8).flat_map(run).take(MOST_RANKS).collect();
             Some(Details {
-                kind: ErrorKind::from_integer(*kind)?,
+                kind: *KINDS.get(usize::from(*kind))?,
                 ranks: ranks.into_iter().collect(),
                 call: Some(u64::from_le_bytes(*call)).filter(|call| *call != 0),
                 message: String::from_utf8_lossy(message).trim_end_matches('\0').to_owned(),
@@ -214,6 +232,11 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn each_kind_has_its_number() {
+        assert!(KINDS.iter().zip(0..).all(|(kind, number)| *kind as u8 == number));
+    }
 
     #[test]
     fn an_error_survives_the_trip_between_ranks() {

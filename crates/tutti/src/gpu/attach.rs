@@ -6,9 +6,10 @@ use bytemuck::Zeroable;
 use tutti_plan::{Collective, Overrides, Placement, Tuning};
 
 use super::arguments::{Comm, LANE_ROUND_AT, LANE_WORD_STRIDE, LINK_END_STRIDE, LINK_ROUND_AT};
+use super::claim::Claim;
 use super::crew::Crew;
 use super::cuda::Device;
-use super::residents::{self, Claim, Pin};
+use super::residents::{self, Pin};
 use super::topology::{Facts, Topology};
 use super::window::Window;
 use super::{Builtins, GpuRank, compile};
@@ -27,8 +28,8 @@ pub(super) struct Attachment {
     pub(super) tuning: Tuning,
     pub(super) placement: Placement,
     /// See [`Topology::waiting_blocks`]. A wider call waits behind a gate.
-    pub(super) waiting_blocks: u64,
-    pub(super) claim: Claim,
+    waiting_blocks: u64,
+    claim: Claim,
     /// The lowest of the ranks' limits.
     pub(super) max_blocks: u64,
     pub(super) topology: Topology,
@@ -44,6 +45,12 @@ pub(super) struct Attachment {
 }
 
 impl Attachment {
+    /// The most blocks with which one of its ranks may wait for a late peer, beside the process's other communicators.
+    #[inline]
+    pub(super) fn room_to_wait(&self) -> u64 {
+        self.claim.share_of(self.waiting_blocks)
+    }
+
     /// Whether a rank may have a block more than it has lanes.
     pub(super) fn has_spare_block(&self) -> bool {
         self.max_blocks > self.tuning.lanes
@@ -71,20 +78,7 @@ impl GpuRank {
         let facts = device
             .resident_blocks(kernels.rank[0])
             .and_then(|blocks| Facts::new(device, blocks, residents::hold_large_scratch(), settings));
-        let facts = if host.far.is_some() { vec![host.agree(facts)?] } else { host.exchange(facts)? };
-        let topology = Topology { facts, roster: job.roster, here: rank };
-        // Across hosts, calls use only the word that opens this scratch.
-        let overrides = Overrides { lanes: Some(1), scratch: Some(1), ..Overrides::default() };
-        let settings = &if host.far.is_some() { Settings { overrides, ..*settings } } else { *settings };
-
-        let placement = topology.placement(settings.link);
-        let subject = || Some(job.roster.subject(topology.only_model()?, placement));
-        let tuned = if host.far.is_some() {
-            Tuned::zeroed()
-        } else {
-            host.exchange(Ok(settings.table.find(subject)))?[0]
-        };
-        let tuning = choose_tuning(&job, &topology, placement, tuned, settings)?;
+        let (topology, placement, tuning) = survey(host, facts, settings)?;
         let (comm, bytes) = Comm::lay_out(job.size(), &tuning);
         let (scratch, has_peer_access) = make_scratch(host, &topology, bytes, settings)?;
 
@@ -151,6 +145,28 @@ impl GpuRank {
         );
         Ok(gpu)
     }
+}
+
+/// Learns of the peers' GPUs, and from that how the ranks wait, and their tuning.
+fn survey(
+    host: &mut HostRank,
+    facts: Result<Facts>,
+    settings: &Settings,
+) -> Result<(Topology, Placement, Tuning)> {
+    let (job, is_one_host) = (host.job.clone(), host.far.is_none());
+    let facts = if is_one_host { host.exchange(facts)? } else { vec![host.agree(facts)?] };
+    let topology = Topology { facts, roster: job.roster, here: host.rank };
+    let placement = topology.placement(settings.link);
+    let (tuned, overrides) = if is_one_host {
+        // Rank 0's table counts for all.
+        let subject = || Some(job.roster.subject(topology.only_model()?, placement));
+        (host.exchange(Ok(settings.table.find(subject)))?[0], settings.overrides)
+    } else {
+        // Calls then use only the word that opens this scratch.
+        (Tuned::zeroed(), Overrides { lanes: Some(1), scratch: Some(1), ..Overrides::default() })
+    };
+    let tuning = choose_tuning(&job, &topology, placement, tuned, &Settings { overrides, ..*settings })?;
+    Ok((topology, placement, tuning))
 }
 
 /// Unless the user has set a limit, only one of a process's communicators at a time gets a large scratch.

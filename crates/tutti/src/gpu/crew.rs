@@ -68,7 +68,7 @@ impl Crew {
         let kind = if is_fused { Some(Kernel::Fused) } else { (ranks.len() > 1).then_some(Kernel::Crew) };
         // Streams of the program's own take queues too, so only a user who has set aside plenty is trusted.
         let queues =
-            variable::<usize>("CUDA_DEVICE_MAX_CONNECTIONS").ok().flatten().map(|queues| queues.min(32));
+            variable::<usize>("CUDA_DEVICE_MAX_CONNECTIONS").ok().flatten().map(|queues| queues.clamp(1, 32));
         let launches_block = variable::<u8>("CUDA_LAUNCH_BLOCKING").is_ok_and(|blocking| blocking == Some(1));
         let side_by_side =
             queues.is_some_and(|queues| queues >= 2 * ranks.len()) && !launches_block && !comm.takes_turns;

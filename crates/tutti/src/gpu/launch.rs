@@ -91,15 +91,15 @@ impl Committed<'_> {
         self.follow().and_then(|()| self.prepare()).map_err(|error| self.fail(error))
     }
 
-    /// The same for a send or a receive, which returns its name.
-    pub(super) fn number_transfer(&mut self) -> Result<u64> {
+    /// The same for a send or a receive.
+    pub(super) fn number_transfer(&mut self) -> Result<()> {
         let (me, peer, sends) =
             (self.order.rank.rank, self.order.request.call.root, self.order.request.transfer().0);
         let ordinal = &mut self.state.transfers[peer][usize::from(sends)];
         *ordinal += 1;
         let name = CallName::of_transfer(me, sends, peer, *ordinal);
         self.note(name);
-        self.follow().map(|()| self.state.latest).map_err(|error| self.fail(error))
+        self.follow().map_err(|error| self.fail(error))
     }
 
     /// The same across hosts, where the proxy numbers each call as it runs. This count only serves messages.
@@ -188,8 +188,7 @@ impl Committed<'_> {
             state.kept = Some((capture.id, Vec::new()));
         }
         let scalar = if let Some(Operand::ScalarAt(at)) = request.operand() { *at..*at + 1 } else { 0..0 };
-        let exchanged = request.exchange().into_iter().flat_map(|exchange| &exchange.buffers);
-        let buffers = [&request.input, &request.output, &scalar].into_iter().chain(exchanged);
+        let buffers = request.buffers().chain([&scalar]);
         for window in buffers.filter_map(|buffer| state.windows.window(buffer)) {
             let address = Arc::as_ptr(&window).addr();
             if let Some((_, kept)) = state.kept.as_mut().filter(|(_, kept)| !kept.contains(&address)) {
@@ -232,8 +231,7 @@ impl Committed<'_> {
     /// follows another has no work of the caller's to wait for.
     #[inline]
     fn could_starve(&mut self, blocks: u64) -> Result<bool> {
-        let attachment = &self.order.rank.attachment;
-        Ok(blocks > attachment.claim.share_of(attachment.waiting_blocks)
+        Ok(blocks > self.order.rank.attachment.room_to_wait()
             && self.node()?.is_none_or(|node| self.trail().node != Some(node)))
     }
 

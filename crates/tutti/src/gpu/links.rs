@@ -204,7 +204,7 @@ unsafe fn launch_once(
     }
     // Blocks that wait must all be resident, so the launch keeps within the share of one communicator's ranks.
     let share = |(index, attachment): (usize, &&Attachment)| {
-        attachment.tuning.lanes.min(if are_loose { attachment.waiting_blocks } else { u64::MAX }) as usize
+        attachment.tuning.lanes.min(if are_loose { attachment.room_to_wait() } else { u64::MAX }) as usize
             * ranks.iter().filter(|(comm, _)| usize::from(*comm) == index).count()
     };
     let budget = attachments.iter().enumerate().map(share).max().filter(|blocks| *blocks > 0);

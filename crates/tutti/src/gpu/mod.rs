@@ -10,6 +10,7 @@
 mod arguments;
 mod attach;
 mod board;
+mod claim;
 mod compile;
 mod crew;
 mod cuda;

@@ -4,7 +4,6 @@
 //! of those kernels waits for such a launch, that is a deadlock. So a dropped communicator's memory is unpinned only
 //! at a moment when no other has a kernel that could wait.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
 use super::GpuRank;
@@ -12,7 +11,7 @@ use super::cuda::Device;
 use super::cuda::memory::Pinned;
 use crate::Result;
 use crate::error::lock;
-use crate::os::memory::Mapping;
+use crate::os::memory::{self, Mapping};
 
 /// A rank's scratch, on the host and the GPU together, is large above this.
 pub(super) const LARGE_SCRATCH: usize = 32 << 20;
@@ -48,30 +47,6 @@ pub(super) fn hold_large_scratch() -> bool {
     ranks.iter().any(|rank| bytes(rank) > LARGE_SCRATCH && !rank.control().has_failed())
 }
 
-/// A communicator's claim on the room for kernels that wait. Those of a process that make calls share that room, since
-/// all may wait at once, as the groups of a sharded model do.
-#[derive(Default)]
-pub(super) struct Claim(AtomicBool);
-
-static CLAIMS: AtomicU64 = AtomicU64::new(0);
-
-impl Claim {
-    /// Its part of so many blocks. It counts from the first time that it asks.
-    #[inline]
-    pub(super) fn share_of(&self, blocks: u64) -> u64 {
-        if !self.0.load(Relaxed) && !self.0.swap(true, Relaxed) {
-            CLAIMS.fetch_add(1, Relaxed);
-        }
-        (blocks / CLAIMS.load(Relaxed).max(1)).max(1)
-    }
-}
-
-impl Drop for Claim {
-    fn drop(&mut self) {
-        CLAIMS.fetch_sub((*self.0.get_mut()).into(), Relaxed);
-    }
-}
-
 /// Shared host memory that every GPU can address.
 pub(super) struct Pin {
     /// Its address in kernels.
@@ -89,6 +64,12 @@ impl Pin {
         let pinned = left
             .map_or_else(|| unsafe { Pinned::new(device, start..start + bytes) }, |(pinned, _)| Ok(pinned))?;
         Ok(Self { start: pinned.start, held: Some((pinned, mapping)) })
+    }
+
+    /// Makes memory, and pins all of it.
+    pub(super) fn fresh(device: &'static Device, bytes: usize) -> Result<(Self, Arc<Mapping>)> {
+        let mapping = Arc::new(Mapping::new(memory::create(bytes)?, bytes)?);
+        Ok((Self::new(device, mapping.clone(), bytes)?, mapping))
     }
 }
 
@@ -111,22 +92,11 @@ pub(super) fn tidy() {
     // While its lock is held, a rank launches nothing. The kernels of one that has failed end by themselves.
     let idle = ranks.iter().filter(|rank| !rank.control().has_failed()).map(|rank| {
         let state = rank.state.try_lock().ok()?;
-        let may_replay = state.kept.is_some() && (fears_graphs || rank.is_waiting());
-        (!may_replay && rank.is_done(state.trails[0].event()).unwrap_or(true)).then_some(state)
+        // Replays and the kernels of a heap leave no trail.
+        let may_wait = rank.is_waiting() || state.kept.is_some() && fears_graphs;
+        (!may_wait && rank.is_done(state.trails[0].event()).unwrap_or(true)).then_some(state)
     });
     if let Some(_locks) = idle.collect::<Option<Vec<_>>>() {
         residents.backlog.clear();
     }
-}
-
-#[cfg(test)]
-#[test]
-fn only_communicators_that_make_calls_share_the_room() {
-    let (first, second, _idle) = (Claim::default(), Claim::default(), Claim::default());
-    assert_eq!(
-        [first.share_of(66), second.share_of(66), first.share_of(66), first.share_of(1)],
-        [66, 33, 33, 1]
-    );
-    drop(second);
-    assert_eq!(first.share_of(66), 66);
 }

@@ -177,6 +177,8 @@ impl Heap<'_> {
         unsafe { self.submit_as(accesses, queue, true) }
     }
 
+    /// # Safety
+    /// As for [`Self::submit`].
     #[inline]
     pub(super) unsafe fn submit_as(
         &self,
@@ -228,6 +230,9 @@ impl Heap<'_> {
     }
 
     /// Completes a call that has been resolved, and returns an atomic's old value. On this host's GPUs it must be an atomic.
+    ///
+    /// # Safety
+    /// As for [`Self::submit`].
     #[inline]
     unsafe fn run(&self, access: &Access, errand: Errand) -> Result<u64> {
         // SAFETY: passed on.

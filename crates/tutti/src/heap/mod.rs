@@ -41,7 +41,7 @@ pub(crate) const FIRST: usize = 256;
 /// PE has dropped it. A failure of the heap's calls, in kernels too, is a failure of its communicator.
 ///
 /// ```
-/// use tutti::{Atomic, Compare, Heap, Symmetric, raw::Memory};
+/// use tutti::{Atomic, Compare, Heap, Memory, Symmetric};
 ///
 /// tutti::spawn(2, |comm| {
 ///     let heap = Heap::new(comm, Memory::Host)?;
@@ -117,7 +117,7 @@ impl<'c> Heap<'c> {
     }
 
     /// The memory that the heap has taken for this PE so far.
-    pub fn size(&self) -> usize {
+    pub fn backed_bytes(&self) -> usize {
         self.row.backed()
     }
 
@@ -125,7 +125,7 @@ impl<'c> Heap<'c> {
     /// power of two, up to a page of the heap's memory.
     ///
     /// All PEs call this together with the same arguments, and it waits for them. If the heap is exhausted it fails on
-    /// all, and still works.
+    /// all, and still works: with `InvalidArgument` at its limit, and `System` or `Cuda` if the machine has no more.
     pub fn allocate(&self, bytes: usize, alignment: usize) -> Result<Allocation> {
         self.allocate_as(bytes, DType::U8, alignment)
     }
@@ -243,7 +243,7 @@ impl std::fmt::Debug for Heap<'_> {
             "Heap(PE {} of {}, {} bytes of {:?} memory)",
             self.pe(),
             self.pes(),
-            self.size(),
+            self.backed_bytes(),
             self.row.memory()
         )
     }

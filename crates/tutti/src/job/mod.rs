@@ -93,7 +93,11 @@ impl Roster {
 
     /// What a row of the tuning table must be for, to serve these ranks.
     pub(crate) fn subject(&self, hardware: String, placement: Placement) -> Subject {
-        Subject { hardware, placement, is_one_process: self.leaders().count() == 1, ranks: self.size() }
+        Subject { hardware, placement, is_one_process: self.is_one_process(), ranks: self.size() }
+    }
+
+    fn is_one_process(&self) -> bool {
+        self.leaders().count() == 1
     }
 
     /// The host takes at most half of a limit on scratch, and leaves the rest to a GPU.
@@ -197,6 +201,6 @@ impl Job {
     }
 
     pub(crate) fn is_one_process(&self) -> bool {
-        self.roster.leaders().count() == 1
+        self.roster.is_one_process()
     }
 }

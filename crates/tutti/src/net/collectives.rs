@@ -95,6 +95,8 @@ impl Collectives {
         })
     }
 
+    /// # Safety
+    /// As for [`Self::run`].
     unsafe fn travel_uneven(
         &mut self,
         trip: &Trip<'_>,
@@ -110,6 +112,8 @@ impl Collectives {
         }
     }
 
+    /// # Safety
+    /// As for [`Self::run`].
     unsafe fn make(&mut self, trip: &Trip<'_>) -> Result<()> {
         let (net, request, call) = (self.net.clone(), trip.request, trip.request.call);
         let planned = [request.input.start, request.output.start];
@@ -142,6 +146,9 @@ impl Collectives {
     }
 
     /// Runs a call's journey, after a roll call if it needs one.
+    ///
+    /// # Safety
+    /// As for [`Self::run`].
     unsafe fn begin(
         &mut self,
         trip: &Trip<'_>,
@@ -189,6 +196,9 @@ impl Collectives {
     }
 
     /// With `pieces`, each frame also says how much its sender expects in return, so that both see a mismatch.
+    ///
+    /// # Safety
+    /// As for [`Self::run`].
     unsafe fn travel(
         &mut self,
         trip: &Trip<'_>,

@@ -66,7 +66,7 @@ pub(super) struct Line {
     body: Bytes,
     incoming: Packet,
     /// Counts of frames.
-    pub(super) posted: u64,
+    posted: u64,
     pub(super) sent: u64,
     /// Why it has ended, and when.
     trouble: Option<(String, Instant)>,

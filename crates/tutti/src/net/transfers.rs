@@ -181,7 +181,7 @@ impl Transfers {
             .map_or([0; 2], |pair| pair.ends.each_ref().map(|end| end.finished + end.queue.len() as u64))
     }
 
-    pub(crate) fn has_offer_from(&mut self, peer: usize) -> bool {
+    pub(crate) fn has_send_from(&mut self, peer: usize) -> bool {
         let is_sound = self.tend(Some(peer)).is_ok();
         is_sound
             && self

@@ -58,7 +58,7 @@ impl AsFd for Listener {
 /// A message is its length in four bytes, and then its body. Nothing beyond a message is read, so the connection can
 /// go on as a stream of bytes.
 pub(crate) struct Wire {
-    pub(super) stream: Private<TcpStream>,
+    stream: Private<TcpStream>,
     unsent: Vec<u8>,
     partial: Vec<u8>,
     room: usize,

@@ -53,11 +53,15 @@ def copying_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+def refuse_capture(tensor: torch.Tensor) -> None:
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise InvalidUsageError("the backend's sends and receives pass through the host, so a graph cannot capture them")
+
+
 def turn_of(tensor: torch.Tensor) -> torch.cuda.Event | None:
     if not tensor.is_cuda:
         return None
-    if torch.cuda.is_current_stream_capturing():
-        raise InvalidUsageError("the backend's sends and receives pass through the host, so a graph cannot capture them")
+    refuse_capture(tensor)
     turn: torch.cuda.Event = torch.cuda.current_stream(tensor.device).record_event()
     return turn
 
@@ -82,6 +86,7 @@ class Mail:
 
     def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Outcome:
         self._check_peer("dst", peer)
+        refuse_capture(tensor)
         envelope, outcome = ENVELOPE.pack(tag, tensor.numel(), str(tensor.dtype).encode()), Outcome()
         message, turn = tensor.detach().to("cpu", non_blocking=True), turn_of(tensor)
 
@@ -185,7 +190,7 @@ class Mail:
                     raise RankTimeoutError(f"no rank sent anything with the tag {receipt.tag} within {self._timeout} s")
                 with self._lock:
                     for peer in range(self._comm.size):
-                        if peer not in self._heard and self._comm.has_offer_from(peer):
+                        if peer not in self._heard and self._comm.has_send_from(peer):
                             self._listen_to(peer)
                 time.sleep(min(waited / 8, 0.002))
         except Exception as error:  # noqa: BLE001

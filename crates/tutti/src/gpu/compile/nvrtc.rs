@@ -42,7 +42,7 @@ pub(super) fn find(newest: u32) -> Result<&'static Nvrtc> {
     let is_file =
         |path: &PathBuf| path.file_name().is_some_and(|name| name.to_string_lossy().contains(".so"));
     let found = match chosen.clone().filter(is_file) {
-        Some(file) => open(&file),
+        Some(file) => open(&file).filter(|nvrtc| nvrtc.version().0 as u32 <= newest),
         None => folders(chosen.clone()).iter().find_map(|folder| {
             (OLDEST..=newest).rev().find_map(|major| open(&folder.join(format!("libnvrtc.so.{major}"))))
         }),
@@ -51,7 +51,7 @@ pub(super) fn find(newest: u32) -> Result<&'static Nvrtc> {
         let place = chosen.filter(is_file).map_or(String::new(), |file| format!(" at TUTTI_NVRTC={}", file.display()));
         let package = if newest == OLDEST { "nvidia-cuda-nvrtc-cu12" } else { "nvidia-cuda-nvrtc" };
         let message = format!(
-            "no NVRTC 12.8 or later was found{place}, and it compiles the GPU kernels; run `pip install {package}` \
+            "no NVRTC 12.8 or later that this driver takes was found{place}, and it compiles the GPU kernels; run `pip install {package}` \
              or install the CUDA toolkit, or set TUTTI_NVRTC to the folder that holds libnvrtc.so.{newest}"
         );
         Error::new(ErrorKind::Unavailable, message)

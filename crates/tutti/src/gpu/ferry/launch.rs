@@ -21,15 +21,7 @@ const BLOCK_BYTES: usize = 32 << 10;
 
 impl Cargo {
     fn bytes(&self) -> usize {
-        let of_request = |request: &Request| {
-            let exchanged = request.exchange().into_iter().flat_map(|exchange| &exchange.buffers);
-            [&request.input, &request.output]
-                .into_iter()
-                .chain(exchanged)
-                .map(ExactSizeIterator::len)
-                .max()
-                .unwrap_or(0)
-        };
+        let of_request = |request: &Request| request.buffers().map(ExactSizeIterator::len).max().unwrap_or(0);
         match self {
             // A rank may have no buffer, and still pass data on.
             Self::Collective(request) => of_request(request).max(request.call.piece_bytes() as usize),
@@ -121,6 +113,8 @@ impl Ferry {
         Sailing::depart(self, &[&Order { rank, request, stream, may_capture }], cargo, false)?.join()
     }
 
+    /// # Safety
+    /// The stream and the cargo's buffers must outlast the kernel.
     unsafe fn launch(&self, pending: &Committed<'_>, cargo: Cargo, stream: Stream) -> Result<()> {
         let Order { rank, request, .. } = pending.order;
         let blocks = cargo.bytes().div_ceil(BLOCK_BYTES).clamp(1, self.most_blocks);

@@ -19,7 +19,7 @@ use crate::gpu::window::Window;
 use crate::heap::Errand;
 use crate::job::Control;
 use crate::net::{Packer, Room};
-use crate::os::memory::{self, Mapping};
+use crate::os::memory::Mapping;
 use crate::{Error, ErrorKind, Result};
 
 pub(in crate::gpu) const CHORES: usize = 256;
@@ -111,9 +111,8 @@ impl Porter {
         let tray = (LEAVES_AT + room.leaves * size_of::<u64>()).next_multiple_of(LINE);
         let bounces = (tray + room.tray).next_multiple_of(LINE);
         let bytes = (bounces + room.bounces).next_multiple_of(1 << 16);
-        let mapping = Arc::new(Mapping::new(memory::create(bytes)?, bytes)?);
-        let (pin, (issued, done, blocks, leaves_used)) =
-            (Pin::new(device, mapping.clone(), bytes)?, Default::default());
+        let ((pin, mapping), (issued, done, blocks, leaves_used)) =
+            (Pin::fresh(device, bytes)?, Default::default());
         Ok(Self {
             room,
             device,

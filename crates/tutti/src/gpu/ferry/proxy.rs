@@ -123,6 +123,9 @@ impl Proxy<'_> {
     }
 
     /// An error has failed the communicator.
+    ///
+    /// # Safety
+    /// The cargo's buffers must be lent until its kernel ends.
     unsafe fn carry(&mut self, cargo: &Cargo) -> Result<()> {
         // SAFETY: passed on, and after an error no line has the buffers.
         unsafe {

@@ -22,9 +22,9 @@ pub(in crate::gpu) struct Errands(Mutex<Vec<(u64, Event)>>);
 
 impl Errands {
     /// # Safety
-    /// The stream is live, and its context is current.
+    /// The stream must be live.
     unsafe fn note(&self, device: &'static Device, stream: Stream, id: u64) -> Result<()> {
-        let mut ends = lock(&self.0);
+        let (_current, mut ends) = (device.enter_beside_captures()?, lock(&self.0));
         // SAFETY: the events are ours.
         let is_free = |(_, end): &(u64, Event)| unsafe { end.0.is_done() }.unwrap_or(false);
         let (_, end) =
@@ -111,6 +111,9 @@ impl HeapMemory {
     }
 
     /// Checks a stream, has `start` add a call to it, and keeps the heap for that.
+    ///
+    /// # Safety
+    /// The stream must be live.
     unsafe fn place(
         &self,
         stream: Stream,
@@ -149,6 +152,8 @@ impl HeapMemory {
         }
     }
 
+    /// # Safety
+    /// The stream must be live, and the errand's addresses valid until its kernel ends.
     unsafe fn start(&self, errand: &Errand, stream: Stream) -> Result<()> {
         let device = self.rank.device;
         let blocks = errand.count.div_ceil(THREADS as usize).min(8 * device.multiprocessors as usize);

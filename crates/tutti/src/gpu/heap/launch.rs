@@ -51,6 +51,8 @@ impl HeapMemory {
         }
     }
 
+    /// # Safety
+    /// As for `Heap::resident_blocks`.
     pub(crate) unsafe fn resident_blocks(
         &self,
         function: *mut c_void,
@@ -71,6 +73,8 @@ impl HeapMemory {
         Ok(share(blocks, self.sharers(), limit.filter(|_| is_limited)))
     }
 
+    /// # Safety
+    /// As for `Heap::launch`.
     pub(crate) unsafe fn launch(&self, launch: &KernelLaunch, stream: Stream) -> Result<()> {
         let product = |sizes: [u32; 3]| sizes.into_iter().fold(1u32, u32::saturating_mul);
         // SAFETY: promised by the caller.

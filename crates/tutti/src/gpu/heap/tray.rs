@@ -8,7 +8,7 @@ use crate::gpu::cuda::Device;
 use crate::gpu::residents::Pin;
 use crate::heap::Errand;
 use crate::net::{PACKED, Packer};
-use crate::os::memory::{self, Mapping};
+use crate::os::memory::Mapping;
 use crate::{Error, Result};
 
 pub(super) struct Tray {
@@ -18,8 +18,7 @@ pub(super) struct Tray {
 
 impl Tray {
     pub(super) fn new(device: &'static Device) -> Result<Self> {
-        let mapping = Arc::new(Mapping::new(memory::create(PACKED)?, PACKED)?);
-        Ok(Self { pin: Pin::new(device, mapping.clone(), PACKED)?, mapping })
+        Pin::fresh(device, PACKED).map(|(pin, mapping)| Self { pin, mapping })
     }
 }
 

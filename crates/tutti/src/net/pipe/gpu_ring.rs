@@ -30,6 +30,9 @@ impl GpuRing {
     }
 
     /// Starts the copies that there is room for, and returns the bytes of those that are over.
+    ///
+    /// # Safety
+    /// The body must be lent until its copies are over.
     unsafe fn carry(&mut self, reads: bool, body: &Bytes) -> io::Result<usize> {
         let (side, mut moved) = (usize::from(reads), 0);
         let copies = &mut self.copies[side];

@@ -102,6 +102,9 @@ impl Ring {
     }
 
     /// Writes or reads the start of a buffer, and returns how much. The next starts at a multiple of `grain`.
+    ///
+    /// # Safety
+    /// The buffer must be lent.
     pub(super) unsafe fn copy(&self, reads: bool, buffer: &Bytes, grain: usize) -> usize {
         let (at, len) = self.next_piece(reads, 0, buffer.len().min(PIECE));
         if len > 0 {

@@ -226,6 +226,9 @@ impl Ucx {
     }
 
     /// Drives an operation for a short while from `start` on, and then lets go of it.
+    ///
+    /// # Safety
+    /// As for [`Self::drive`].
     unsafe fn conclude(&self, start: Instant, mut pending: Option<Owned>, begin: impl Fn(Handle) -> Handle) {
         let ucx = self.worker.ucx;
         // SAFETY: as for `drive`.

@@ -1,0 +1,148 @@
+//! A communicator of the survivors: they agree on who is left, and meet again.
+
+use std::time::Duration;
+
+use crate::config::Settings;
+use crate::job::Petition;
+use crate::log::{self, log};
+use crate::net::Net;
+use crate::rendezvous::{Meeting, aborted_set_up, went_away};
+use crate::{Communicator, Error, ErrorKind, Result, UniqueId};
+
+/// How long a shrink waits again, once it has waited a whole timeout.
+const SECOND_TIMEOUT: Duration = Duration::from_secs(2);
+
+impl Communicator {
+    /// Makes a communicator of the ranks that are left, in their order. It is meant for one that has failed, but
+    /// works on any, and leaves it as it is. The new one has this one's settings and GPU.
+    ///
+    /// Every rank that lives calls this, and all get the same members, whoever dies meanwhile. It does not wait for
+    /// ranks that have died or left, nor for those that a timeout has named. Other ranks have the timeout to come,
+    /// and one that comes too late gets [`ErrorKind::LeftOut`]. [`Self::abort`] ends this rank's wait.
+    ///
+    /// ```
+    /// # use tutti::{Communicator, Op};
+    /// let [first, lost] = Communicator::local(2)?.try_into().unwrap();
+    /// drop(lost);
+    /// assert_eq!(first.all_reduce_in_place(&mut [1], Op::Sum).unwrap_err().ranks(), [1]);
+    /// let comm = first.shrink()?;
+    /// assert_eq!((comm.size(), comm.parent_rank(0)), (1, Some(0)));
+    /// # Ok::<(), tutti::Error>(())
+    /// ```
+    pub fn shrink(&self) -> Result<Self> {
+        self.shrink_without(&[])
+    }
+
+    /// [`Self::shrink`], which also leaves out these ranks. They need not call.
+    pub fn shrink_without(&self, ranks: &[usize]) -> Result<Self> {
+        self.shrink_as(self.settings, ranks)
+    }
+
+    pub(super) fn shrink_as(&self, settings: Settings, ranks: &[usize]) -> Result<Self> {
+        if let Some(rank) = ranks.iter().find(|rank| **rank >= self.size()) {
+            return Err(Error::argument(format!(
+                "shrink: rank {rank} is not one of the {} ranks",
+                self.size()
+            )));
+        }
+        if self.health().is_inherited() {
+            self.check()?;
+        }
+        let _range = log::range(&"shrink");
+        self.shrink_onto(settings, self.gpu_and_capacity(), ranks, self.job().control.aborts(self.seat()))
+    }
+
+    /// The kernels stay those of the larger communicator, since loading others could take seconds.
+    fn shrink_onto(
+        &self,
+        settings: Settings,
+        gpu: Option<(usize, usize)>,
+        unwanted: &[usize],
+        aborts: u32,
+    ) -> Result<Self> {
+        let mut lost = self.shrinking();
+        lost.clone().map_or(Ok(()), Err)?;
+        let petition = || Petition::new(&self.job().control, self.rank(), aborts, unwanted, gpu.is_some());
+        let (shrunk, have_gpus) = match self.net() {
+            Some(net) => self.gather_far_survivors(net, settings, unwanted, (aborts, gpu.is_some()))?,
+            None => self.gather_survivors(settings, petition())?,
+        };
+        log!(INFO, "rank {} is now rank {} of {}", self.rank(), shrunk.rank(), shrunk.size());
+        let Some((device, capacity)) = gpu.filter(|_| have_gpus) else { return Ok(shrunk) };
+        match self.guarding(&shrunk, aborts, || shrunk.attach_like(device, capacity)) {
+            Ok(()) => return Ok(shrunk),
+            Err(error) if shrunk.check().is_ok() => return Err(error.in_parent(&shrunk.parents)),
+            Err(_) => {}
+        }
+        // Ranks whose attach still succeeded will find this failure in their next call, and shrink that one too.
+        let next = self.guarding(&shrunk, aborts, || shrunk.shrink_onto(settings, gpu, &[], 0));
+        let next = next.map_err(|error| lost.insert(error.in_parent(&shrunk.parents)).clone())?;
+        let parents = next.parents.iter().map(|rank| shrunk.parents[*rank]).collect();
+        Ok(next.with_parents(parents))
+    }
+
+    /// Agrees on the members and meets them, again and again until none is lost in between.
+    fn gather_survivors(&self, settings: Settings, petition: Petition<'_>) -> Result<(Self, bool)> {
+        let (control, mut timeout) = (&*self.job().control, self.settings.timeout);
+        loop {
+            let verdict = petition.attend(timeout)?;
+            let id = UniqueId::derive(
+                &format!("shrink {}", verdict.sitting),
+                &format!("{:?}", control.roster.name),
+            );
+            let watch = || {
+                control.look_for_deaths();
+                let lost =
+                    verdict.members.iter().position(|rank| !petition.is_asking(*rank, verdict.sitting));
+                lost.map_or_else(|| petition.check(), |lost| Err(went_away(lost)))
+            };
+            let rank = verdict.members.iter().take_while(|rank| **rank != self.rank()).count();
+            let (size, settings) = (verdict.members.len(), Ok(settings));
+            match Self::meet(&Meeting { id, rank, size, settings, watch: &watch, has_newcomers: false }) {
+                Ok(shrunk) => return Ok((shrunk.with_parents(verdict.members), verdict.have_gpus)),
+                Err(error) if error.kind() == ErrorKind::Timeout => timeout = timeout.min(SECOND_TIMEOUT),
+                Err(error) if matches!(error.kind(), ErrorKind::Died | ErrorKind::Aborted) => {
+                    petition.check()?
+                }
+                Err(error) => return Err(error.in_parent(&verdict.members)),
+            }
+        }
+    }
+
+    /// The same across hosts.
+    fn gather_far_survivors(
+        &self,
+        net: &Net,
+        settings: Settings,
+        unwanted: &[usize],
+        (aborts, has_gpu): (u32, bool),
+    ) -> Result<(Self, bool)> {
+        let (control, mut timeout) = (&self.job().control, self.settings.timeout);
+        loop {
+            let mut door = net.frontage.open(&settings)?;
+            door.card.has_gpu = has_gpu.into();
+            let (members, directory) = net.hold_council(door.card, unwanted, timeout, aborts)?;
+            let (rank, size) = (members.partition_point(|rank| *rank < self.rank()), members.len());
+            let watch = || match control.aborts(0) == aborts {
+                true => self.check_none_is_lost(&members),
+                false => Err(aborted_set_up(rank)),
+            };
+            let meeting = Meeting {
+                id: UniqueId::local()?,
+                rank,
+                size,
+                settings: Ok(settings),
+                watch: &watch,
+                has_newcomers: false,
+            };
+            let have_gpus = directory.cards.iter().all(|card| card.has_gpu != 0);
+            match Self::enter(directory, door, &meeting) {
+                Ok(shrunk) => return Ok((shrunk.with_parents(members), have_gpus)),
+                Err(error) if error.kind() == ErrorKind::Timeout => timeout = timeout.min(SECOND_TIMEOUT),
+                // The next sitting tells whether it was this rank that aborted.
+                Err(error) if matches!(error.kind(), ErrorKind::Died | ErrorKind::Aborted) => {}
+                Err(error) => return Err(error.in_parent(&members)),
+            }
+        }
+    }
+}

@@ -166,7 +166,8 @@ impl Call {
     }
 
     /// Whether it can travel inline, where a GPU combines eight bytes at a time before it has seen the headers.
-    /// A `bool` may not, since a mismatch would then leave bytes that are none.
+    /// A `bool` may not, since a mismatch would then leave bytes that are none. Where transfers carry all the data,
+    /// the call's own round is always inline.
     #[inline]
     pub fn can_inline(&self) -> bool {
         let is_simple = match self.op {
@@ -174,7 +175,11 @@ impl Call {
             Some(Reducer::Custom { size, .. }) => matches!(size, 1 | 2 | 4 | 8),
             None => true,
         };
-        is_simple && self.collective != Collective::ReduceScatterV && self.dtype != DType::Bool
+        match self.collective {
+            Collective::AllGatherV | Collective::AllToAllV => true,
+            Collective::ReduceScatterV => false,
+            _ => is_simple && self.dtype != DType::Bool,
+        }
     }
 
     /// The bytes of a rank's input and output that an even plan uses, or `None` if no buffer could be so large.

@@ -203,6 +203,23 @@ fn every_row_of_the_real_table_fits_its_scratch() {
 }
 
 #[test]
+fn a_call_whose_transfers_carry_the_data_is_one_inline_round() {
+    let protocols = Protocol::ALL.iter().copied().map(Some).chain([None]);
+    for (protocol, &placement) in
+        protocols.flat_map(|protocol| Placement::ALL.iter().map(move |at| (protocol, at)))
+    {
+        let tuning = Tuning::new(placement, 6, 44, &Overrides { protocol, ..Overrides::default() });
+        for collective in [Collective::AllGatherV, Collective::AllToAllV] {
+            for &dtype in DType::ALL {
+                let call = Call { collective, count: 0, dtype, op: None, root: 0 };
+                let Schedule { protocol, rounds, lanes, .. } = Schedule::new(&call, 5, 6, &tuning);
+                assert_eq!((protocol, rounds, lanes), (Protocol::Inline, 1, 1), "{call} at {placement}");
+            }
+        }
+    }
+}
+
+#[test]
 fn the_simulator_catches_broken_schedules() {
     let flaw = |scene: Scene, damage: &dyn Fn(&mut Schedule, &Call, usize)| {
         let tuning = miniature(3);

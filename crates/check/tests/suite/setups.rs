@@ -283,6 +283,7 @@ pub(crate) fn all() -> Vec<Test> {
     );
     add!(operators::types_of_the_users_own, [cpu_threads, threads], [11]);
     add!(transfers::a_groups_small_calls_are_one_kernel, [threads], [3]);
+    add!(transfers::only_some_ranks_wait_behind_a_gate, [threads], [4, 6]);
     add!(operators::bad_operators_are_refused, [cpu_threads, threads], [2]);
     add!(arguments::memory_is_freed_and_allocated_again, [threads, processes], [2]);
     add!(arguments::bad_buffers_are_refused, [cpu_threads, cpu_group, threads, group], [2]);

@@ -107,6 +107,27 @@ pub(crate) fn a_groups_small_calls_are_one_kernel(rig: &mut Rig, _: &Setup) -> R
     trials.iter().try_for_each(|trial| rig.verify(trial))
 }
 
+/// On a shared GPU, a rank with wide pieces greets its peers in a launch of its own, and they in that of their transfers.
+pub(crate) fn only_some_ranks_wait_behind_a_gate(rig: &mut Rig, _: &Setup) -> Result<()> {
+    for &dtype in DType::ALL {
+        let mut were_unlike = false;
+        for (collective, bytes) in [Collective::AllGatherV, Collective::AllToAllV]
+            .into_iter()
+            .flat_map(|collective| [684, 1000, 2000, 3000].map(|bytes| (collective, bytes)))
+        {
+            let case =
+                Case { collective, pattern: Pattern::Skewed, ..Case::sum(dtype, bytes / dtype.size()) };
+            let trial = rig.load(case)?;
+            let graphs = rig.capture(|| Ok(rig.call_all(&[&trial])?))?;
+            rig.replay(&graphs)?;
+            rig.verify(&trial)?;
+            were_unlike |= rig.team.any(graphs[0].nodes == 1)? & rig.team.any(graphs[0].nodes == 2)?;
+        }
+        ensure!(were_unlike || tutti_check::cuda::is_stand_in(), "all ranks launched {dtype} alike");
+    }
+    Ok(())
+}
+
 pub(crate) fn unequal_ends(rig: &mut Rig, setup: &Setup) -> Result<()> {
     // Rank 2 expects less from rank 1 than it is sent. It has no room for more, and guards to show it.
     for (sent, expected) in [(10, 9), (10, 0), (900_000, 899_999), (900_000, 5)] {

@@ -264,7 +264,9 @@ impl Committed<'_> {
                 .and_then(|()| plan())
                 .map(|()| launch.hoped_protocol()),
             Some(exchange) => self.exchange(exchange).and_then(|transfers| {
-                // Where nothing parks, a plan that has no data needs no launch of its own, except as a gate.
+                // Where nothing parks, a plan that has no data needs no launch of its own, except as a gate. Each rank
+                // decides that alone, so both ways must send the same: the one round of an inline call.
+                debug_assert!(exchange.pieces.is_none() || launch.schedule.protocol == Protocol::Inline);
                 let can_share =
                     exchange.pieces.is_some() && !comm.takes_turns && rank.attachment.has_spare_block();
                 let greeting =

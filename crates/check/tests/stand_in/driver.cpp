@@ -1,7 +1,7 @@
 // Stands in for the CUDA driver: devices, streams, events and launches. memory.cpp and graph.cpp have the rest.
 //
 // It has one sm_80 GPU under MPS. With STAND_IN_GPUS it has that many of sm_90, which offer multicast.
-// With STAND_IN_JITTER, streams dawdle at random, so that a missing wait shows.
+// With STAND_IN_JITTER, streams and captures dawdle at random, so that a missing wait shows.
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -33,7 +33,7 @@ struct Mark {
   }
 };
 
-static void dawdle() {
+void dawdle() {
   static const bool is_wanted = getenv("STAND_IN_JITTER");
   if (is_wanted && random() % 16 == 0) usleep(random() % 400);
 }
@@ -179,6 +179,8 @@ int cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
 int cuEventCreate(Event** event, unsigned) { return give(event, new Event); }
 int cuEventDestroy_v2(Event* event) { return delete event, 0; }
 int cuEventRecord(Event* event, Stream* stream) {
+  // A capture is not safe for two threads at once, so the real driver may crash here.
+  if (event->captured.is_open_elsewhere() && event->captured.graph != captured(stream).graph) return CAPTURE_ISOLATION;
   if (event->captured.graph || captured(stream).graph) event->captured = captured(stream);
   return std::atomic_store(&event->mark, captured(stream).graph ? nullptr : of(stream).mark()), 0;
 }

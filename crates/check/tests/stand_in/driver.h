@@ -22,6 +22,8 @@ struct Captured {
   void add(std::function<void()> work);
   // Makes a stream follow an event.
   int follow(const Captured& event);
+  // Whether another thread has yet to end its capture.
+  bool is_open_elsewhere() const;
 };
 
 struct Stream;
@@ -29,6 +31,7 @@ Captured& captured(Stream* stream);
 int enqueue(Stream* stream, std::function<void()> work);
 extern "C" int cuStreamSynchronize(Stream* stream);
 int current_device();
+void dawdle();
 
 // Sets an output that may be absent, and succeeds.
 template <class T, class U>

@@ -1,7 +1,8 @@
 // The stand-in's captures and graphs. A launch runs the nodes one by one, in a random order that their edges allow.
 #include <algorithm>
-#include <atomic>
 #include <cstdlib>
+#include <map>
+#include <thread>
 
 #include "driver.h"
 
@@ -50,16 +51,28 @@ int Captured::follow(const Captured& event) {
   return 0;
 }
 
+// The thread that began each open capture, by its id.
+static std::map<uint64_t, std::thread::id> capturers;
+static std::mutex capturers_lock;
+
+bool Captured::is_open_elsewhere() const {
+  std::lock_guard guard(capturers_lock);
+  auto found = graph ? capturers.find(graph->id) : capturers.end();
+  return found != capturers.end() && found->second != std::this_thread::get_id();
+}
+
 using Executable = std::shared_ptr<const Graph>;
 
 extern "C" {
 
 int cuStreamBeginCapture_v2(Stream* stream, int) {
-  static std::atomic<uint64_t> captures;
+  static uint64_t captures;
+  std::lock_guard guard(capturers_lock);
   Captured& origin = captured(stream);
   if (origin.graph) return INVALID_VALUE;
   origin = {std::make_shared<Graph>(), {}};
-  return origin.graph->id = ++captures, origin.graph->streams = {&origin}, 0;
+  capturers[origin.graph->id = ++captures] = std::this_thread::get_id();
+  return origin.graph->streams = {&origin}, 0;
 }
 
 int cuStreamGetCaptureInfo_v3(Stream* stream, int* status, uint64_t* id, Graph** graph, uintptr_t** tips, void** edges, size_t* count) {
@@ -72,6 +85,9 @@ int cuStreamGetCaptureInfo_v3(Stream* stream, int* status, uint64_t* id, Graph**
 int cuStreamEndCapture(Stream* stream, Graph** ended) {
   auto [capture, tips] = captured(stream);
   if (!capture || capture->streams[0] != &captured(stream)) return INVALID_VALUE;
+  dawdle();
+  std::lock_guard guard(capturers_lock);
+  capturers.erase(capture->id);
   for (Captured* member : capture->streams) *member = {};
   capture->streams.clear();
   auto graph = std::make_shared<Graph>(std::move(*capture));

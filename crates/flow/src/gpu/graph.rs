@@ -17,7 +17,7 @@ impl Graph {
         gpu: &'static Gpu,
         issue: impl FnOnce(&mut Lanes, &Arc<Mark>) -> Result<()>,
     ) -> Result<Self> {
-        let (_current, mut lanes, mut origin) = (gpu.enter()?, Lanes::default(), null_mut());
+        let (_current, mut lanes, mut origin) = (gpu.enter()?, Lanes::for_a_capture(), null_mut());
         let start = lanes.issue(gpu, Role::Work, Few::new(), |stream| origin = stream.cast())?;
         // In this mode, no thread's other calls spoil the capture.
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;

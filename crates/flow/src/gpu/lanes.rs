@@ -57,9 +57,16 @@ struct Lane {
 pub(crate) struct Lanes {
     lanes: Vec<Lane>,
     steps: u64,
+    /// In a capture, every mark. Another thread that took one's event would reach into the capture, which has no lock.
+    captured: Option<Vec<Arc<Mark>>>,
 }
 
 impl Lanes {
+    /// They must outlive the captured graph.
+    pub(super) fn for_a_capture() -> Self {
+        Self { captured: Some(Vec::new()), ..Self::default() }
+    }
+
     /// Runs `enqueue` with a stream that follows the marks, and returns the end of what it enqueued.
     pub(crate) fn issue(
         &mut self,
@@ -123,7 +130,9 @@ impl Lanes {
         self.steps += 1;
         let mark =
             Mark { lane: index, number: self.steps, is_loose: role == Role::Relaxed, event: OnceLock::new() };
-        Ok(self.lanes[index].latest.insert(Arc::new(mark)).clone())
+        let mark = self.lanes[index].latest.insert(Arc::new(mark));
+        self.captured.iter_mut().for_each(|captured| captured.push(mark.clone()));
+        Ok(mark.clone())
     }
 
     fn event(&self, mark: &Mark) -> Result<sys::CUevent> {

@@ -37,7 +37,7 @@ fn main() -> std::process::ExitCode {
         collectives::{they_overlap_with_work_on_a_pool_of_one},
     ];
     let on_a_gpu = named![
-        ordering::{independent_tasks_take_different_streams, a_task_that_waits_for_the_host_holds_up_no_other},
+        ordering::{independent_tasks_take_different_streams, a_task_that_waits_for_the_host_holds_up_no_other, threads_record_and_run_at_once},
         memory::{copies_are_made_only_where_needed, it_is_pooled_and_running_out_is_an_error},
     ];
 

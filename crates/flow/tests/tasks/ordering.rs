@@ -84,6 +84,31 @@ pub(crate) fn a_task_that_waits_for_the_host_holds_up_no_other(gpu: Place) -> Re
     })
 }
 
+/// Contexts share spare events, and none may take one from another's capture.
+pub(crate) fn threads_record_and_run_at_once(gpu: Place) -> Result<()> {
+    let rounds = if kit::is_stand_in() { 40 } else { 400 };
+    let play = |records: bool| {
+        Context::run(|flow| {
+            let source = flow.empty::<u32>("source", 1);
+            let copies = [(); 8].map(|()| flow.empty::<u32>("copy", 1));
+            for salt in 1..=rounds {
+                let fan_out = || {
+                    kit::write(flow, gpu, &source, salt)?;
+                    copies.iter().try_for_each(|copy| kit::copy(flow, gpu, copy, &source))
+                };
+                if records { flow.record(fan_out)?.replay() } else { fan_out() }?;
+            }
+            copies.iter().map(|copy| flow.fetch(copy)).collect::<Result<Vec<_>>>()
+        })
+    };
+    std::thread::scope(|scope| {
+        for thread in [true, true, true, false].map(|records| scope.spawn(move || play(records))) {
+            assert_eq!(thread.join().unwrap()?, [[rounds]; 8]);
+        }
+        Ok(())
+    })
+}
+
 pub(crate) fn a_recording_runs_only_when_replayed(place: Place) -> Result<()> {
     let (mut value, calls) = ([1], AtomicUsize::new(0));
     Context::run(|flow| {

@@ -62,7 +62,7 @@ pub(crate) struct Lanes {
 }
 
 impl Lanes {
-    /// They must outlive the captured graph.
+    /// They must be kept until the capture has ended, and its `CUgraph` is destroyed.
     pub(super) fn for_a_capture() -> Self {
         Self { captured: Some(Vec::new()), ..Self::default() }
     }

@@ -8,12 +8,13 @@ use tutti_plan::{ParseError, parse_bytes};
 
 use crate::{Error, Result};
 
-const NAMES: [&str; 22] = [
+const NAMES: [&str; 23] = [
     "TUTTI_CACHE_DIR",
     "TUTTI_GPU_ARCH",
     "TUTTI_GPU_DIRECT",
     "TUTTI_GPU_LINK",
     "TUTTI_GRAPH_ORDER",
+    "TUTTI_GRAPH_REGISTER",
     "TUTTI_HOST_ID",
     "TUTTI_HOST_TIMEOUT",
     "TUTTI_INTERFACE",
@@ -111,17 +112,18 @@ pub enum Distance {
 
 impl Distance {
     /// The furthest that peer access may reach. Like NCCL, this passes over values that it does not know.
-    pub(crate) fn allowed() -> Self {
+    pub(crate) fn allowed() -> Option<Self> {
         let read = |name| variable::<String>(name).ok().flatten().unwrap_or_default().to_ascii_uppercase();
-        match read("NCCL_P2P_LEVEL").as_str() {
+        Some(match read("NCCL_P2P_LEVEL").as_str() {
             _ if read("NCCL_P2P_DISABLE") == "1" => Self::SameGpu,
             "LOC" | "0" => Self::SameGpu,
             "NVL" => Self::NvLink,
             "PIX" | "1" => Self::OneSwitch,
             "PXB" | "2" => Self::Switches,
             "PHB" | "3" => Self::HostBridge,
-            _ => Self::AcrossHost,
-        }
+            "SYS" | "4" | "5" => Self::AcrossHost,
+            _ => return None,
+        })
     }
 }
 

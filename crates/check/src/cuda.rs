@@ -20,6 +20,8 @@ macro_rules! driver {
 }
 
 const GRANULE: usize = 2 << 20;
+/// Virtual memory is made of exportable allocations of this size, as PyTorch's expandable segments are.
+pub const VIRTUAL_ALLOCATION: usize = 20 << 20;
 
 const EMPTY_KERNEL: &CStr = c".version 7.0
 .target sm_75
@@ -121,30 +123,53 @@ impl Context {
     }
 
     /// Maps at least `bytes` at the start of a longer reserved range, and returns what it mapped.
-    pub(crate) fn allocate_virtual(self, bytes: usize) -> Result<(*mut u8, usize)> {
+    pub fn allocate_virtual(self, bytes: usize) -> Result<(*mut u8, usize)> {
         let bytes = bytes.next_multiple_of(GRANULE);
         self.enter()?;
-        let (mut start, mut handle) = (0, 0);
-        // SAFETY: zeros are valid for the rest of both structs, and the range is ours alone.
-        unsafe {
-            let (mut properties, mut access): (sys::CUmemAllocationProp, sys::CUmemAccessDesc);
-            let location = sys::CUmemLocation {
-                type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE,
-                id: self.device,
-            };
-            properties = std::mem::zeroed();
-            (properties.type_, properties.location) =
-                (sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED, location);
-            access = std::mem::zeroed();
-            (access.location, access.flags) =
-                (location, sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
-            driver!(cuMemAddressReserve(&mut start, bytes + GRANULE, 0, 0, 0))?;
-            driver!(cuMemCreate(&mut handle, bytes, &properties, 0))?;
-            driver!(cuMemMap(start, bytes, 0, handle, 0))?;
-            driver!(cuMemRelease(handle))?;
-            driver!(cuMemSetAccess(start, bytes, &access, 1))?;
+        let mut start = 0;
+        // SAFETY: the call only writes to the place given.
+        unsafe { driver!(cuMemAddressReserve(&mut start, bytes + GRANULE, 0, 0, 0))? };
+        self.map_virtual(start, bytes).map(|()| (start as *mut u8, bytes))
+    }
+
+    /// Puts new memory behind what [`Self::allocate_virtual`] has mapped, or behind some of its allocations.
+    ///
+    /// # Safety
+    /// Nothing may be using that.
+    pub unsafe fn remap_virtual(self, start: *mut u8, bytes: usize) -> Result<()> {
+        self.enter()?;
+        // SAFETY: promised by the caller.
+        unsafe { driver!(cuMemUnmap(start as u64, bytes))? };
+        self.map_virtual(start as u64, bytes)
+    }
+
+    fn map_virtual(self, start: u64, bytes: usize) -> Result<()> {
+        let location = sys::CUmemLocation {
+            type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE,
+            id: self.device,
+        };
+        let access = sys::CUmemAccessDesc {
+            location,
+            flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+        };
+        // SAFETY: zeros are valid for all its fields.
+        let mut properties: sys::CUmemAllocationProp = unsafe { std::mem::zeroed() };
+        properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+        properties.requestedHandleTypes =
+            sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+        properties.location = location;
+        for offset in (0..bytes).step_by(VIRTUAL_ALLOCATION) {
+            let (start, bytes, mut handle) =
+                (start + offset as u64, VIRTUAL_ALLOCATION.min(bytes - offset), 0);
+            // SAFETY: the driver refuses a range that is not reserved and free.
+            unsafe {
+                driver!(cuMemCreate(&mut handle, bytes, &properties, 0))?;
+                driver!(cuMemMap(start, bytes, 0, handle, 0))?;
+                driver!(cuMemRelease(handle))?;
+                driver!(cuMemSetAccess(start, bytes, &access, 1))?;
+            }
         }
-        Ok((start as *mut u8, bytes))
+        Ok(())
     }
 
     pub fn allocate(self, bytes: usize) -> Result<*mut u8> {

@@ -17,12 +17,13 @@ use tutti_plan::{Overrides, Placement, SetupStep, Tuning};
 
 use crate::abi::{CHANNEL_ROUND_AT, CHANNEL_WORD_STRIDE, Comm, FIRST_ROUND, P2P_END_STRIDE, P2P_ROUND_AT};
 use crate::compile::Fit;
+use crate::ipc::Importer;
 use crate::process_registry::{self, HostRegistration};
 use crate::shared_gpu::colocated::Colocated;
 use crate::shared_gpu::sm_budget::SmBudget;
 use crate::topology::{PeerInfo, Topology};
 use crate::window::{Sizes, Window};
-use crate::{Builtins, GpuRank, compile};
+use crate::{Builtins, GpuRank, compile, multicast};
 
 /// What the GPU ranks of one process share. Graphs hold it too, so it may outlive the communicator.
 pub(crate) struct SharedResources {
@@ -44,6 +45,10 @@ pub(crate) struct SharedResources {
     /// The GPUs that must be able to use a plain buffer for it to go direct. It is empty if there is only one.
     pub(crate) audience: Vec<usize>,
     pub(crate) colocated_sets: Vec<Colocated>,
+    /// Whether its windows are bound to a switch.
+    pub(crate) has_multicast: bool,
+    /// There is one if ranks can go direct on each other's ordinary buffers by mapping them.
+    pub(crate) importer: Option<Importer>,
     pub(crate) scratch: Window,
     _control: HostRegistration,
     pub(crate) node_group: Arc<NodeGroup>,
@@ -99,6 +104,20 @@ impl GpuRank {
         let (scratch, access) = make_scratch(bootstrap, &topology, sizes_for, settings)?;
         let tuning = tuner.choose(&node_group, &topology, access.link_class())?;
         let (comm, _) = Comm::lay_out(node_group.size(), &tuning);
+        let has_multicast = settings.multicast
+            && node_group.size() > 1
+            && multicast::is_usable(bootstrap, &topology, settings.timeout)?;
+        let kernels = if has_multicast {
+            bootstrap.agree(kernels.with_multicast(device, node_group.size()))?
+        } else {
+            kernels
+        };
+        let direct = tuning.direct && access.reaches_buffers();
+        // Time-sliced processes gain nothing by going direct, and could not keep a lease.
+        let imports = direct
+            && placement != Placement::Turns
+            && node_group.size() > 1
+            && node_group.member_list.leaders().count() == node_group.size();
 
         let complete = |scratch: Window| {
             let control = HostRegistration::new(
@@ -125,8 +144,12 @@ impl GpuRank {
             });
             Ok(SharedResources {
                 colocated_sets: colocated_sets.collect::<Result<_>>()?,
-                tuning: Tuning { direct: tuning.direct && access != PeerAccess::None, ..tuning },
+                tuning: Tuning { direct, ..tuning },
                 audience: if spans_gpus { topology.local_gpus() } else { Vec::new() },
+                has_multicast,
+                importer: imports
+                    .then(|| Importer::listen(device, node_group.control.clone(), rank))
+                    .transpose()?,
                 _control: control,
                 waiting_blocks: topology.waiting_blocks(placement),
                 resident_blocks: topology.resident_blocks(),

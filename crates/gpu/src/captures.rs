@@ -13,7 +13,6 @@ use tutti_hal::{Capture, Device, Event, PrivateStream, RecordNode, Stream};
 
 use crate::GpuRank;
 use crate::launch::LastEvent;
-use crate::window::Window;
 
 /// The captures that a rank's calls may take turns in.
 const OPEN_CAPTURES: usize = 16;
@@ -29,8 +28,8 @@ pub(crate) struct Captures {
 struct InCapture {
     capture_id: u64,
     last_event: LastEvent,
-    /// The addresses of the windows that its graph keeps.
-    windows: Vec<usize>,
+    /// The addresses of the windows and exports that its graph keeps.
+    kept: Vec<usize>,
     /// Records the event that orders graphs, after the rank's last call so far.
     end: Option<RecordNode>,
 }
@@ -66,17 +65,22 @@ impl Captures {
         if self.recent.len() == OPEN_CAPTURES {
             self.recent.remove(0);
         }
-        self.recent.push(InCapture { capture_id: capture.id, last_event, windows: Vec::new(), end: None });
+        self.recent.push(InCapture { capture_id: capture.id, last_event, kept: Vec::new(), end: None });
         Ok(())
     }
 
-    /// Has the graph of the present capture keep a window.
-    pub(crate) fn keep(&mut self, device: &Device, capture: Capture, window: Arc<Window>) -> Result<()> {
-        let address = Arc::as_ptr(&window).addr();
+    /// Has the graph of the present capture keep a window or an export.
+    pub(crate) fn keep<T: Send + Sync + 'static>(
+        &mut self,
+        device: &Device,
+        capture: Capture,
+        memory: Arc<T>,
+    ) -> Result<()> {
+        let address = Arc::as_ptr(&memory).addr();
         match self.recent.last_mut() {
-            Some(current) if !current.windows.contains(&address) => {
-                current.windows.push(address);
-                capture.keep(device, window)
+            Some(current) if !current.kept.contains(&address) => {
+                current.kept.push(address);
+                capture.keep(device, memory)
             }
             _ => Ok(()),
         }

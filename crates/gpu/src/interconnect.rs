@@ -3,6 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
+use crate::scratch::PeerAccess;
 use tutti_base::env::Distance;
 use tutti_base::op::{DevicePtr, Ptr};
 use tutti_base::os::process::random;
@@ -61,8 +62,14 @@ impl fmt::Display for Interconnect {
     }
 }
 
-/// Fails on all ranks if any pair has no peer access, or is further apart than `limit`. Returns whether all have atomics.
-pub(crate) fn check_all(bootstrap: &mut Bootstrap, topology: &Topology, limit: Distance) -> Result<bool> {
+/// Fails on all ranks if any pair has no peer access, or is further apart than `limit`. Returns the least that any pair has.
+///
+/// With no limit, more than two ranks keep from crossing a host bridge, as NCCL's do.
+pub(crate) fn check_all(
+    bootstrap: &mut Bootstrap,
+    topology: &Topology,
+    limit: Option<Distance>,
+) -> Result<PeerAccess> {
     let node_group = bootstrap.node_group.clone();
     let device = topology.device_of(bootstrap.rank);
     let check = |(peer, uuid)| {
@@ -70,15 +77,24 @@ pub(crate) fn check_all(bootstrap: &mut Bootstrap, topology: &Topology, limit: D
         let peer = node_group.control.name(peer);
         let why = match link.distance {
             None => format!("its GPU has no peer access to that of rank {peer}"),
-            Some(distance) if distance > limit => {
+            Some(distance) if limit.is_some_and(|limit| distance > limit) => {
                 format!("its GPU reaches that of rank {peer} by {distance}, which NCCL_P2P_LEVEL rules out")
             }
-            Some(_) => return Ok(link.has_atomics),
+            Some(_) if link.has_atomics => return Ok(PeerAccess::Atomics),
+            Some(Distance::HostBridge | Distance::AcrossHost) if limit.is_none() && node_group.size() > 2 => {
+                return Ok(PeerAccess::Distant);
+            }
+            Some(_) => return Ok(PeerAccess::LoadsAndStores),
         };
         Err(Error::unavailable(why))
     };
-    let has_atomics = topology.uuids().enumerate().try_fold(true, |all, peer| Ok(check(peer)? && all));
-    Ok(!bootstrap.all_gather(has_atomics.map(u8::from))?.contains(&0))
+    let own =
+        topology.uuids().enumerate().try_fold(PeerAccess::Atomics, |least, peer| Ok(least.min(check(peer)?)));
+    let all = bootstrap.all_gather(own.map(|access| access as u8))?;
+    let least = [PeerAccess::Distant, PeerAccess::LoadsAndStores]
+        .into_iter()
+        .find(|access| all.contains(&(*access as u8)));
+    Ok(least.unwrap_or(PeerAccess::Atomics))
 }
 
 /// Has every GPU write to every rank's part of a new window, and read from it. On many PCIe machines the driver grants peer
@@ -115,7 +131,7 @@ pub(crate) fn prove(
                 kernel.in_one_warp(),
                 [1, 1],
                 stream.handle(),
-                [(&raw const probe).cast(); 3],
+                [(&raw const probe).cast()],
             )?;
         }
         stream.read::<u64>(probe.start + me * stride, timeout).map(|lost| lost.checked_sub(1))

@@ -1,6 +1,5 @@
 //! A call that has passed its checks: ordered after the rank's last, numbered, and launched.
 
-use std::ops::Range;
 use std::sync::{Arc, MutexGuard, OnceLock};
 
 use tutti_base::error::CallName;
@@ -8,10 +7,11 @@ use tutti_base::op::{DeviceRequest, Direction};
 use tutti_base::op::{Operand, RegistrationKey, Request};
 use tutti_base::sync::lock;
 use tutti_base::{Error, Result};
-use tutti_hal::{Capture, Device, Event, Function, OwnStream, Stream, memory};
+use tutti_hal::{Capture, Device, Event, Function, OwnStream, Stream};
 use tutti_plan::{MAX_RANKS, Placement, Protocol, Schedule};
 
-use crate::abi::{DeviceOp, Ends, Launch, Split};
+use crate::abi::{AliasCheck, Aliases, DeviceOp, Ends, Launch, Split};
+use crate::ipc::Exposed;
 use crate::shared_gpu::split_launch;
 use crate::{GpuRank, Kernels, State, ValidatedOp, p2p};
 
@@ -63,9 +63,13 @@ pub(crate) fn custom_kernels(request: &Request) -> Option<&Kernels> {
 /// It holds its rank's lock, and may go on to the rank's further calls in the same capture.
 pub(crate) struct EnqueuedOp<'a> {
     pub(crate) op: &'a ValidatedOp<'a>,
-    state: MutexGuard<'a, State>,
+    pub(crate) state: MutexGuard<'a, State>,
     pub(crate) capture: Option<Capture>,
     stream_id: u64,
+    /// Those of the present call.
+    pub(crate) exposed: Exposed,
+    /// What must be launched ahead of the calls so far.
+    pub(crate) alias_checks: Vec<AliasCheck>,
 }
 
 impl<'a> ValidatedOp<'a> {
@@ -82,7 +86,14 @@ impl<'a> ValidatedOp<'a> {
             let eager = state.last_event.event();
             state.captures.enter(self.rank, capture, eager)?;
         }
-        Ok(EnqueuedOp { op: self, state, capture, stream_id })
+        Ok(EnqueuedOp {
+            op: self,
+            state,
+            capture,
+            stream_id,
+            exposed: Exposed::default(),
+            alias_checks: Vec::new(),
+        })
     }
 }
 
@@ -153,7 +164,7 @@ impl EnqueuedOp<'_> {
     }
 
     #[inline]
-    fn prepare(&self) -> Result<Launch> {
+    fn prepare(&mut self) -> Result<Launch> {
         let ValidatedOp { rank, request, .. } = self.op;
         let ranks = rank.shared.node_group.size();
         let number = self.state.calls;
@@ -164,10 +175,13 @@ impl EnqueuedOp<'_> {
             ));
         }
         let key = if schedule.protocol == Protocol::Direct {
-            self.key(&request.input, &request.output)?
+            self.key(&request.input, &request.output, schedule.direct.longest() * ranks as u64)?
         } else {
             RegistrationKey::default()
         };
+        if key.id != 0 && self.capture.is_some() {
+            self.alias_checks.extend(self.exposed.checks(&request.input, &request.output));
+        }
         let passes_through = request.input.len().max(request.output.len()) >= PASS_THROUGH_FROM;
         // Only a slot that one block reads, and that ends with a cache line, can be dropped.
         let fills_lines = schedule.plan.reads_peers
@@ -189,23 +203,6 @@ impl EnqueuedOp<'_> {
             split: Split::default(),
             first_channel: 0,
         })
-    }
-
-    pub(crate) fn key(&self, input: &Range<usize>, output: &Range<usize>) -> Result<RegistrationKey> {
-        let rank = self.op.rank;
-        if !rank.shared.is_one_process {
-            return Ok(self.state.windows.key(input, output).unwrap_or_default());
-        }
-        let audience = &rank.shared.audience;
-        let is_open = |address| {
-            if audience.is_empty() { Ok(true) } else { memory::is_open_to(rank.device, address, audience) }
-        };
-        let all_open = [input, output]
-            .into_iter()
-            .filter(|buffer| !buffer.is_empty())
-            .flat_map(|buffer| [buffer.start, buffer.end - 1])
-            .try_fold(true, |all, address| Ok(all && is_open(address)?));
-        all_open.map(|open| if open { RegistrationKey::POINTERS } else { RegistrationKey::default() })
     }
 
     /// Makes the graph keep those of the call's buffers that are ours.
@@ -267,8 +264,7 @@ impl EnqueuedOp<'_> {
             return Ok(());
         }
         let ValidatedOp { rank, stream, .. } = *self.op;
-        let arguments =
-            [(&raw const rank.shared.comm).cast(), std::ptr::from_ref(call).cast(), std::ptr::null()];
+        let arguments = [(&raw const rank.shared.comm).cast(), std::ptr::from_ref(call).cast()];
         // SAFETY: the kernel uses only the rank's scratch.
         unsafe { tutti_hal::launch(rank.device, rank.kernels.arrival_barrier, [1, 1], stream, arguments) }
     }
@@ -276,15 +272,24 @@ impl EnqueuedOp<'_> {
     #[inline]
     pub(crate) fn launch_alone(&mut self, launch: Launch) -> Result<(Protocol, Placement)> {
         let ValidatedOp { rank, stream, ref request, .. } = *self.op;
-        let kernel = match custom_kernels(request) {
-            Some(kernels) => kernels.rank,
-            None => rank.kernels.of_call(&request.call, launch.schedule.protocol, rank.shared.placement),
+        let placement = rank.shared.placement;
+        let aliases = self.aliases(&launch);
+        let kernel = match (custom_kernels(request), rank.kernels.multicast) {
+            (Some(kernels), _) => kernels.of_call(&launch.schedule, placement),
+            (None, Some(kernel))
+                if aliases.as_ref().is_some_and(Aliases::multicasts) && !request.call.converts() =>
+            {
+                kernel
+            }
+            (None, _) => rank.kernels.of_call(&request.call, &launch.schedule, placement),
         };
         let comm = &rank.shared.comm;
-        let plan = || launch_rounds(rank, kernel, &mut [launch], 1, request, stream);
+        let aliases = aliases.as_ref().unwrap_or(&Aliases::NONE);
+        let plan = || launch_rounds(rank, kernel, &mut [launch], 1, request, aliases, stream);
         let launched = match request.all_to_all() {
             None => self
-                .arrival_barrier(&launch, launch.schedule.channels.into())
+                .check_aliases(stream)
+                .and_then(|()| self.arrival_barrier(&launch, launch.schedule.channels.into()))
                 .and_then(|()| plan())
                 .map(|()| launch.hoped_protocol()),
             Some(all_to_all) => self.all_to_all(all_to_all).and_then(|transfers| {
@@ -295,6 +300,7 @@ impl EnqueuedOp<'_> {
                     all_to_all.shards.is_some() && !comm.is_time_sliced && rank.shared.has_spare_block();
                 let header_exchange =
                     (can_share && !self.could_starve(transfers.blocks(&rank.shared))).then_some(launch);
+                self.check_aliases(stream)?;
                 if header_exchange.is_none() {
                     plan()?;
                 }
@@ -330,6 +336,7 @@ pub(crate) fn launch_rounds(
     calls: &mut [Launch],
     count: usize,
     request: &DeviceRequest,
+    aliases: &Aliases,
     stream: Stream,
 ) -> Result<()> {
     let (device, comm) = (rank.device, &rank.shared.comm);
@@ -352,7 +359,12 @@ pub(crate) fn launch_rounds(
             }
             let grid = [channels.min(first_channel + at_once), count as u32];
             Ends::with(request, |ends| {
-                let arguments = [std::ptr::from_ref(comm).cast(), calls.as_ptr().cast(), ends.as_ptr()];
+                let arguments = [
+                    std::ptr::from_ref(comm).cast(),
+                    calls.as_ptr().cast(),
+                    ends.as_ptr(),
+                    std::ptr::from_ref(aliases).cast(),
+                ];
                 // SAFETY: each call names only a request's lent buffers and the scratch, which outlives the launch.
                 unsafe { tutti_hal::launch(device, kernel, grid, stream, arguments) }
             })?;

@@ -1,9 +1,10 @@
 //! Tutti's engine for calls on CUDA streams. It is internal to Tutti, and its API may change in any release.
 //!
-//! - `compile` builds and loads the device code, which is in the crate's `device/`.
+//! - `compile` builds and loads the device code, which is in the crate's `device/`. `builtins` picks a call's kernel.
 //! - `attach` gives ranks their GPUs, using `topology`, `interconnect`, `scratch`, `window` and `process_registry`.
 //! - `memory` has the buffers that peers can reach, and `heap` a symmetric heap and its teams. `suspend` gives scratch back.
-//! - `validate` checks a call, and `launch` places it on its stream. `captures` has what graphs need.
+//! - `ipc` maps ordinary buffers for other processes, and `multicast` binds windows to a switch.
+//! - `validate` checks a call, `expose` tells how peers reach its buffers, and `launch` places it on its stream. `captures` has what graphs need.
 //! - `p2p` launches transfers, and `group` does all this for a group.
 //! - `abi` has the types that kernels share with the host, and `shared_gpu` all that only ranks on one GPU need.
 //! - `proxy` makes the calls of a communicator that spans hosts.
@@ -12,14 +13,18 @@
 
 mod abi;
 mod attach;
+mod builtins;
 mod captures;
 mod compile;
 pub mod diagnose;
+mod expose;
 mod group;
 mod heap;
 mod interconnect;
+mod ipc;
 mod launch;
 mod memory;
+mod multicast;
 mod p2p;
 mod process_registry;
 mod proxy;
@@ -40,84 +45,31 @@ use tutti_base::settings::{Settings, USUAL_TIMEOUT};
 use tutti_base::sync::lock;
 use tutti_base::wait::Backoff;
 use tutti_control::node::{Control, WaitSite};
-use tutti_hal::{Device, Event, Function, PrivateStream};
-use tutti_plan::{Call, Placement, Protocol};
+use tutti_hal::{Device, Event, PrivateStream};
+use tutti_plan::Placement;
 
 use attach::SharedResources;
+use builtins::Builtins;
 use compile::{Fit, Kernel, Variant};
 use launch::LastEvent;
 use proxy::Proxy;
 use window::Window;
 
 pub use abi::{HeapHandle, TeamHandle};
+pub use builtins::Kernels;
 pub use compile::{
     check_kernels, compile_kernels, compile_program, device_header, load_kernel, ship_kernels,
 };
 pub use diagnose::diagnose;
 pub use group::launch_group;
 pub use heap::{HeapMemory, TeamMemory};
+pub use ipc::Registration;
 pub use memory::{Part, Shareable};
 pub use proxy::{ProxyOp, ProxyQueue};
 pub use validate::ValidatedOp;
 
 /// How long aborted kernels get to end.
 const GRACE: Duration = Duration::from_secs(5);
-
-/// The kernels that every rank has.
-#[derive(Clone, Copy)]
-struct Builtins {
-    fit: Fit,
-    inline: Function,
-    /// The plain one, and the one that converts.
-    rank: [Function; 2],
-    /// The same two in wide blocks, if the fit has them.
-    wide: Option<[Function; 2]>,
-    batch: Function,
-    arrival_barrier: Function,
-    p2p: [Function; compile::P2P_CAPACITIES.len()],
-}
-
-impl Builtins {
-    fn load(device: &Device, fit: Fit) -> Result<Self> {
-        use Kernel::*;
-        let plain =
-            [Batch, ArrivalBarrier, P2p(0), P2p(1), P2p(2), Rank].map(|kernel| (kernel, Variant::Plain));
-        // The probe is loaded now, since a later load could wait for this communicator's kernels.
-        let more = [(Rank, Variant::Converting), (Probe, Variant::Plain), (Inline, Variant::Plain)];
-        let wide = if fit.wide { &[(Wide, Variant::Plain), (Wide, Variant::Converting)][..] } else { &[] };
-        let loaded = compile::load(device, &[&plain[..], &more, wide].concat(), fit)?;
-        Ok(Self {
-            fit,
-            batch: loaded[0],
-            arrival_barrier: loaded[1],
-            p2p: [loaded[2], loaded[3], loaded[4]],
-            rank: [loaded[5], loaded[6]],
-            wide: fit.wide.then(|| [loaded[9], loaded[10]]),
-            inline: loaded[8],
-        })
-    }
-
-    /// The kernel of a call that a rank launches by itself.
-    #[inline]
-    fn of_call(&self, call: &Call, protocol: Protocol, placement: Placement) -> Function {
-        if protocol == Protocol::Inline {
-            return self.inline;
-        }
-        let [plain, converting] = match self.wide {
-            Some(wide) if placement == Placement::OwnGpu => wide,
-            _ => self.rank,
-        };
-        if call.converts() { converting } else { plain }
-    }
-}
-
-/// The kernels of a user's operator.
-pub struct Kernels {
-    /// The GPU, the capacity and the joint kernel that they were made for.
-    fit: (usize, usize, Option<Kernel>),
-    rank: Function,
-    joint: Option<Function>,
-}
 
 /// One rank's state for calls on streams.
 pub struct GpuRank {
@@ -148,8 +100,10 @@ struct State {
     last_event: LastEvent,
     captures: captures::Captures,
     windows: Registry<Window>,
-    /// Windows that have been dropped while calls were in flight.
-    retired: Vec<Arc<Window>>,
+    /// There are none unless each rank is a process.
+    exports: Option<ipc::Exports>,
+    /// Windows and exports that have been dropped while calls were in flight.
+    retired: Vec<Arc<dyn Send + Sync>>,
     is_suspended: bool,
 }
 
@@ -168,6 +122,10 @@ impl GpuRank {
             last_event: LastEvent::new(device)?,
             captures: captures::Captures::default(),
             windows: Registry::default(),
+            exports: shared
+                .importer
+                .as_ref()
+                .map(|_| ipc::Exports::new(device, shared.node_group.control.clone(), rank, settings)),
             retired: Vec::new(),
             is_suspended: false,
         });
@@ -214,11 +172,15 @@ impl GpuRank {
         if text.contains('\0') {
             return Err(tutti_base::Error::argument("its source has a zero byte"));
         }
-        let kinds = self.proxy.get().is_none().then_some(Kernel::Rank).into_iter().chain(self.fit().2);
+        let is_local = self.proxy.get().is_none();
+        let is_wide = is_local && self.shared.placement == Placement::OwnGpu;
+        let kinds = is_local.then_some(Kernel::Rank).into_iter().chain(self.fit().2);
+        let kinds = kinds.chain(is_wide.then_some(Kernel::Wide));
         let kernels: Vec<_> =
             kinds.map(|kernel| (kernel, Variant::Custom { text, size, alignment })).collect();
-        let loaded = compile::load(self.device, &kernels, Fit::general(self.capacity()))?;
-        Ok(Kernels { fit: self.fit(), rank: loaded[0], joint: loaded.get(1).copied() })
+        let mut loaded = compile::load(self.device, &kernels, Fit::general(self.capacity()))?;
+        let wide = loaded.pop_if(|_| is_wide);
+        Ok(Kernels { fit: self.fit(), rank: loaded[0], wide, joint: loaded.get(1).copied() })
     }
 
     pub fn device(&self) -> usize {
@@ -328,6 +290,7 @@ impl GpuRank {
                 self.shared.clone(),
                 state.windows.all(),
                 state.retired.clone(),
+                state.exports.as_ref().map(ipc::Exports::all_registered),
                 proxy_kernel.cloned(),
             ));
         }

@@ -1,7 +1,7 @@
 //! GPU buffers that peers in other processes can reach: allocated together, or allocated alone and registered.
 
 use std::ops::Range;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, MutexGuard, Weak};
 
 use tutti_base::log::log;
 use tutti_base::op::Ptr;
@@ -12,18 +12,25 @@ use tutti_hal::memory::{self, Physical, Plain, Reservation};
 use tutti_hal::{Device, gpus};
 use tutti_plan::SetupStep;
 
-use crate::GpuRank;
 use crate::scratch::{PeerAccess, denies_peer_access};
 use crate::window::{Sizes, Window};
+use crate::{GpuRank, Registration, State, multicast};
 
 impl GpuRank {
     /// Takes a window out of use. Those that are out of use are let go once no call could be in them.
     pub(crate) fn retire(&self, window: Option<&Arc<Window>>) {
         let mut state = lock(&self.state);
         window.inspect(|window| state.windows.remove(window));
-        state.retired.extend(window.cloned());
+        state.retired.extend(window.map(|window| window.clone() as _));
+        self.release_retired(state);
+    }
+
+    pub(crate) fn release_retired(&self, mut state: MutexGuard<'_, State>) {
         if !state.retired.is_empty() && self.is_done(state.last_event.event().as_ref()).unwrap_or(true) {
-            state.retired.clear();
+            let retired = std::mem::take(&mut state.retired);
+            // Dropping an export waits for the peers' importers, which wait for their own ranks' locks.
+            drop(state);
+            drop(retired);
         }
     }
 
@@ -32,7 +39,11 @@ impl GpuRank {
         self.retire(None);
         bootstrap.begin_with(SetupStep::AllocateGpu, format_args!("{bytes} bytes"))?;
         let open = self.shared.access != PeerAccess::None;
-        let window = Window::on_devices(bootstrap, &self.shared.topology, Sizes::kept_whole(bytes), open)?;
+        let mut window =
+            Window::on_devices(bootstrap, &self.shared.topology, Sizes::kept_whole(bytes), open)?;
+        if self.shared.has_multicast {
+            multicast::bind(bootstrap, &self.shared.topology, window.as_mut())?;
+        }
         let window = bootstrap.share(Ok(window))?;
         bootstrap.agree(window.prepare((self.rank, self.device), bytes, self.timeout, |_| Ok(())))?;
         let start = window.part(self.rank);
@@ -45,27 +56,31 @@ impl GpuRank {
         Part { start, window, user: Arc::downgrade(self) }
     }
 
-    /// Maps each rank's buffer for all others. There is no part where that is needless or cannot be done.
+    /// Maps each rank's buffer for all others: as a window if it can be one, and otherwise by itself. All ranks call this together.
     pub fn register(
         self: &Arc<Self>,
         bootstrap: &mut Bootstrap,
         buffer: Range<usize>,
-    ) -> Result<Option<Part>> {
+    ) -> Result<Box<dyn Send + Sync>> {
         bootstrap.begin(SetupStep::Register)?;
-        if self.shared.is_one_process || self.shared.access == PeerAccess::None {
-            return Ok(None);
-        }
-        match self.map_for_peers(bootstrap, buffer) {
-            Err(error) if denies_peer_access(&error) => {
-                log!(INFO, "calls on a registered buffer will be staged, because {error}");
-                Ok(None)
+        let needs_window = !self.shared.is_one_process || self.shared.has_multicast;
+        if needs_window && self.shared.access != PeerAccess::None {
+            match self.map_for_peers(bootstrap, buffer.clone()) {
+                Err(error) if denies_peer_access(&error) => {
+                    log!(INFO, "a registered buffer is no window, because {error}")
+                }
+                mapped => return mapped.map(|part| Box::new(part) as _),
             }
-            mapped => mapped.map(Some),
         }
+        Ok(Box::new(self.register_locally(buffer, true)))
     }
 
     fn map_for_peers(self: &Arc<Self>, bootstrap: &mut Bootstrap, buffer: Range<usize>) -> Result<Part> {
-        let (window, start) = Window::of_buffers(bootstrap, &self.shared.topology, buffer.clone())?;
+        let (mut window, start, is_whole) =
+            Window::of_buffers(bootstrap, &self.shared.topology, buffer.clone())?;
+        if self.shared.has_multicast && is_whole {
+            multicast::bind(bootstrap, &self.shared.topology, window.as_mut())?;
+        }
         let window = bootstrap.share(Ok(window))?;
         let shift = window.part(self.rank).addr().wrapping_sub(start);
         lock(&self.state).windows.add_alias(&window, window.addresses.start, buffer.clone(), shift);
@@ -93,8 +108,9 @@ impl Shareable {
         let mut addresses = Reservation::new(device, whole)?;
         let users: Vec<_> = (0..gpus()?.len()).filter(|peer| device.can_reach(*peer)).collect();
         addresses.map(0, whole, &memory, &users)?;
-        // The handle is held so that a registration can find it again.
-        Ok(Self { start: addresses.addresses.start, _memory: Box::new((addresses, memory)) })
+        let registration = Registration::for_all_ranks(ordinal, addresses.addresses.clone());
+        // The handle is held so that an export can find it again.
+        Ok(Self { start: addresses.addresses.start, _memory: Box::new((registration, addresses, memory)) })
     }
 
     pub fn start(&self) -> usize {

@@ -45,7 +45,12 @@ impl EnqueuedOp<'_> {
             bytes: buffer.len() as u64,
             kind: self.op.request.call.transfer_signature(0).0[1],
             key: key.id,
-            base: key.output_base,
+            // A receiver gives its address less its base, and the sender adds its own.
+            base: if direction.is_send() {
+                key.output_base
+            } else {
+                key.output_base.wrapping_sub(self.exposed.shifts_for(peer).output)
+            },
             number: self.name().number,
             me: rank.rank as u8,
             peer: peer as u8,
@@ -56,10 +61,25 @@ impl EnqueuedOp<'_> {
         }
     }
 
-    fn p2p_key(&self, input: &Range<usize>, output: &Range<usize>) -> Result<RegistrationKey> {
+    fn p2p_key(&mut self, input: &Range<usize>, output: &Range<usize>) -> Result<RegistrationKey> {
         let tuning = &self.op.rank.shared.tuning;
-        let is_inline = tuning.p2p.is_inline(input.len().max(output.len()) as u64);
-        if tuning.direct && !is_inline { self.key(input, output) } else { Ok(RegistrationKey::default()) }
+        let bytes = input.len().max(output.len()) as u64;
+        if tuning.direct && !tuning.p2p.is_inline(bytes) {
+            self.key(input, output, bytes)
+        } else {
+            Ok(RegistrationKey::default())
+        }
+    }
+
+    /// Has a graph check the buffer of a receiving end that it exposes. Nobody else uses a sender's.
+    fn note_alias_check(&mut self, end: &Transfer) {
+        if self.capture.is_some() && end.role == Role::Receive && end.key == RegistrationKey::POINTERS.id {
+            let output = end.buffer.addr()..end.buffer.addr() + end.bytes as usize;
+            let checks = Vec::from_iter(
+                self.exposed.checks(&(0..0), &output).filter(|check| !self.alias_checks.contains(check)),
+            );
+            self.alias_checks.extend(checks);
+        }
     }
 
     /// Counts the present call, which is a send or a receive, and describes it.
@@ -68,11 +88,13 @@ impl EnqueuedOp<'_> {
         let request = &self.op.request;
         let buffer = request.buffer(request.direction());
         let key = self.p2p_key(buffer, buffer).map_err(|error| self.fail(error))?;
-        Ok(self.end(request.direction(), request.call.root, buffer, key, buffer.len()))
+        let end = self.end(request.direction(), request.call.root, buffer, key, buffer.len());
+        self.note_alias_check(&end);
+        Ok(end)
     }
 
     /// The transfers of the present call's exchange.
-    pub(crate) fn all_to_all(&self, all_to_all: &AllToAllLayout) -> Result<Transfers> {
+    pub(crate) fn all_to_all(&mut self, all_to_all: &AllToAllLayout) -> Result<Transfers> {
         let request = &self.op.request;
         let me = self.op.rank.rank;
         let ranks = self.op.rank.shared.node_group.size();
@@ -93,13 +115,15 @@ impl EnqueuedOp<'_> {
             }
         };
         let peers = (0..ranks).filter(|peer| *peer != me);
-        Ok(Transfers {
+        let transfers = Transfers {
             connected: peers
                 .flat_map(|peer| [end(Direction::Send, peer), end(Direction::Receive, peer)])
                 .collect(),
             copies: vec![[end(Direction::Send, me), end(Direction::Receive, me)]],
             are_loose: false,
-        })
+        };
+        transfers.connected.iter().for_each(|end| self.note_alias_check(end));
+        Ok(transfers)
     }
 }
 

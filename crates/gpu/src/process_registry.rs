@@ -13,6 +13,7 @@ use tutti_base::os::memory::{self, Mapping};
 use tutti_base::sync::lock;
 use tutti_control::node::Control;
 use tutti_hal::Device;
+use tutti_hal::ipc::Opened;
 use tutti_hal::memory::{Binding, Pinned};
 
 use crate::GpuRank;
@@ -29,12 +30,18 @@ type Held = (Pinned, Arc<Mapping>);
 struct ProcessRegistry {
     ranks: Vec<Weak<GpuRank>>,
     backlog: Vec<Held>,
+    /// Peers' memory, which waits for kernels as it is closed.
+    imports: Vec<Opened>,
     /// Each stays until all ranks of its node group have gone, since their kernels read through it.
     bindings: Vec<(Arc<Control>, Binding)>,
 }
 
-static REGISTRY: Mutex<ProcessRegistry> =
-    Mutex::new(ProcessRegistry { ranks: Vec::new(), backlog: Vec::new(), bindings: Vec::new() });
+static REGISTRY: Mutex<ProcessRegistry> = Mutex::new(ProcessRegistry {
+    ranks: Vec::new(),
+    backlog: Vec::new(),
+    imports: Vec::new(),
+    bindings: Vec::new(),
+});
 
 impl ProcessRegistry {
     /// These must outlive the lock, since dropping the last hold on a rank takes it.
@@ -48,9 +55,13 @@ pub(crate) fn enrol(rank: &Arc<GpuRank>) {
     lock(&REGISTRY).ranks.push(Arc::downgrade(rank));
 }
 
+pub(crate) fn ranks() -> Vec<Arc<GpuRank>> {
+    lock(&REGISTRY).ranks()
+}
+
 /// Whether a communicator that still works has a large scratch.
 pub(crate) fn hold_large_scratch() -> bool {
-    let ranks = lock(&REGISTRY).ranks();
+    let ranks = ranks();
     let bytes = |rank: &GpuRank| rank.scratch_bytes() + rank.shared.node_group.layout.bytes_per_rank();
     ranks.iter().any(|rank| bytes(rank) > LARGE_SCRATCH && !rank.control().has_failed())
 }
@@ -58,7 +69,7 @@ pub(crate) fn hold_large_scratch() -> bool {
 /// Loading other kernels would wait for a GPU's running ones, which may wait for the caller. So if there could be any, this
 /// returns the capacities whose kernels the GPU has.
 pub(crate) fn loaded_fits(device: &Device) -> Option<Vec<Fit>> {
-    let mut here = lock(&REGISTRY).ranks();
+    let mut here = ranks();
     here.retain(|rank| rank.device() == device.ordinal);
     let is_busy = |rank: &Arc<GpuRank>| rank.is_in_graphs() || rank.falls_idle(Duration::ZERO) == Ok(false);
     here.iter().any(is_busy).then(|| here.iter().map(|rank| rank.kernels.fit).collect())
@@ -102,8 +113,26 @@ pub(crate) fn unbind_after(control: Arc<Control>, binding: Binding) {
     lock(&REGISTRY).bindings.push((control, binding));
 }
 
-/// Unbinds and unpins what has been dropped, as far as that is safe now.
+pub(crate) fn close_when_idle(import: Opened) {
+    lock(&REGISTRY).imports.push(import);
+    close_imports();
+}
+
+/// Closes the imports that have been dropped, if no rank has a call in flight. Returns whether none is left. They hold a peer's
+/// memory, so unlike pinned memory they do not wait for the end of all graphs.
+pub(crate) fn close_imports() -> bool {
+    let ranks;
+    let mut process_registry = lock(&REGISTRY);
+    if !process_registry.imports.is_empty() {
+        ranks = process_registry.ranks();
+        while_idle(&ranks, false, || process_registry.imports.clear());
+    }
+    process_registry.imports.is_empty()
+}
+
+/// Unbinds, closes and unpins what has been dropped, as far as that is safe now.
 pub(crate) fn tidy() {
+    close_imports();
     let ranks;
     let mut process_registry = lock(&REGISTRY);
     process_registry
@@ -114,14 +143,18 @@ pub(crate) fn tidy() {
     }
     ranks = process_registry.ranks();
     let fears_graphs = process_registry.backlog.len() < LONG_BACKLOG;
+    while_idle(&ranks, fears_graphs, || process_registry.backlog.clear());
+}
+
+fn while_idle(ranks: &[Arc<GpuRank>], fears_graphs: bool, work: impl FnOnce()) {
     // While its lock is held, a rank launches nothing. The kernels of one that has failed end by themselves.
     let idle = ranks.iter().filter(|rank| !rank.control().has_failed()).map(|rank| {
         let state = rank.state.try_lock().ok()?;
-        // Replays and the kernels of a heap record no event of ours.
+        // The kernels of a heap record no event of ours, and replays may not.
         let may_wait = rank.is_waiting() || !state.captures.is_empty() && fears_graphs;
         (!may_wait && rank.is_done(state.last_event.event().as_ref()).unwrap_or(true)).then_some(state)
     });
     if let Some(_locks) = idle.collect::<Option<Vec<_>>>() {
-        process_registry.backlog.clear();
+        work();
     }
 }

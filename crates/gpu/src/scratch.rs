@@ -5,7 +5,7 @@ use tutti_base::log::log;
 use tutti_base::settings::Settings;
 use tutti_base::{Error, ErrorKind, Result};
 use tutti_control::bootstrap::Bootstrap;
-use tutti_hal::Device;
+use tutti_hal::{Device, memory};
 use tutti_plan::LinkClass;
 
 use crate::interconnect;
@@ -13,18 +13,25 @@ use crate::topology::Topology;
 use crate::window::{Sizes, Window};
 
 /// How far the ranks' GPUs can use each other's memory.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum PeerAccess {
     None,
+    /// It works, but all-pairs traffic would cross a host bridge. So it serves only heaps, and calls go through host memory.
+    Distant,
     LoadsAndStores,
     Atomics,
 }
 
 impl PeerAccess {
+    /// Whether calls may go direct.
+    pub(crate) fn reaches_buffers(self) -> bool {
+        self.link_class() != LinkClass::HostMemory
+    }
+
     /// Of the links between GPUs only NVLink has atomics, which tells it even where NVML is missing.
     pub(crate) fn link_class(self) -> LinkClass {
         match self {
-            Self::None => LinkClass::HostMemory,
+            Self::None | Self::Distant => LinkClass::HostMemory,
             Self::LoadsAndStores => LinkClass::Pcie,
             Self::Atomics => LinkClass::NvLink,
         }
@@ -69,19 +76,35 @@ fn make_scratch_on_gpus(
 ) -> Result<(Option<Window>, PeerAccess)> {
     let device = topology.device_of(bootstrap.rank)?;
     let is_asked_for = settings.link == Link::Peer;
-    let limit = if is_asked_for { Distance::AcrossHost } else { settings.p2p_level };
-    let has_atomics = interconnect::check_all(bootstrap, topology, limit)?;
+    let limit = if is_asked_for { Some(Distance::AcrossHost) } else { settings.p2p_level };
+    let access = interconnect::check_all(bootstrap, topology, limit)?;
     // Plain buffers go direct only within one process.
-    let mut peers = topology
-        .local_gpus()
-        .into_iter()
-        .filter(|peer| *peer != device.ordinal && bootstrap.node_group.is_one_process());
-    let enabled = peers.try_for_each(|peer| device.enable_peer_access(Device::get(peer)?));
-    bootstrap.agree(enabled)?;
-    let access = if has_atomics { PeerAccess::Atomics } else { PeerAccess::LoadsAndStores };
-    let window = Window::on_devices(bootstrap, topology, sizes_for(access.link_class())?, true)?;
+    let mut peers = topology.local_gpus();
+    peers.retain(|peer| *peer != device.ordinal && bootstrap.node_group.is_one_process());
+    bootstrap.agree(peers.iter().try_for_each(|peer| device.enable_peer_access(Device::get(*peer)?)))?;
+    let sizes = sizes_for(access.link_class())?;
+    let window = Window::on_devices(
+        bootstrap,
+        topology,
+        if access.reaches_buffers() { sizes } else { Sizes::kept_whole(1) },
+        true,
+    )?;
     if topology.spans_gpus() || is_asked_for && !bootstrap.spans_hosts() {
         interconnect::prove(bootstrap, topology, window.as_ref(), settings.timeout)?;
+    }
+    if !access.reaches_buffers() {
+        if bootstrap.rank == 0 {
+            log!(
+                INFO,
+                "GPU calls will go through host memory, because a host bridge lies between some GPUs; NCCL_P2P_LEVEL=SYS crosses it"
+            );
+        }
+        return Ok((Window::on_host(bootstrap, device, sizes.bytes)?, access));
+    }
+    if !peers.is_empty()
+        && let Err(why) = memory::open_pool_to(device, &peers)
+    {
+        log!(INFO, "calls on memory from GPU {}'s pool will be staged, because {why}", device.ordinal);
     }
     Ok((window, access))
 }

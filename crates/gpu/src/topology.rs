@@ -47,7 +47,7 @@ impl PeerInfo {
             granularity: memory::granularity(device)? as u64,
             under_mps: device.under_mps.into(),
             holds_large_scratch: holds_large_scratch.into(),
-            shuns_peer_access: (settings.p2p_level == Distance::SameGpu).into(),
+            shuns_peer_access: (settings.p2p_level == Some(Distance::SameGpu)).into(),
         })
     }
 }

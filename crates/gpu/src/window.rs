@@ -6,6 +6,8 @@ use std::os::fd::AsFd;
 use std::sync::Mutex;
 use std::time::Duration;
 
+use crate::abi::MulticastView;
+use crate::multicast::Multicast;
 use tutti_base::op::{DevicePtr, Ptr};
 use tutti_base::sync::lock;
 use tutti_base::{Error, Result};
@@ -23,6 +25,8 @@ pub(crate) struct Window {
     pub(crate) releasable: Range<usize>,
     /// Whether every rank's GPU can use all parts.
     is_open: bool,
+    /// It is unbound before the memory goes.
+    pub(crate) multicast: Option<Multicast>,
     backing: Backing,
 }
 
@@ -74,16 +78,17 @@ impl Window {
     }
 
     /// Like [`Self::on_devices`], of memory that each rank has already: the whole of the allocation that its `buffer` lies in.
-    /// Returns where that starts too.
+    /// Returns where that starts too, and whether every part is whole.
     pub(crate) fn of_buffers(
         bootstrap: &mut Bootstrap,
         topology: &Topology,
         buffer: Range<usize>,
-    ) -> Result<(Option<Self>, usize)> {
+    ) -> Result<(Option<Self>, usize, bool)> {
         let all = Allocations::all_to_all(bootstrap, topology, buffer)?;
         let stride = all.sizes.iter().max().map_or(0, |most| most.next_multiple_of(topology.granularity()));
         let window = Self::reserve(bootstrap, topology, stride)?;
-        all.map(window.as_ref(), 0, bootstrap, topology).map(|()| (window, all.starts[bootstrap.rank]))
+        all.map(window.as_ref(), 0, bootstrap, topology)?;
+        Ok((window, all.starts[bootstrap.rank], all.sizes.iter().all(|bytes| *bytes == stride)))
     }
 
     /// A window with `stride` addresses for every rank, and no memory yet. The leader of each process gets it.
@@ -100,6 +105,7 @@ impl Window {
                 stride,
                 releasable: 0..0,
                 is_open: true,
+                multicast: None,
                 backing: Backing::Device(Mutex::new(all)),
             })
         };
@@ -166,11 +172,21 @@ impl Window {
                 stride,
                 releasable: 0..0,
                 is_open: true,
+                multicast: None,
                 backing: Backing::Host(pin),
             })
         };
         let pinned = bootstrap.map_window(bytes)?.map(pin).transpose();
         bootstrap.agree(pinned)
+    }
+
+    /// It is all zeros if the window is not bound to a switch.
+    pub(crate) fn multicast_view(&self) -> MulticastView {
+        let view = |multicast: &Multicast| MulticastView {
+            shift: multicast.start().addr().wrapping_sub(self.addresses.start),
+            stride: self.stride,
+        };
+        self.multicast.as_ref().map_or_else(MulticastView::default, view)
     }
 
     pub(crate) fn part(&self, rank: usize) -> DevicePtr {

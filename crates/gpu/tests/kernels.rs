@@ -10,15 +10,15 @@ fn compiles(arch: u32, ranks: &[usize], names: &[&str], count: usize) {
 
 #[test]
 fn all_for_a_pair() {
-    compiles(90, &[2], &[], 24);
+    compiles(90, &[2], &[], 26);
 }
 
 /// Eight ranks need the most registers.
 #[test]
 fn those_for_eight_gpus_on_each_architecture() {
-    compiles(90, &[8], &["inline", "wide", "batch"], 4);
+    compiles(90, &[8], &["inline", "wide_inline", "wide", "batch"], 6);
     compiles(80, &[8], &["inline", "wide", "rma"], 4);
-    compiles(100, &[8], &["inline", "wide", "rma"], 4);
+    compiles(100, &[8], &["inline", "wide", "rma"], 5);
 }
 
 /// The tree has several batches, and the joint kernels have the largest arguments.
@@ -39,7 +39,7 @@ fn an_operator_compiles_whether_or_not_it_tiles_a_vector() {
     for (words, ranks) in [(2, 128), (3, 128), (8, 2)] {
         assert_eq!(
             compile_kernels(90, &[ranks], &[], Some((&product_of(words), 4 * words))).unwrap().len(),
-            3
+            4
         );
     }
 }

@@ -4,6 +4,7 @@
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;
 
+use crate::ipc::IpcHandle;
 use tutti_base::{Error, ErrorKind, Result};
 
 /// A context, module, function, stream, event, graph or pool.
@@ -59,6 +60,12 @@ pub(crate) struct Access {
 pub(crate) struct LaunchAttribute {
     pub(crate) id: c_int,
     pub(crate) value: [u64; 8],
+}
+
+impl LaunchAttribute {
+    pub(crate) const fn switched_on(id: c_int) -> Self {
+        Self { id, value: [1, 0, 0, 0, 0, 0, 0, 0] }
+    }
 }
 
 /// `CUlaunchConfig`.
@@ -163,6 +170,11 @@ function_table!(pub Driver {
     fn cuMemSetAccess(usize, usize, *const Access, usize);
     fn cuMemGetAccess(*mut u64, *const Location, usize);
     fn cuMemPoolGetAccess(*mut c_int, Handle, *const Location);
+    fn cuMemPoolSetAccess(Handle, *const Access, usize);
+    fn cuDeviceGetMemPool(*mut Handle, c_int);
+    fn cuIpcGetMemHandle(*mut IpcHandle, usize);
+    fn cuIpcOpenMemHandle_v2(*mut usize, IpcHandle, c_uint);
+    fn cuIpcCloseMemHandle(usize);
     fn cuMemHostRegister_v2(usize, usize, c_uint);
     fn cuMemHostUnregister(usize);
     fn cuMemHostGetDevicePointer_v2(*mut usize, usize, c_uint);

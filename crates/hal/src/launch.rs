@@ -28,15 +28,14 @@ pub fn launches_would_block(what: &str) -> Error {
 /// # Safety
 /// `arguments` must point at the kernel's own, and the memory that they name must outlast it.
 #[inline]
-pub unsafe fn launch(
+pub unsafe fn launch<const N: usize>(
     device: &Device,
     kernel: Function,
     [columns, rows]: [u32; 2],
     stream: Stream,
-    arguments: [*const c_void; 3],
+    arguments: [*const c_void; N],
 ) -> Result<()> {
-    const PROGRAMMATIC_STREAM_SERIALIZATION: LaunchAttribute =
-        LaunchAttribute { id: 6, value: [1, 0, 0, 0, 0, 0, 0, 0] };
+    const PROGRAMMATIC_STREAM_SERIALIZATION: LaunchAttribute = LaunchAttribute::switched_on(6);
     let config = LaunchConfig {
         grid: [columns, rows, 1],
         block: [kernel.threads, 1, 1],
@@ -92,7 +91,7 @@ pub unsafe fn launch_foreign(
     stream: Stream,
     is_cooperative: bool,
 ) -> Result<()> {
-    const COOPERATIVE: LaunchAttribute = LaunchAttribute { id: 2, value: [1, 0, 0, 0, 0, 0, 0, 0] };
+    const COOPERATIVE: LaunchAttribute = LaunchAttribute::switched_on(2);
     let KernelLaunch { function, grid, block, shared_bytes, arguments } = *launch;
     let config = LaunchConfig {
         grid,

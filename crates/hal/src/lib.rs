@@ -9,6 +9,7 @@ mod cuda;
 mod device;
 mod event;
 mod graph;
+pub mod ipc;
 mod launch;
 pub mod memory;
 pub mod nvml;

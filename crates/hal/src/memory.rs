@@ -29,6 +29,10 @@ fn properties(device: &Device, shareable: bool) -> AllocationProperties {
     }
 }
 
+fn read_write(users: &[usize]) -> Vec<Access> {
+    users.iter().map(|user| Access { location: Location::device(*user), flags: READ_WRITE }).collect()
+}
+
 /// What the sizes of a device's [`Physical`] memory must be multiples of.
 pub fn granularity(device: &Device) -> Result<usize> {
     if !device.has_virtual_memory {
@@ -197,8 +201,7 @@ impl Reservation {
     pub fn map(&mut self, offset: usize, bytes: usize, memory: &Physical, users: &[usize]) -> Result<()> {
         let _current = self.device.enter_beside_captures()?;
         let start = self.addresses.start + offset;
-        let access = |user: &usize| Access { location: Location::device(*user), flags: READ_WRITE };
-        let access: Vec<_> = users.iter().map(access).collect();
+        let access = read_write(users);
         // SAFETY: the driver refuses a range that is not reserved and free.
         unsafe {
             cuda!(self.device.driver, cuMemMap(start, bytes, 0, memory.handle, 0))?;
@@ -295,7 +298,11 @@ pub struct Pointer {
     pub is_known: bool,
 }
 
-fn attributes<const N: usize>(device: &Device, address: usize, which: [c_int; N]) -> Result<[u64; N]> {
+pub(crate) fn attributes<const N: usize>(
+    device: &Device,
+    address: usize,
+    which: [c_int; N],
+) -> Result<[u64; N]> {
     let mut values = [0; N];
     let outputs = values.each_mut().map(std::ptr::from_mut);
     // SAFETY: no attribute that we ask for is wider than 8 bytes. An unknown address leaves zeros.
@@ -307,11 +314,11 @@ fn attributes<const N: usize>(device: &Device, address: usize, which: [c_int; N]
 
 const MEMORY_TYPE: c_int = 2;
 const DEVICE_POINTER: c_int = 3;
-const DEVICE_ORDINAL: c_int = 9;
-const IS_LEGACY_IPC_CAPABLE: c_int = 10;
+pub(crate) const DEVICE_ORDINAL: c_int = 9;
+pub(crate) const IS_LEGACY_IPC_CAPABLE: c_int = 10;
 const RANGE_START: c_int = 11;
 const RANGE_SIZE: c_int = 12;
-const MEMPOOL_HANDLE: c_int = 17;
+pub(crate) const MEMPOOL_HANDLE: c_int = 17;
 
 #[inline]
 pub fn inspect(device: &Device, address: usize) -> Result<Pointer> {
@@ -350,4 +357,16 @@ pub fn is_open_to(device: &Device, address: usize, peers: &[usize]) -> Result<bo
         of_pool == READ_WRITE || of_mapping == READ_WRITE as u64
     };
     Ok(peers.iter().all(is_open))
+}
+
+/// Lets kernels on other GPUs use what a GPU's streams allocate, as peer access does for plain allocations.
+pub fn open_pool_to(device: &Device, peers: &[usize]) -> Result<()> {
+    let _current = device.enter_beside_captures()?;
+    let access = read_write(peers);
+    let mut pool = std::ptr::null_mut();
+    // SAFETY: the first writes one handle, and the second reads the list.
+    unsafe {
+        cuda!(device.driver, cuDeviceGetMemPool(&raw mut pool, device.ordinal as c_int))?;
+        cuda!(device.driver, cuMemPoolSetAccess(pool, access.as_ptr(), access.len()))
+    }
 }

@@ -20,7 +20,7 @@ const LAST_WAIT: Duration = Duration::from_millis(500);
 
 static COMMS: RwLock<BTreeMap<Handle, Arc<Comm>>> = RwLock::new(BTreeMap::new());
 
-/// A number for a communicator or a window, which looks like an aligned pointer.
+/// A number for a communicator, a window or a registration, which looks like an aligned pointer.
 pub(crate) fn fresh_handle() -> Handle {
     static NEXT: AtomicUsize = AtomicUsize::new(1 << 12);
     NEXT.fetch_add(64, SeqCst)
@@ -30,12 +30,13 @@ pub(crate) fn fresh_handle() -> Handle {
 pub(crate) struct Comm {
     /// Each window's address.
     pub(crate) windows: Mutex<BTreeMap<Handle, (usize, Registration)>>,
+    pub(crate) registrations: Mutex<BTreeMap<Handle, Registration>>,
     pub(crate) operators: Mutex<BTreeMap<i32, (DType, Reduction<'static>)>>,
     /// Set once the ranks have met, so that an abort reaches the wait for their GPUs.
     pub(crate) inner: OnceLock<Communicator>,
     pub(crate) is_ready: AtomicBool,
     pub(crate) blocks: bool,
-    /// Its [async jobs](crate::group::Async job) that are running.
+    /// Its [async jobs](crate::group::AsyncJob) that are running.
     pub(crate) async_jobs: AtomicUsize,
     /// The threads that are launching its calls.
     pub(crate) launchers: AtomicUsize,

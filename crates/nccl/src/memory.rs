@@ -35,13 +35,25 @@ exports! {
         (!pointer.is_null()).then(|| lock(&ALLOCATIONS).remove(&pointer.addr()).ok_or_else(unknown)).transpose().map(drop)
     }
 
-    /// This is a hint that no peer hears of, and so of no use. The buffer's address serves as its handle.
-    fn ncclCommRegister(comm: Handle, buffer: Output, _: usize, handle: Option<&mut Output>) {
-        Comm::get(comm).and(needed(handle, "handle")).map(|handle| *handle = buffer)
+    /// As in NCCL, there is no handle for no memory.
+    fn ncclCommRegister(comm: Handle, buffer: Output, bytes: usize, handle: Option<&mut Output>) {
+        let (comm, handle) = (Comm::get(comm)?, needed(handle, "handle")?);
+        *handle = std::ptr::null_mut();
+        if bytes > 0 && !buffer.is_null() {
+            // SAFETY: NCCL's callers keep the memory until they deregister it.
+            let registration = unsafe { comm.ready()?.register_local(buffer, bytes) }?;
+            *handle = std::ptr::without_provenance_mut(fresh_handle());
+            lock(&comm.registrations).insert(handle.addr(), registration);
+        }
+        Ok(())
     }
 
-    fn ncclCommDeregister(comm: Handle, _: Output) {
-        Comm::get(comm).map(drop)
+    fn ncclCommDeregister(comm: Handle, handle: Output) {
+        let registration = lock(&Comm::get(comm)?.registrations).remove(&handle.addr());
+        if registration.is_none() && !handle.is_null() {
+            return Err(Failure::usage("the handle is not one of this communicator's registrations"));
+        }
+        Ok(())
     }
 
     fn ncclCommWindowRegister(comm: Handle, buffer: Output, bytes: usize, slot: Slot, _: c_int) {

@@ -111,7 +111,7 @@ impl Row {
             },
             Placement::SideBySide | Placement::Fused => Self {
                 inline_up_to: if is_pair { MIB } else { 384 * KIB / n },
-                two_shot_inline_from: MIB / (n * n),
+                two_shot_inline_from: 256 * KIB / n + 1,
                 two_shot_inline_up_to: if is_pair { 0 } else { 512 * KIB / n },
                 one_shot_up_to: if is_pair { 3 * MIB } else { 768 * KIB / n },
                 channels: 256 / n.next_power_of_two().max(2),
@@ -237,16 +237,18 @@ impl Tuning {
         }
     }
 
-    /// Keeps a pair's inline calls within so many channels. On a shared GPU a wider call costs a second launch, which is more
-    /// than the inline protocol saves. More ranks have too few channels each for that.
+    /// Keeps inline calls within so many channels. On a shared GPU a wider call costs a second launch, which is more than the
+    /// inline protocol saves.
     pub fn with_narrow_inline(self, ranks: usize, channels: u64, overrides: &Overrides) -> Self {
-        if ranks != 2 || channels >= self.channels {
+        if channels >= self.channels {
             return self;
         }
-        let is_chosen = overrides.inline_up_to.is_some() || overrides.protocol.is_some();
-        let inline_up_to =
-            if is_chosen { self.inline_up_to } else { self.inline_up_to.min(channels * 8 * KIB) };
-        Self { most_inline_channels: channels, inline_up_to, inline_shard: inline_up_to, ..self }
+        let narrow = Self { most_inline_channels: channels, ..self };
+        if ranks > 2 || overrides.inline_up_to.is_some() || overrides.protocol.is_some() {
+            return narrow;
+        }
+        let inline_up_to = self.inline_up_to.min(channels * 8 * KIB);
+        Self { inline_up_to, inline_shard: inline_up_to, ..narrow }
     }
 
     fn for_p2p(row: &Row, placement: Placement, n: u64, channels: u64, overrides: &Overrides) -> P2pTuning {

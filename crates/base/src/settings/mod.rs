@@ -69,6 +69,8 @@ impl Options {
             p2p_level: Distance::allowed(),
             orders_replays: variable("TUTTI_GRAPH_ORDER")?
                 .map_or(variable("NCCL_GRAPH_MIXING_SUPPORT") != Ok(Some(0)), |Switch(is_on)| is_on),
+            registers_graphs: variable("TUTTI_GRAPH_REGISTER")?
+                .map_or(variable("NCCL_GRAPH_REGISTER") != Ok(Some(0)), |Switch(is_on)| is_on),
             max_scratch: variable("TUTTI_MAX_SCRATCH")?.map(|Bytes(bytes)| bytes),
             multicast: variable("TUTTI_MULTICAST")?.is_some_and(|Switch(is_on)| is_on),
             network: variable("TUTTI_NET")?,
@@ -118,8 +120,10 @@ pub struct Settings {
     pub overrides: Overrides,
     pub table: &'static Table,
     pub link: Link,
-    pub p2p_level: Distance,
+    /// The furthest that peer access may reach, if the user has said.
+    pub p2p_level: Option<Distance>,
     pub orders_replays: bool,
+    pub registers_graphs: bool,
     pub max_scratch: Option<usize>,
     pub multicast: bool,
     pub network: Option<Network>,

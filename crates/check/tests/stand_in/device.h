@@ -7,6 +7,7 @@
 #include <string.h>
 #include <time.h>
 
+#include <initializer_list>
 #include <type_traits>
 #include <utility>
 
@@ -181,10 +182,18 @@ T reduce_in_switch(Text text, unsigned long long address) {
   });
 }
 
+template <class Bits>
+void store_in_switch(Text text, unsigned long long address, std::initializer_list<Bits> words) {
+  unsigned long long members[16];
+  for (int member = stand_in::members_of(text.text, address, members); member--;)
+    for (size_t at = 0; at < words.size(); ++at) stand_in::store(reinterpret_cast<Bits*>(members[member]) + at, sizeof(Bits), words.begin()[at]);
+}
+
 template <class... T>
 void multimem(Text text, At at, T&... words) {
   using Bits = std::conditional_t<(sizeof(T) | ...) == 8, unsigned long long, unsigned>;
   at.checked<Bits>(text, sizeof...(words));
+  if (text.has("multimem.st")) return store_in_switch(text, at.address, {as<Bits>(words)...});
   ((words = as<T>(reduce_in_switch<Bits>(text, at.address)), at.address += sizeof(T)), ...);
 }
 

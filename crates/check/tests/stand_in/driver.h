@@ -120,17 +120,18 @@ struct Stamps {
 };
 
 struct Mapping {
-  enum Kind { Plain, Pool, Virtual, Multicast, Host } kind;
+  enum Kind { Plain, Opened, Pool, Virtual, Multicast, Host } kind;
   char* start;
   size_t bytes;
   // Whose memory it is.
   int gpu;
   int file = -1;
-  // A bit for each GPU that virtual memory has been opened to.
+  // A bit for each GPU that virtual memory, or another process's plain memory, has been opened to.
   unsigned users = 0;
   Stamps* stamps = nullptr;
   // Where each GPU's memory is mapped, if it is a multicast address.
   std::vector<char*> members = {};
+  uint64_t id = 0;
 
   bool is_open_to(int user) const;
 };

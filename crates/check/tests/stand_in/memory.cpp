@@ -37,13 +37,20 @@ struct MulticastProperties {
   unsigned devices;
   size_t bytes, handle_types;
 };
+struct IpcHandle {
+  uint64_t process, file, bytes, gpu, unused[4] = {};
+};
 struct Grant {
   Location location;
   int flags;
 };
 
+// A bit for each GPU that a GPU's pool has been opened to.
+static std::atomic<unsigned> pool_users[MOST_GPUS];
+
 bool Mapping::is_open_to(int user) const {
-  return kind == Virtual || kind == Multicast ? users >> user & 1 : kind == Host || user == gpu || (kind == Plain && has_enabled_access(user, gpu));
+  return kind == Virtual || kind == Multicast || kind == Opened ? users >> user & 1 : kind == Host || user == gpu || (kind == Plain && has_enabled_access(user, gpu)) ||
+         (kind == Pool && pool_users[gpu] >> user & 1);
 }
 
 static std::mutex mutex;
@@ -69,7 +76,9 @@ static Mapping* find(char* address) {
 }
 
 static int note(Mapping mapping) {
+  static uint64_t noted;
   std::lock_guard lock(mutex);
+  mapping.id = ++noted;
   auto [place, is_new] = mappings.emplace(mapping.start, new Mapping(mapping));
   if (is_new && mapping.kind != Mapping::Host) list_for_kernels(mapping.start, mapping.bytes, place->second);
   return is_new ? 0 : INVALID_VALUE;
@@ -93,7 +102,8 @@ template <class T = char>
 static T* view(int file, size_t offset, size_t bytes) {
   return static_cast<T*>(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, file < 0 ? UNUSED : MAP_SHARED, file, file < 0 ? 0 : offset));
 }
-static Stamps* stamps_in(int file, size_t bytes) { return machine().gpus > 1 ? view<Stamps>(file, HEADER_BYTES + bytes, stamps_bytes(bytes)) : nullptr; }
+static size_t in_granules(size_t bytes) { return (bytes + GRANULE - 1) / GRANULE * GRANULE; }
+static Stamps* stamps_in(int file, size_t bytes) { return machine().gpus > 1 ? view<Stamps>(file, HEADER_BYTES + in_granules(bytes), stamps_bytes(bytes)) : nullptr; }
 static std::shared_ptr<Header> header(int file) { return {view<Header>(file, 0, HEADER_BYTES), [](Header* header) { munmap(header, HEADER_BYTES); }}; }
 static int duplicate(int file) { return fcntl(file, F_DUPFD_CLOEXEC, 0); }
 static bool is_in_granules(const char* start, size_t bytes) { return bytes && (uintptr_t(start) | bytes) % GRANULE == 0; }
@@ -110,8 +120,7 @@ static int create(uint64_t* handle, size_t bytes, int gpu, bool is_shareable, bo
 
 // Whole granules, so that each has one mapping.
 static char* reserve(size_t bytes, int protection) {
-  size_t whole = (bytes + GRANULE - 1) / GRANULE * GRANULE;
-  char* room = static_cast<char*>(mmap(nullptr, whole + GRANULE, protection, UNUSED, -1, 0));
+  char* room = static_cast<char*>(mmap(nullptr, in_granules(bytes) + GRANULE, protection, UNUSED, -1, 0));
   return room == MAP_FAILED ? nullptr : room + -uintptr_t(room) % GRANULE;
 }
 
@@ -122,11 +131,19 @@ static size_t used_bytes(int gpu) {
   return std::accumulate(mappings.begin(), mappings.end(), size_t(0), add);
 }
 
+// Maps plain memory from its file.
+static int place(Mapping mapping) {
+  mapping.stamps = stamps_in(mapping.file, mapping.bytes);
+  return note(mapping) || mmap(mapping.start, mapping.bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, mapping.file, HEADER_BYTES) != mapping.start;
+}
+
 static int allocate(char** start, size_t bytes, Mapping::Kind kind, int gpu) {
   size_t total = bytes;
-  for (auto& [_, mapping] : (std::lock_guard{mutex}, std::map(mappings))) total += mapping->file < 0 ? mapping->bytes : 0;
+  for (auto& [_, mapping] : (std::lock_guard{mutex}, std::map(mappings))) total += mapping->kind == Mapping::Plain || mapping->file < 0 ? mapping->bytes : 0;
   if (total > size_t(machine().mib) << 20 || !(*start = reserve(bytes, PROT_READ | PROT_WRITE))) return OUT_OF_MEMORY;
-  return note({kind, *start, bytes, gpu, -1, 0, kind == Mapping::Plain ? stamps_in(-1, bytes) : nullptr});
+  if (kind != Mapping::Plain) return note({kind, *start, bytes, gpu});
+  int file = memfd_create("gpu", MFD_CLOEXEC);
+  return file < 0 || ftruncate(file, HEADER_BYTES + in_granules(bytes) + stamps_bytes(bytes)) ? OUT_OF_MEMORY : place({kind, *start, bytes, gpu, file});
 }
 
 static int release(char* start) {
@@ -214,7 +231,10 @@ int cuMemSetAccess(char* start, size_t bytes, const Grant* grants, size_t count)
   return mapping->kind == Mapping::Virtual && mprotect(start, bytes, PROT_READ | PROT_WRITE);
 }
 int cuMemUnmap(char* start, size_t bytes) {
-  if (Mapping* mapping = forget(start); !mapping || mapping->bytes != bytes) breach("virtual memory", "only whole mappings are unmapped");
+  for (size_t at = 0; at < bytes;) {
+    Mapping* mapping = forget(start + at);
+    if (!mapping || (at += mapping->bytes) > bytes) breach("virtual memory", "only whole mappings are unmapped");
+  }
   return mmap(start, bytes, PROT_NONE, UNUSED | MAP_FIXED, -1, 0) != start;
 }
 
@@ -253,6 +273,18 @@ int cuMemHostAlloc(char** start, size_t bytes) { return allocate(start, bytes, M
 int cuMemFree_v2(char* start) { return gpu_for(__func__, true), release(start); }
 int cuMemFreeHost(char* start) { return gpu_for(__func__, true), release(start); }
 int cuMemFreeAsync(char* start, Stream* stream) { return enqueue(stream, [=] { release(start); }); }
+int cuIpcGetMemHandle(IpcHandle* handle, char* start) {
+  Mapping* mapping = find(start);
+  return mapping && mapping->kind == Mapping::Plain ? give(handle, IpcHandle{uint64_t(getpid()), uint64_t(mapping->file), mapping->bytes, uint64_t(mapping->gpu)}) : INVALID_VALUE;
+}
+int cuIpcOpenMemHandle_v2(char** start, IpcHandle handle) {
+  int gpu = gpu_for(__func__), owner = handle.gpu;
+  if (!machine().grants_access(gpu, owner) || (machine().has_cgroups && machine().ordinal_of(owner) < 0)) return NO_PEER_ACCESS;
+  int file = open(("/proc/" + std::to_string(handle.process) + "/fd/" + std::to_string(handle.file)).c_str(), O_RDWR | O_CLOEXEC);
+  if (file < 0 || !(*start = reserve(handle.bytes, PROT_NONE))) return INVALID_VALUE;
+  return ++handles, place({Mapping::Opened, *start, handle.bytes, owner, file, 1u << gpu});
+}
+int cuIpcCloseMemHandle(char* start) { return gpu_for(__func__, true), --handles, release(start); }
 int cuMemHostRegister_v2(char* start, size_t bytes) { return note({Mapping::Host, start, bytes, gpu_for(__func__)}); }
 int cuMemHostUnregister(char* start) { return gpu_for(__func__, true), !forget(start); }
 int cuMemHostGetDevicePointer_v2(char** on_device, char* start) { return give(on_device, start); }
@@ -262,12 +294,12 @@ int cuMemGetAddressRange_v2(char** start, size_t* bytes, char* address) {
   return mapping ? give(start, mapping->start), give(bytes, mapping->bytes) : NOT_FOUND;
 }
 int cuPointerGetAttributes(unsigned count, const int* which, uint64_t** values, char* address) {
-  enum { TYPE = 2, DEVICE_POINTER = 3, ORDINAL = 9, IS_PLAIN = 10, START = 11, SIZE = 12, POOL = 17 };
+  enum { TYPE = 2, DEVICE_POINTER = 3, ID = 7, ORDINAL = 9, IS_PLAIN = 10, START = 11, SIZE = 12, POOL = 17 };
   int gpu = current_gpu(__func__);
   std::map<int, uint64_t> known;
   if (Mapping* found = find(address))
     known = {{TYPE, 2}, {DEVICE_POINTER, found->is_open_to(gpu) ? uintptr_t(address) : 0}, {ORDINAL, machine().ordinal_of(found->gpu)},
-             {IS_PLAIN, found->kind == Mapping::Plain}, {START, uintptr_t(found->start)}, {SIZE, found->bytes},
+             {ID, found->id}, {IS_PLAIN, found->kind == Mapping::Plain}, {START, uintptr_t(found->start)}, {SIZE, found->bytes},
              {POOL, found->kind == Mapping::Pool ? found->gpu + 1 : 0}};
   for (unsigned at = 0; at < count; ++at) *values[at] = known[which[at]];
   return 0;
@@ -276,9 +308,18 @@ int cuMemGetAccess(uint64_t* flags, const Location* user, char* address) {
   Mapping* mapping = find(address);
   return mapping && mapping->kind == Mapping::Virtual ? give(flags, READ_WRITE * mapping->is_open_to(machine().visible.at(user->ordinal))) : INVALID_VALUE;
 }
-// A pool is one more than its GPU, and open to no other.
+// A pool is one more than its GPU.
 int cuMemPoolGetAccess(int* flags, intptr_t pool, const Location* user) {
-  return check_beside_captures(__func__), give(flags, READ_WRITE * (machine().visible.at(user->ordinal) == pool - 1));
+  return check_beside_captures(__func__), give(flags, READ_WRITE * Mapping{Mapping::Pool, nullptr, 0, int(pool - 1)}.is_open_to(machine().visible.at(user->ordinal)));
+}
+int cuDeviceGetMemPool(intptr_t* pool, int device) { return give(pool, machine().visible.at(device) + 1); }
+int cuMemPoolSetAccess(intptr_t pool, const Grant* grants, size_t count) {
+  for (check_beside_captures(__func__); count--; ++grants) {
+    int user = machine().visible.at(grants->location.ordinal);
+    if (!machine().grants_access(user, pool - 1)) return INVALID_DEVICE;
+    pool_users[pool - 1] |= 1u << user;
+  }
+  return 0;
 }
 
 // A copy with pageable memory is over when it returns.

@@ -94,3 +94,51 @@ pub(crate) fn nothing_is_loaded_over_pcie(rig: &mut Rig, _: &Setup) -> Result<()
     }
     Ok(())
 }
+
+/// More than two ranks would send all to all across it.
+pub(crate) fn calls_keep_from_crossing_a_host_bridge(rig: &mut Rig, _: &Setup) -> Result<()> {
+    let trial = rig.load(Case { kind: Kind::Symmetric, ..Case::sum(DType::F32, 20_001) })?;
+    let crossed = || [link_counts(0, 2), link_counts(3, 1)].map(|counts| counts.loaded + counts.stored);
+    let before = crossed();
+    ensure!(rig.run(&trial)?.protocol == Protocol::Staged && crossed() == before);
+    Ok(())
+}
+
+/// The stand-in's switch adds in another order than the tree, so the bits tell which has reduced.
+pub(crate) fn calls_on_windows_use_the_switch(rig: &mut Rig, setup: &Setup) -> Result<()> {
+    let has_switch = !setup.variables.iter().any(|(_, machine)| machine.contains("bad_switch"));
+    let symmetric = |dtype, count| Case { kind: Kind::Symmetric, ..Case::sum(dtype, count) };
+    for is_asked in [false, true] {
+        rig.connect(&Config::new().protocol(Protocol::Direct).multicast(is_asked))?;
+        let tile = |rank: usize, _| [1e8f32, -1e8, 1.0, 0.0][rank].to_ne_bytes().repeat(PERIOD);
+        let trial = rig.load_with(symmetric(DType::F32, 4096), tile)?;
+        rig.make(&trial)?;
+        let wrong = rig.count_wrong(&trial, true)?;
+        ensure!((wrong > 0) == (is_asked && has_switch), "{wrong} sums are not the tree's");
+    }
+    for (turn, &collective) in Collective::even().iter().enumerate() {
+        let dtype = [DType::F32, DType::BF16, DType::F16][turn % 3];
+        let exact = |rank: usize, shard: usize| {
+            (0..PERIOD)
+                .flat_map(|at| tutti_reference::encode(dtype, ((at + 3 * rank + shard) % 13) as f64))
+                .collect()
+        };
+        let case = Case { collective, root: 1, ..symmetric(dtype, 9000) };
+        let in_place = collective.can_be_in_place();
+        for case in
+            [case, Case { in_place, count: 9003, graph: true, ..case }, Case { skew: Some(1), ..case }]
+        {
+            let trial = rig.load_with(case, exact)?;
+            let stored = link_counts(0, 1).stored;
+            ensure!(rig.run(&trial)?.protocol == Protocol::Direct);
+            let spreads =
+                matches!(collective, Collective::AllReduce | Collective::AllGather | Collective::Broadcast);
+            let is_spared = link_counts(0, 1).stored - stored < 1024;
+            ensure!(
+                is_spared || !(spreads && has_switch && case.count == 9000 && case.skew.is_none()),
+                "{case:?}"
+            );
+        }
+    }
+    Ok(())
+}

@@ -261,7 +261,7 @@ pub(crate) fn nccl_windows_go_direct(rig: &mut Rig, setup: &Setup) -> Result<()>
             let trial = rig.load_into(case, tile, (0..comms.len()).map(buffers).collect())?;
             run(rig, &comms, &trial)?;
             let route = inspect(comms[0], |comm| comm.last_route()).flatten().context("no route")?;
-            let expected = if is_shareable || setup.layout != Layout::Processes {
+            let expected = if is_shareable || setup.layout != Layout::Processes || setup.maps_buffers()? {
                 Protocol::Direct
             } else {
                 Protocol::Staged

@@ -5,8 +5,8 @@ use tutti::Placement;
 use crate::algorithms;
 use crate::setups::*;
 use crate::{
-    arguments, drop_in, failures, gpu_memory, guest, heap, in_kernels, lateness, operators, ordering,
-    recovery, results, separate_gpus, sequences, start_up, transfers,
+    arguments, drop_in, failures, gpu_memory, guest, heap, in_kernels, lateness, mapping, operators,
+    ordering, recovery, results, separate_gpus, sequences, start_up, transfers,
 };
 
 pub(crate) fn all() -> Vec<Test> {
@@ -445,11 +445,28 @@ pub(crate) fn all() -> Vec<Test> {
     );
     add!(
         algorithms::nothing_is_loaded_over_pcie,
+        [&with(
+            ("NCCL_P2P_LEVEL", "SYS"),
+            four_on("gpu::separate::pcie", "gpus=4 multiprocessors=1 link=pcie")
+        )],
+        [4]
+    );
+    add!(
+        algorithms::calls_keep_from_crossing_a_host_bridge,
         [&four_on("gpu::separate::pcie", "gpus=4 multiprocessors=1 link=pcie")],
         [4]
     );
+    let broken = &posed("gpu::separate::broken_switch", Group, "gpus=4 multiprocessors=1 bad_switch=bf16");
+    let switch = &posed("gpu::separate::switch", Processes, "gpus=4 multiprocessors=1 leaks=0");
+    add!(algorithms::calls_on_windows_use_the_switch, [switch, broken], [4]);
     let tidy = &on("gpu::separate::tidy", Processes, "gpus=2 multiprocessors=1 leaks=0", true);
     add!(separate_gpus::every_collective_is_right, [tidy], [2]);
+    add!(in mapping::a_graphs_buffers_go_direct, [processes, own_processes], [3]);
+    add!(in mapping::memory_is_freed_under_a_graph, [processes, tidy], [2]);
+    add!(in mapping::a_graph_is_replayed_on_new_memory, [processes, tidy], [2]);
+    add!(in mapping::registered_and_own_memory_goes_direct, [processes, tidy], [2]);
+    let killing = &Setup { victim: Some(2), ..own_processes.clone() };
+    add("an_owner_is_killed", recovery::a_killed_rank_is_survived, &[killing], &[3]);
 
     let blocks = |setup: &Setup| {
         with(("CUDA_LAUNCH_BLOCKING", "1"), Setup { name: "gpu::separate::blocking", ..setup.clone() })

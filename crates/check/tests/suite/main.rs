@@ -13,6 +13,7 @@ mod heap;
 mod in_kernels;
 mod lateness;
 mod list;
+mod mapping;
 mod operators;
 mod ordering;
 mod recovery;
@@ -65,7 +66,9 @@ fn main() -> ExitCode {
     let trial = |test: Test| {
         // Killing a client of MPS can take the other clients with it.
         let cannot_run = test.setup.gpu
-            && gpu.as_ref().map_or(true, |under_mps| *under_mps && test.setup.victim.is_some());
+            && gpu
+                .as_ref()
+                .map_or(true, |under_mps| *under_mps && test.setup.victim.is_some() && !is_stand_in);
         // Across hosts, processes that take turns spend a time slice on each step.
         let needs_mps = test.setup.gpu && test.setup.spans_hosts() && test.setup.victim.is_none();
         let cannot_run = cannot_run || needs_mps && !is_stand_in && !matches!(gpu, Ok(true));

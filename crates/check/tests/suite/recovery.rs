@@ -18,11 +18,13 @@ fn carry_on(comm: Communicator, parents: &[usize], on_gpu: bool) -> Result<()> {
         "{comm:?} has other ranks"
     );
     let team = comm.duplicate()?;
-    let mut rig = Rig::new(Team(Some(&team)), comm.size(), if on_gpu { &[0] } else { &[] }, 32 << 20)?;
-    on_gpu.then(|| comm.attach(0)).transpose()?;
+    let gpu = on_gpu.then(|| comm.device().unwrap_or(0));
+    let mut rig = Rig::new(Team(Some(&team)), comm.size(), gpu.as_slice(), 32 << 20)?;
+    gpu.map(|gpu| comm.attach(gpu)).transpose()?;
     rig.comms = vec![comm];
+    let large = if tutti_check::cuda::is_stand_in() { 7001 } else { 700_001 };
     for (&collective, count) in
-        Collective::even().iter().flat_map(|collective| [(collective, 3), (collective, 700_001)])
+        Collective::even().iter().flat_map(|collective| [(collective, 3), (collective, large)])
     {
         rig.check(Case { collective, ..Case::sum(DType::F32, count) })?;
     }
@@ -36,13 +38,17 @@ fn survive(rig: &mut Rig, error: &tutti::Error, victim: usize) -> Result<()> {
     carry_on(rig.comms[0].shrink()?, &survivors, rig.on_gpu())
 }
 
-/// A rank is killed while all loop a call of 64 MiB. Where that is rank 0, the call is a graph's on symmetric memory.
+/// A rank is killed while all loop a call of 64 MiB. Where that is rank 0, the call is a graph's on symmetric memory. Where
+/// processes map each other's buffers, it is otherwise a graph's on those.
 pub(crate) fn a_killed_rank_is_survived(rig: &mut Rig, setup: &Setup) -> Result<()> {
     let victim = setup.victim.context("no victim")?;
     let kind = if victim == 0 { Kind::Symmetric } else { Kind::Plain };
-    let trial = rig.load(Case { kind, ..Case::sum(DType::F32, 16 << 20) })?;
+    let count = if tutti_check::cuda::is_stand_in() { 1 << 18 } else { 16 << 20 };
+    let trial = rig.load(Case { kind, ..Case::sum(DType::F32, count) })?;
     let call = || rig.call(&trial, 0..trial.case.count);
-    let graphs = (rig.on_gpu() && victim == 0).then(|| rig.capture(|| Ok(call()?))).transpose()?;
+    let graphs = (rig.on_gpu() && victim == 0 || setup.maps_buffers()?)
+        .then(|| rig.capture(|| Ok(call()?)))
+        .transpose()?;
     if rig.ranks.start == victim {
         std::thread::spawn(|| {
             std::thread::sleep(Duration::from_millis(200));

@@ -133,10 +133,15 @@ pub(crate) fn every_route(rig: &mut Rig, setup: &Setup) -> Result<()> {
             ensure!(graph || route.placement == placement, "{route:?} for {case:?}");
             let can_go_direct = setup.has_peer_access()
                 && (setup.layout != Layout::Processes || kind == Kind::Symmetric || rig.size == 1);
+            let is_mapped = graph && setup.maps_buffers()?;
             let expected = match forced {
                 _ if route.placement == Placement::Fused => Protocol::Direct,
                 Some(Protocol::Inline) if case.shard_bytes() <= 160_000 => Protocol::Inline,
-                Some(Protocol::Direct) if count > 0 && can_go_direct => Protocol::Direct,
+                Some(Protocol::Direct)
+                    if count > 0 && (can_go_direct || is_mapped && kind == Kind::Plain) =>
+                {
+                    Protocol::Direct
+                }
                 Some(Protocol::Direct | Protocol::Staged) if count > 0 => Protocol::Staged,
                 _ => continue,
             };

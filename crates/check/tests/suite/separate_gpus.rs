@@ -33,9 +33,12 @@ pub(crate) fn every_collective_is_right(rig: &mut Rig, setup: &Setup) -> Result<
 pub(crate) fn calls_go_direct_only_where_they_can(rig: &mut Rig, setup: &Setup) -> Result<()> {
     rig.connect(&tutti::Config::new().protocol(Protocol::Direct))?;
     let is_one_process = setup.layout != Layout::Processes;
-    for (kind, is_open) in
-        [(Kind::Symmetric, true), (Kind::Plain, is_one_process), (Kind::Pool, false), (Kind::Virtual, false)]
-    {
+    for (kind, is_open) in [
+        (Kind::Symmetric, true),
+        (Kind::Plain, is_one_process),
+        (Kind::Pool, is_one_process),
+        (Kind::Virtual, false),
+    ] {
         rig.check(Case { kind, ..Case::sum(DType::F32, 3001) })?;
         let expected = if is_open && setup.has_peer_access() { Protocol::Direct } else { Protocol::Staged };
         let taken = rig.comms[0].last_route().map(|route| route.protocol);

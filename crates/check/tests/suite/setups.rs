@@ -73,6 +73,12 @@ impl Setup {
         !self.variables.contains(&HOST_LINK) && !self.lacks_peer_access
     }
 
+    /// Whether its ranks are processes that map each other's ordinary buffers.
+    pub(crate) fn maps_buffers(&self) -> Result<bool> {
+        let is_local = self.gpu && self.layout == Layout::Processes && !self.spans_hosts();
+        Ok(is_local && self.has_peer_access() && self.placement()? != Placement::Turns)
+    }
+
     /// Scales a number of calls down where each costs a switch between processes.
     pub(crate) fn calls(&self, calls: usize) -> Result<usize> {
         Ok(if self.placement()? == Placement::Turns { calls.min(1000) } else { calls })

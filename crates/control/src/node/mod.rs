@@ -83,7 +83,7 @@ impl MemberList {
     }
 
     /// One rank of each process.
-    pub(crate) fn leaders(&self) -> impl Iterator<Item = usize> {
+    pub fn leaders(&self) -> impl Iterator<Item = usize> {
         (0..self.size()).filter(|rank| self.leader_of(*rank) == *rank)
     }
 

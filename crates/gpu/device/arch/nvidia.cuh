@@ -90,6 +90,9 @@ TUTTI_INLINE void total_fence(MemoryScope reach) {
   else asm volatile("fence.sc.sys;" ::: "memory");
 }
 
+// Orders accesses through one address of some memory against those through another.
+TUTTI_INLINE void alias_fence() { asm volatile("fence.proxy.alias;" ::: "memory"); }
+
 TUTTI_INLINE u64 nanoseconds() {
   u64 now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));

@@ -5,6 +5,15 @@
 
 namespace tutti {
 
+// Stores to every PE's memory. The switch does not look at the bits.
+TUTTI_INLINE void store_in_switch(Address at, Vector v) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("multimem.st.relaxed.sys.global.v4.f32 [%4], {%0,%1,%2,%3};" ::"r"(v.word[0]), "r"(v.word[1]),
+               "r"(v.word[2]), "r"(v.word[3]), "l"(at)
+               : "memory");
+#endif
+}
+
 template <DType TYPE, Op OP>
 struct Switch {
   static constexpr bool IS_FLOAT = TYPE >= DType::F16, IS_SIGNED = int(TYPE) % 2 == 0;
@@ -17,11 +26,6 @@ struct Switch {
 #else
   static constexpr bool CAN = false;
 #endif
-
-  // Orders accesses through a PE's own address of some memory against those through its multicast address.
-  TUTTI_INLINE static void change_address() {
-    if constexpr (CAN) asm volatile("fence.proxy.alias;" ::: "memory");
-  }
 
 #define TUTTI_MULTIMEM(OPERATION) "multimem.ld_reduce.relaxed.sys.global." OPERATION
 #define TUTTI_WORD(OPERATION, REGISTER) \

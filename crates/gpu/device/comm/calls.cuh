@@ -25,8 +25,9 @@ struct Comm {
   TUTTI_INLINE volatile AbortFlag& host_abort_flag() const { return global<AbortFlag>(abort_flag); }
 };
 
-// The registration key of plain pointers, among ranks of one process. Other keys name symmetric allocations.
-constexpr u64 POINTER_KEY = 1;
+// The registration key of plain pointers, which are good in their receiver's process. A rank whose mappings are stale
+// sends the second in its place, and so the call is staged. Other keys name symmetric allocations.
+constexpr u64 POINTER_KEY = 1, STALE_KEY = 2;
 
 struct Launch {
   Schedule schedule;
@@ -38,6 +39,19 @@ struct Launch {
   bool discards;
   Split split;
   u32 first_channel;
+};
+
+struct Shifts {
+  u64 input, output;
+};
+
+struct MulticastView {
+  u64 shift, stride;
+};
+
+struct Aliases {
+  MulticastView multicast[2];
+  Shifts peers[MAX_RANKS];
 };
 
 struct FusedRank {

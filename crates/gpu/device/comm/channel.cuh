@@ -34,7 +34,7 @@ struct Notes {
   u32 findings;
   // Never read.
   u32 sink;
-  bool entered;
+  bool entered, is_stale;
   ChannelWord word;
 };
 

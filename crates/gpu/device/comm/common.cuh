@@ -6,14 +6,19 @@
 namespace tutti {
 
 // Deals the tiles of the first `bytes` to so many warps, of which this is the one numbered `warp`.
-template <int SOURCES, class Arithmetic>
-TUTTI_INLINE void reduce_tiles(Arithmetic arithmetic, const ReduceCopy& reduction, u64 bytes, u32 warp, u32 warps) {
-  constexpr int ROWS = COPY_LOADS / SOURCES;
+template <int SOURCES, int LOADS, class Arithmetic, class Load, class Store>
+TUTTI_INLINE void reduce_tiles(Arithmetic arithmetic, Load from, Store to, u64 bytes, u32 warp, u32 warps) {
+  constexpr int ROWS = LOADS / SOURCES;
   constexpr u64 TILE = tile_bytes<FullWarp, ROWS>();
 #pragma unroll 1
   for (u64 at = warp * TILE; at < bytes; at += warps * TILE)
-    reduce<FullWarp, Tree<SOURCES>, ROWS, true>(arithmetic, LoadAligned<ReduceCopy>{{reduction}},
-                                                StoreTo<ReduceCopy>{reduction}, at, min(bytes, at + TILE));
+    reduce<FullWarp, Tree<SOURCES>, ROWS, true>(arithmetic, from, to, at, min(bytes, at + TILE));
+}
+
+template <int SOURCES, class Arithmetic>
+TUTTI_INLINE void reduce_tiles(Arithmetic arithmetic, const ReduceCopy& reduction, u64 bytes, u32 warp, u32 warps) {
+  reduce_tiles<SOURCES, COPY_LOADS>(arithmetic, LoadAligned<ReduceCopy>{{reduction}}, StoreTo<ReduceCopy>{reduction},
+                                    bytes, warp, warps);
 }
 
 // With fewer sources than the kernel has room for, a thread takes more rows.
@@ -35,7 +40,7 @@ TUTTI_INLINE u64 reduce_common(const ReduceCopy& reduction, const DeviceOp& how,
   const u64 bytes = reduction.bytes / sizeof(Vector) * sizeof(Vector);
   if (!bytes || reduction.is_misaligned() || reduction.sources() > BATCH) return 0;
   if (reduction.sources() == 1 && how.format == Format::Bits) {
-    reduce_tiles<1>([](const Vector* batch, Tree<1>) { return batch[0]; }, reduction, bytes, warp, warps);
+    reduce_tiles<1>(Unchanged{}, reduction, bytes, warp, warps);
     return bytes;
   }
   // Dividing by a power of two gives the same bits as multiplying by its inverse.

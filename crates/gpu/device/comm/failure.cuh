@@ -24,9 +24,21 @@ TUTTI_OUTLINE void refuse(Caller caller, bool continues, Condition condition) {
   caller.comm.status(caller.me).doorbell = 1;
 }
 
-// How long a failing rank waits for a peer to leave its buffers. That peer is a thread of this process, so only a
-// crash of its GPU lets the time run out.
-constexpr u64 LEASE = 60 * SECOND;
+// Waits while a peer may be inside this rank's buffers. Only a crash of its GPU lets the longer time run out. The
+// shorter is for a process that has ended, whose kernel may outlive it.
+template <class IsInside>
+TUTTI_INLINE void end_lease(Caller caller, int peer, IsInside is_inside) {
+  constexpr u64 LEASE = 60 * SECOND, AFTER_DEATH = SECOND / 4;
+  if (!is_inside()) return;
+  volatile WaitRecord& post = caller.comm.status(caller.me).polling;
+#pragma unroll 1
+  for (u64 deadline = nanoseconds() + LEASE; is_inside() && nanoseconds() < deadline; sleep_nanoseconds(10000)) {
+    // The monitor looks for deaths only while somebody waits.
+    post_wait(post, caller.number, peer);
+    if (caller.comm.status(peer).gone) deadline = min(deadline, nanoseconds() + AFTER_DEATH);
+  }
+  end_wait(post);
+}
 
 // Reports a mismatch, stops all ranks, and ends the lease on this rank's buffers. One thread calls this.
 TUTTI_OUTLINE void fail(Channel channel, bool mismatch) {
@@ -46,13 +58,14 @@ TUTTI_OUTLINE void fail(Channel channel, bool mismatch) {
   for (int peer = 0; peer < comm.ranks; ++peer) send(channel.header(me, peer, 0, QUIT), Packet::of(1, 0));
   if (call.key != POINTER_KEY || channel.mode == Mode::Staged) return;
   // A peer whose header has come may be inside our buffers, until it signals again or quits.
-  u64 deadline = nanoseconds() + LEASE;
   u32 header_exchange = channel.mode == Mode::HeaderExchange ? channel.round : channel.round - 1;
 #pragma unroll 1
   for (int peer = 0; peer < comm.ranks; ++peer) {
     auto has_quit = [&] { return peek(channel.header(peer, me, 0, QUIT)).data() != 0; };
-    while (channel.has_signalled(peer, header_exchange) && !channel.has_signalled(peer, header_exchange + 1) &&
-           !has_quit() && nanoseconds() < deadline) {}
+    end_lease(channel.caller(), peer, [&] {
+      return channel.has_signalled(peer, header_exchange) && !channel.has_signalled(peer, header_exchange + 1) &&
+             !has_quit();
+    });
   }
 }
 

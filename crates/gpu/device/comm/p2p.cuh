@@ -42,6 +42,8 @@ struct Item {
   bool is_unsure;
   // Whether the present step must be concluded once its copy is made.
   bool must_conclude;
+  // Whether it receives, and its rank has a stale mapping.
+  bool is_stale;
 };
 
 struct Connection {
@@ -51,7 +53,10 @@ struct Connection {
 
   TUTTI_INLINE bool sends() const { return transfer.role != Role::Receive; }
   TUTTI_INLINE Caller caller() const { return {comm, transfer.number, transfer.me}; }
-  TUTTI_INLINE u64 key() const { return item.bytes <= comm.p2p.inline_up_to ? 0 : transfer.key; }
+  TUTTI_INLINE u64 key() const {
+    if (item.bytes <= comm.p2p.inline_up_to) return 0;
+    return item.is_stale && transfer.key == POINTER_KEY ? STALE_KEY : transfer.key;
+  }
 
   TUTTI_INLINE Address end_of(int rank, int peer, bool sends) const {
     return comm.scratch_of(rank) + comm.p2p_ends_at +
@@ -120,13 +125,13 @@ TUTTI_INLINE void abandon(Connection connection) {
 // A sender whose header has come may be inside the buffer, until it signals again or quits.
 TUTTI_OUTLINE void take_back(Connection connection) {
   u32 header_exchange = connection.item.round + 1 - connection.item.signals;
-  for (u64 deadline = nanoseconds() + LEASE; nanoseconds() < deadline;) {
+  end_lease(connection.caller(), connection.transfer.peer, [&] {
     Packet key = connection.heard(header_exchange, KEY);
     // A header that was heard may since have been refreshed.
     bool has_exposed = connection.item.signals > 1 || key.is_of(header_exchange) && key.data() == POINTER_KEY;
     bool is_inside = has_exposed && !connection.heard(header_exchange + 1, COUNT).is_of(header_exchange + 1);
-    if (!is_inside || connection.heard(0, QUIT).data()) return;
-  }
+    return is_inside && !connection.heard(0, QUIT).data();
+  });
 }
 
 // Takes up this channel's share of the work item's present transfer. Returns false if it has none.

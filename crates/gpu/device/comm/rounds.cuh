@@ -7,15 +7,19 @@
 namespace tutti {
 
 // Takes the channel for this call, or takes it up again. Returns false if there is nothing to do.
+template <bool MAY_EXPOSE = false>
 TUTTI_INLINE bool enter(Channel& channel) {
   const Launch& call = channel.call;
   if (threadIdx.x == CONTROL_WARP) {
     Condition condition = channel.comm.head(channel.me()).condition;
+    bool is_stale = MAY_EXPOSE && channel.comm.head(channel.me()).has_stale_mapping;
     ChannelWord found = bit_cast<ChannelWord>(atomicOr(&channel.word(), call.split.continues() ? 0ull : 1ull));
     bool entered = condition == Condition::Working && found.busy == call.split.continues();
     notes().word = found;
     notes().entered = entered;
-    notes().findings = 0;
+    is_stale &= call.key == POINTER_KEY;
+    if (MAY_EXPOSE) notes().is_stale = is_stale;
+    notes().findings = is_stale ? Notes::KEYS_DIFFER : 0;
     if (!entered) refuse(channel.caller(), call.split.continues(), condition);
     if (call.split.continues() && blockIdx.x == 0) end_wait(channel.comm.status(channel.me()).paused);
   }
@@ -93,16 +97,20 @@ TUTTI_INLINE void note_scalars(const Channel& channel) {
     channel.for_each_peer([&](int peer) { scalars()[peer] = global<u64>(channel.kept_scalar(peer)); });
 }
 
-TUTTI_INLINE void exchange_headers(Channel& channel, bool may_expose, bool publishes) {
+// Without `aliases`, peers have this rank's buffers at the same addresses.
+TUTTI_INLINE void exchange_headers(Channel& channel, bool may_expose, bool publishes,
+                                   const Aliases* aliases = nullptr) {
   const Launch& call = channel.call;
+  const bool is_stale = may_expose && notes().is_stale;
   open_round(channel, publishes, [&](int peer, auto put) {
     put(COUNT, call.signature.word[0]);
     put(KIND, call.signature.word[1]);
-    put(KEY, call.key);
+    put(KEY, is_stale ? STALE_KEY : call.key);
     if (may_expose && channel.has_scalar()) put(SCALAR, call.device_op.own_scalar());
     if (!may_expose || !call.key) return;
-    put(INPUT, call.input - call.input_base + call.schedule.direct.send_span(peer, channel.ends).start);
-    put(OUTPUT, call.output - call.output_base + call.schedule.direct.receive_spans.of(peer).start);
+    Shifts shifts = aliases ? aliases->peers[peer] : Shifts{};
+    put(INPUT, call.input + shifts.input - call.input_base + call.schedule.direct.send_span(peer, channel.ends).start);
+    put(OUTPUT, call.output + shifts.output - call.output_base + call.schedule.direct.receive_spans.of(peer).start);
   });
 }
 

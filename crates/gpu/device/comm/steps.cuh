@@ -1,6 +1,9 @@
 // The staged and direct protocols. They follow the planning crate's schedule.rs, which the simulator checks.
 #pragma once
 #include "comm/rounds.cuh"
+#if MULTICAST
+#include "comm/multicast.cuh"
+#endif
 
 namespace tutti {
 
@@ -91,20 +94,26 @@ TUTTI_INLINE void discard_read_slots(const Channel& channel) {
   }
 }
 
-TUTTI_INLINE void do_work(const Channel& channel) {
+TUTTI_INLINE void do_work(const Channel& channel, const Aliases* aliases) {
+#if MULTICAST
+  if (channel.mode == Mode::Direct)
+    if (u64 done = reduce_in_switch(channel.work(), channel.call.device_op, *aliases, channel.comm.ranks))
+      return reduce_any(channel.work().reduction, channel.call.device_op, done, channel.work().own_part(),
+                        channel.work().blocks);
+#endif
   perform(channel.work(), channel.call.device_op);
   if (channel.mode == Mode::Staged && channel.call.discards) discard_read_slots(channel);
 }
 
 // The staged and direct protocols, which begin alike: only the headers tell whether all ranks expose their buffers.
 // A rank that exposes nothing knows that the call will be staged, and sends data with its header.
-TUTTI_INLINE void run_in_steps(Channel& channel) {
+TUTTI_INLINE void run_in_steps(Channel& channel, const Aliases* aliases) {
   const Launch& call = channel.call;
   // The first step is prepared while the channel is entered, for an even round and for an odd one.
   Channel guess = {channel.comm, call, threadIdx.x / (THREADS / 2), 0, Mode::HeaderExchange, channel.ends};
   if (!call.key) prepare_step(guess, threadIdx.x % (THREADS / 2));
   wait_for_stream();
-  if (!enter(channel)) return;
+  if (!enter<true>(channel)) return;
   if (CONVERTS && call.device_op.scalar != Scalar::None) note_scalars(channel);
 #pragma unroll 1
   for (bool must_listen = call.split.continues();;) {
@@ -132,12 +141,12 @@ TUTTI_INLINE void run_in_steps(Channel& channel) {
         continue;
       }
     }
-    if (is_staged || channel.mode == Mode::Direct) do_work(channel);
+    if (is_staged || channel.mode == Mode::Direct) do_work(channel, aliases);
     if (channel.mode == Mode::Staged && channel.step == call.schedule.rounds) {
       __syncthreads();
       break;
     }
-    if (channel.mode == Mode::HeaderExchange) exchange_headers(channel, true, is_staged);
+    if (channel.mode == Mode::HeaderExchange) exchange_headers(channel, true, is_staged, aliases);
     else signal(channel);
     ++channel.step;
     must_listen = true;

@@ -73,6 +73,7 @@ struct Transfers {
     P2pWord found = {};
     if (own.transfer.role != Role::Local) {
       Condition condition = own.comm.head(own.transfer.me).condition;
+      item.is_stale = !own.sends() && own.comm.head(own.transfer.me).has_stale_mapping;
       found = bit_cast<P2pWord>(atomicOr(const_cast<u64*>(own.word()), launch.split.continues() ? 0ull : 1ull));
       item.round = found.round;
       if (condition != Condition::Working || found.busy != launch.split.continues()) {

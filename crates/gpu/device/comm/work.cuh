@@ -76,7 +76,7 @@ TUTTI_INLINE void perform(const Work& work, const DeviceOp& how) {
       work.copy[item % work.copies].make_tile(u64(item / work.copies) * COPY_TILE);
   };
   u64 done = 0;
-#if WIDE && !CONVERTS
+#if WIDE && !CONVERTS && !defined(ELEMENT_BYTES)
   // Half of the warps start with each, so that links are busy throughout a step.
 #pragma unroll 1
   for (u32 turn = warp; turn < warp + 2; ++turn) {

@@ -1,7 +1,6 @@
 // The reduction over any number of PEs, for a type and an operator that are known when the kernel is compiled.
 #pragma once
-#include "arch/nvswitch.cuh"
-#include "prims/reduce.cuh"
+#include "prims/multicast.cuh"
 #include "heap/heap.cuh"
 
 // CUDA's own, if the program includes their headers.
@@ -61,22 +60,6 @@ struct Operands {
   TUTTI_INLINE bool is_aligned() const { return (to | first | own) % sizeof(Vector) == 0; }
 };
 
-// The load policy of one source, which is the result of the switch. It is a slot of scratch, with room for whole
-// vectors.
-template <DType TYPE, Op OP>
-struct LoadFromSwitch {
-  Address start;
-  bool is_misaligned;
-
-  TUTTI_INLINE int sources() const { return 1; }
-  TUTTI_INLINE bool is_ragged(int left) const { return is_misaligned || is_partial(left); }
-  TUTTI_INLINE Vector load_ragged(int, u64 at, int) const { return Switch<TYPE, OP>::load_vector(start + at); }
-  template <class Body>
-  TUTTI_INLINE void with_load(int, u64 at, Body body) const {
-    body([&](u64 offset) { return Switch<TYPE, OP>::load_vector(start + at + offset); });
-  }
-};
-
 template <DType TYPE, Op OP>
 struct Reduce {
   using F = FormatOf<TYPE>;
@@ -126,10 +109,9 @@ struct Reduce {
   // `from` is the multicast address of a slot.
   template <class Scope>
   TUTTI_OUTLINE static void run_in_switch(Address to, Address from, u64 bytes) {
-    Switch<TYPE, OP>::change_address();
+    alias_fence();
     Operands operands = {to};
-    auto as_it_is = [](const Vector* batch, Tree<1>) { return batch[0]; };
-    reduce<Scope, Tree<1>, 1, true>(as_it_is, LoadFromSwitch<TYPE, OP>{from, !operands.is_aligned()},
+    reduce<Scope, Tree<1>, 1, true>(Unchanged{}, LoadFromSwitch<TYPE, OP>{from, !operands.is_aligned()},
                                     StoreTo<Operands>{operands}, 0, bytes);
   }
 };

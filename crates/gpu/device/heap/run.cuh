@@ -35,8 +35,7 @@ struct Copying {
 template <DType TYPE, Op OP>
 struct Reducing {
   using Reduction = Reduce<TYPE, OP>;
-  using Multicasting = Switch<TYPE, OP>;
-  static constexpr bool REDUCES = true, CAN_MULTICAST = Multicasting::CAN;
+  static constexpr bool REDUCES = true, CAN_MULTICAST = Switch<TYPE, OP>::CAN;
 };
 
 // What a scope moves with one load for each of a thread's registers in flight.
@@ -86,8 +85,7 @@ TUTTI_INLINE bool run_plan(Rounds<Scope>& rounds, const TeamPlan& plan, Algorith
       copy_shard<Scope>(slot, plan.source + plan.send_spans.of(to).start + offset,
                         plan.shard(me, to, offset, chunk).len);
     }
-    if constexpr (Work::CAN_MULTICAST)
-      if (multicasts) Work::Multicasting::change_address();
+    if (multicasts) alias_fence();
     // A reduction finds all its operands by one stride, so their offsets must be equal.
     if (!rounds.meet(chosen, Work::REDUCES ? ~0ull : ALGORITHM_BITS)) return false;
 

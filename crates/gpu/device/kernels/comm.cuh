@@ -8,7 +8,7 @@
 
 using namespace tutti;
 
-#define TUTTI_KERNEL extern "C" __global__ void __launch_bounds__(THREADS, WIDE ? 1 : 4)
+#define TUTTI_KERNEL extern "C" __global__ void __launch_bounds__(THREADS, WIDE ? 1 : THREADS > 256 ? 2 : 4)
 
 // Brings a kernel's argument into the constant cache, all at once and before the stream's earlier work has ended.
 template <class Argument>
@@ -25,26 +25,33 @@ using List = Array<T, COUNT>;
 // A kernel's last argument says where the shards of an uneven plan end.
 using Ends = List<u64>;
 
-TUTTI_INLINE void run(const Comm& comm, const Launch& call, const Ends& ends) {
+TUTTI_INLINE void run(const Comm& comm, const Launch& call, const Ends& ends, const Aliases* aliases = nullptr) {
   Channel channel{comm, call, 0, 0, Mode::HeaderExchange, ends.at};
   warm(comm, notes().sink);
   warm(call, notes().sink);
-#if defined(KERNEL_INLINE)
+#if defined(KERNEL_INLINE) || defined(KERNEL_WIDE_INLINE)
   run_inline(channel);
-#elif !CONVERTS && defined(KERNEL_COLOCATED) || defined(ELEMENT_BYTES)
+#elif !CONVERTS && defined(KERNEL_COLOCATED) || defined(ELEMENT_BYTES) && !WIDE
   if (call.schedule.protocol == Protocol::Inline) run_inline(channel);
-  else run_in_steps(channel);
+  else run_in_steps(channel, aliases);
 #else
-  run_in_steps(channel);
+  run_in_steps(channel, aliases);
 #endif
 }
 
 #define ARGUMENT const __grid_constant__
 
-#if defined(KERNEL_INLINE) || defined(KERNEL_RANK) || defined(KERNEL_WIDE)
-// One rank's call. A block is a channel.
+#if defined(KERNEL_INLINE) || defined(KERNEL_WIDE_INLINE)
+// One rank's inline call. A block is a channel.
 TUTTI_KERNEL tutti_kernel(ARGUMENT Comm comm, ARGUMENT Launch call, ARGUMENT Ends ends) {
   if (blockIdx.x >= call.first_channel) run(comm, call, ends);
+}
+#endif
+
+#if defined(KERNEL_RANK) || defined(KERNEL_WIDE)
+// The same in the other protocols.
+TUTTI_KERNEL tutti_kernel(ARGUMENT Comm comm, ARGUMENT Launch call, ARGUMENT Ends ends, ARGUMENT Aliases aliases) {
+  if (blockIdx.x >= call.first_channel) run(comm, call, ends, &aliases);
 }
 #endif
 

@@ -69,6 +69,11 @@ TUTTI_INLINE void reduce(Arithmetic arithmetic, Load from, Store to, u64 start, 
   }
 }
 
+// The arithmetic of one source.
+struct Unchanged {
+  TUTTI_INLINE Vector operator()(const Vector* batch, Tree<1>) const { return batch[0]; }
+};
+
 // Whether a thread with so many bytes left has only a part of a vector.
 TUTTI_INLINE bool is_partial(int left) { return u32(left - 1) < sizeof(Vector) - 1; }
 

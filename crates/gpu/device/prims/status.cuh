@@ -68,6 +68,8 @@ struct ScratchHead {
   u32 reported;
   // Counts the blocks that have left a launch of transfers, and in its upper half those that paused.
   u32 leavers;
+  // Set once a graph's buffer is other memory than the peers have mapped. The rank then exposes no pointers.
+  u32 has_stale_mapping;
 };
 
 }  // namespace tutti

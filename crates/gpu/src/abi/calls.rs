@@ -174,6 +174,55 @@ mirrored!(struct Launch {
     passes_through as policy, discards, split, first_channel,
 });
 
+/// What to add to the addresses of a rank's buffers, to have those in a peer's process.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct Shifts {
+    pub(crate) input: usize,
+    pub(crate) output: usize,
+}
+
+mirrored!(struct Shifts { input, output });
+
+/// A window as a switch shows it.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct MulticastView {
+    /// What to add to an address in rank 0's part, to have that of all parts at once.
+    pub(crate) shift: usize,
+    pub(crate) stride: usize,
+}
+
+mirrored!(struct MulticastView { shift, stride });
+
+/// The other addresses of a call's buffers. A kernel reads as many `peers` as it has room for ranks.
+#[repr(C)]
+pub(crate) struct Aliases {
+    /// Those of the input and the output.
+    pub(crate) multicast: [MulticastView; 2],
+    pub(crate) peers: [Shifts; MAX_RANKS],
+}
+
+impl Aliases {
+    pub(crate) const NONE: Self = Self {
+        multicast: [MulticastView { shift: 0, stride: 0 }; 2],
+        peers: [Shifts { input: 0, output: 0 }; MAX_RANKS],
+    };
+}
+
+/// `kernels/alias_check.cuh` says what is done with these bytes.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[repr(C)]
+pub(crate) struct AliasCheck {
+    pub(crate) start: DevicePtr,
+    pub(crate) bytes: usize,
+    /// What to add, to have the same bytes as peers have mapped.
+    pub(crate) shift: usize,
+    pub(crate) is_output: bool,
+}
+
+mirrored!(struct AliasCheck { start, bytes, shift, is_output });
+
 /// One rank's part in a fused launch.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]

@@ -1,11 +1,7 @@
 //! The handles through which kernels use a heap.
 
 use tutti_base::op::DevicePtr;
-use tutti_plan::MAX_RANKS;
 use tutti_plan::mirrored;
-
-/// Where multicast's self-test leaves its verdict, after the headers.
-pub(crate) const VERDICT_AT: usize = 128 + 2 * MAX_RANKS * 64;
 
 /// A PE's handle on its heap, to pass to a kernel by value. There it is a `tutti::Heap`.
 #[derive(Clone, Copy, Debug)]

@@ -7,7 +7,6 @@ mod proxy;
 
 pub(crate) use calls::*;
 pub(crate) use device_op::{Combine, DeviceOp, Format, Scalar};
-pub(crate) use heap::VERDICT_AT;
 pub use heap::{HeapHandle, TeamHandle};
 pub(crate) use proxy::{COMMANDS, Command, CommandKind, ProxyArgument};
 use tutti_base::op::DevicePtr;
@@ -30,6 +29,20 @@ pub(crate) struct Probe {
 }
 
 mirrored!(struct Probe { start, stride, nonce, me, ranks, reads });
+
+/// `multicast_probe.cuh` says what the kernel does.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct MulticastProbe {
+    pub(crate) start: DevicePtr,
+    pub(crate) multicast: DevicePtr,
+    pub(crate) stride: usize,
+    pub(crate) me: u16,
+    pub(crate) ranks: u16,
+    pub(crate) step: u32,
+}
+
+mirrored!(struct MulticastProbe { start, multicast, stride, me, ranks, step });
 
 /// NVRTC has no `offsetof`.
 const OPENING: &str = "\
@@ -54,7 +67,7 @@ fn of_status() -> String {
 pub(crate) fn of_calls() -> String {
     of_status()
         + &assertions!(Ranks, Plan, Protocol, Schedule, P2pTuning, Format, Combine, Scalar, DeviceOp)
-        + &assertions!(Comm, Split, Launch, FusedRank, Role, Transfer, P2pLaunch)
+        + &assertions!(Comm, Split, Launch, FusedRank, Role, Transfer, P2pLaunch, Shifts, MulticastView)
 }
 
 pub(crate) fn of_proxy() -> String {
@@ -78,6 +91,7 @@ pub(crate) fn of_heap() -> String {
         )
 }
 
-pub(crate) fn of_probe() -> String {
-    OPENING.to_owned() + &Probe::assertions()
+/// For a kernel that shares only its argument.
+pub(crate) fn of_argument<T: Mirrored>() -> String {
+    OPENING.to_owned() + &T::assertions()
 }

@@ -50,18 +50,29 @@ fn all_builds<'a>(arch: u32, sizes: &[usize], operator: Option<(&'a str, usize)>
         alignment: 1 << size.trailing_zeros().min(2),
     };
     let kernels = match operator.map(custom) {
-        Some(variant) => vec![(Rank, variant), (Fused, variant), (Proxy, variant)],
+        Some(variant) => vec![(Rank, variant), (Wide, variant), (Fused, variant), (Proxy, variant)],
         None => {
             let reduction = [Rank, Wide, Colocated, Fused]
                 .into_iter()
                 .flat_map(|kernel| [(kernel, Variant::Plain), (kernel, Variant::Converting)]);
             reduction
                 .chain(
-                    [Inline, Batch, ArrivalBarrier, Proxy, Probe, Rma, SelfTest]
-                        .into_iter()
-                        .chain((0..P2P_CAPACITIES.len()).map(P2p))
-                        .map(|kernel| (kernel, Variant::Plain)),
+                    [
+                        Inline,
+                        WideInline,
+                        Batch,
+                        ArrivalBarrier,
+                        AliasCheck,
+                        Proxy,
+                        Probe,
+                        Rma,
+                        MulticastProbe,
+                    ]
+                    .into_iter()
+                    .chain((0..P2P_CAPACITIES.len()).map(P2p))
+                    .map(|kernel| (kernel, Variant::Plain)),
                 )
+                .chain((arch >= 90).then_some((Wide, Variant::Multicast)))
                 .collect()
         }
     };
@@ -73,7 +84,8 @@ fn all_builds<'a>(arch: u32, sizes: &[usize], operator: Option<(&'a str, usize)>
     for fit in fits {
         for &(kernel, variant) in &kernels {
             let build = Build::new(kernel, fit, variant, arch, false, nvrtc::NEWEST);
-            if !builds.contains(&build) {
+            // A pair gains nothing by a switch.
+            if !builds.contains(&build) && (variant != Variant::Multicast || build.capacity > 2) {
                 builds.push(build);
             }
         }
@@ -84,9 +96,10 @@ fn all_builds<'a>(arch: u32, sizes: &[usize], operator: Option<(&'a str, usize)>
 /// Fails if a kernel for up to 8 ranks with a GPU each spills a register. Another NVRTC may, so only the tests ask for this.
 fn image_without_spills(build: &Build<'_>) -> Result<Vec<u8>> {
     let must_not_spill = match build.kernel {
+        Kernel::Wide if matches!(build.variant, Variant::Custom { .. }) => false,
         Kernel::Wide => build.capacity <= 8 && (build.variant == Variant::Plain || build.arch >= 90),
         // These have half the registers, and are fitted to one architecture.
-        Kernel::Inline | Kernel::Batch => build.capacity <= 8 && build.arch == 90,
+        Kernel::Inline | Kernel::WideInline | Kernel::Batch => build.capacity <= 8 && build.arch == 90,
         Kernel::P2p(_) => build.arch == 90,
         _ => false,
     };

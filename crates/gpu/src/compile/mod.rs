@@ -13,17 +13,24 @@ use std::sync::LazyLock;
 pub use ahead::{compile_kernels, ship_kernels};
 pub use header::device_header;
 use sha2::{Digest, Sha256};
-use sources::{COMM, COMM_KERNELS, HEAP_KERNELS, LIBRARY, PROBE_KERNEL, PROXY_KERNEL, Source};
+use sources::{
+    ALIAS_CHECK_KERNEL, COMM, COMM_KERNELS, HEAP_KERNELS, LIBRARY, MULTICAST_PROBE_KERNEL, PROBE_KERNEL,
+    PROXY_KERNEL, Source,
+};
 use tutti_base::env::variable;
 use tutti_base::log::log;
 use tutti_base::sync::lock;
 use tutti_base::{Error, Result};
 use tutti_hal::{Device, Function, driver, nvrtc};
 
-use crate::abi::{self, COMMANDS, VERDICT_AT};
+use crate::abi::{self, COMMANDS};
 
 pub(super) const THREADS: u32 = 256;
 const WIDE_THREADS: u32 = 512;
+/// That many carry data, beside the control warp.
+const WIDE_INLINE_THREADS: u32 = WIDE_THREADS + 32;
+/// The most that one launch makes.
+pub(super) const ALIAS_CHECKS: usize = 16;
 /// The most calls in a shared launch.
 pub(super) const BATCH_CALLS: usize = 32;
 /// The most work items that one block serves.
@@ -37,6 +44,8 @@ pub(super) const P2P_CAPACITIES: [(usize, usize); 3] = [(16, 1), (128, 4), (352,
 pub(super) enum Kernel {
     /// One rank's call in the inline protocol.
     Inline,
+    /// The same with more threads, for long chunks.
+    WideInline,
     /// One rank's call in the other protocols, or with a user's operator in any.
     Rank,
     /// The same in blocks that each take a multiprocessor, and move all that it can.
@@ -50,7 +59,8 @@ pub(super) enum Kernel {
     Proxy,
     Probe,
     Rma,
-    SelfTest,
+    MulticastProbe,
+    AliasCheck,
     /// That of a [`Variant::Program`].
     User,
 }
@@ -61,6 +71,8 @@ pub(super) enum Variant<'a> {
     Plain,
     /// Premultiplied sums, and reductions into `f32`.
     Converting,
+    /// Plain ones, in a switch where it can make them.
+    Multicast,
     /// A user's operator.
     Custom {
         text: &'a str,
@@ -121,6 +133,7 @@ impl<'a> Build<'a> {
         let is_for_any = !matches!(
             kernel,
             Kernel::Inline
+                | Kernel::WideInline
                 | Kernel::Rank
                 | Kernel::Wide
                 | Kernel::Colocated
@@ -139,6 +152,7 @@ impl<'a> Build<'a> {
     fn name(self) -> &'static str {
         match self.kernel {
             Kernel::Inline => "inline",
+            Kernel::WideInline => "wide_inline",
             Kernel::Rank => "rank",
             Kernel::Wide => "wide",
             Kernel::Colocated => "colocated",
@@ -149,13 +163,18 @@ impl<'a> Build<'a> {
             Kernel::Proxy => "proxy",
             Kernel::Probe => "probe",
             Kernel::Rma => "rma",
-            Kernel::SelfTest => "self_test",
+            Kernel::MulticastProbe => "multicast_probe",
+            Kernel::AliasCheck => "alias_check",
             Kernel::User => "user",
         }
     }
 
     fn threads(self) -> u32 {
-        if self.kernel == Kernel::Wide { WIDE_THREADS } else { THREADS }
+        match self.kernel {
+            Kernel::Wide => WIDE_THREADS,
+            Kernel::WideInline => WIDE_INLINE_THREADS,
+            _ => THREADS,
+        }
     }
 
     fn options(self) -> Vec<String> {
@@ -170,7 +189,8 @@ impl<'a> Build<'a> {
             ("THREADS", self.threads() as usize),
             ("WIDE", usize::from(self.kernel == Kernel::Wide)),
             ("TIME_SLICED", self.time_slicing.into()),
-            ("SELF_TEST_VERDICT_AT", VERDICT_AT),
+            ("ALIAS_CHECKS", ALIAS_CHECKS),
+            ("MULTICAST", usize::from(self.variant == Variant::Multicast)),
             ("COMMANDS", COMMANDS),
             ("BATCH_CALLS", BATCH_CALLS),
             ("ITEMS_PER_BLOCK", ITEMS_PER_BLOCK),
@@ -209,13 +229,25 @@ impl<'a> Build<'a> {
 
     /// The first includes the rest.
     fn sources(self) -> Vec<Source<'a>> {
-        static ASSERTIONS: LazyLock<[String; 4]> =
-            LazyLock::new(|| [abi::of_calls(), abi::of_proxy(), abi::of_heap(), abi::of_probe()]);
-        let [calls, proxy, heap, probe] = ASSERTIONS.each_ref().map(|text| ("abi.cuh", text.as_str()));
+        static ASSERTIONS: LazyLock<[String; 6]> = LazyLock::new(|| {
+            [
+                abi::of_calls,
+                abi::of_proxy,
+                abi::of_heap,
+                abi::of_argument::<abi::Probe>,
+                abi::of_argument::<abi::MulticastProbe>,
+                abi::of_argument::<abi::AliasCheck>,
+            ]
+            .map(|assertions| assertions())
+        });
+        let [calls, proxy, heap, probe, multicast_probe, alias_check] =
+            ASSERTIONS.each_ref().map(|text| ("abi.cuh", text.as_str()));
         let header = ("tutti.cuh", device_header());
         let mut sources = match self.kernel {
             Kernel::User => vec![("kernel.cu", self.users_text()), header],
-            Kernel::Rma | Kernel::SelfTest => [HEAP_KERNELS, &[header, heap]].concat(),
+            Kernel::Rma => [HEAP_KERNELS, &[header, heap]].concat(),
+            Kernel::MulticastProbe => [MULTICAST_PROBE_KERNEL, &[header, multicast_probe]].concat(),
+            Kernel::AliasCheck => [ALIAS_CHECK_KERNEL, LIBRARY, &[alias_check]].concat(),
             Kernel::Probe => [PROBE_KERNEL, LIBRARY, &[probe]].concat(),
             Kernel::Proxy => [PROXY_KERNEL, LIBRARY, COMM, &[proxy]].concat(),
             _ => [COMM_KERNELS, LIBRARY, COMM, &[calls]].concat(),
@@ -236,7 +268,7 @@ impl<'a> Build<'a> {
 
     /// Its image as it was installed. One for an earlier GPU of the same generation runs too.
     fn shipped(self) -> Option<Vec<u8>> {
-        if !matches!(self.variant, Variant::Plain | Variant::Converting) {
+        if !matches!(self.variant, Variant::Plain | Variant::Converting | Variant::Multicast) {
             return None;
         }
         let folder = shipped::folder()?;

@@ -21,7 +21,8 @@ pub(super) const LIBRARY: &[Source<'_>] = sources!(
     "prims/copy.cuh",
     "prims/formats.cuh",
     "prims/tree.cuh",
-    "prims/reduce.cuh"
+    "prims/reduce.cuh",
+    "prims/multicast.cuh"
 );
 
 /// The rest of `tutti.cuh`, in the same order.
@@ -38,6 +39,7 @@ pub(super) const COMM: &[Source<'_>] = sources!(
     "comm/device_op.cuh",
     "comm/failure.cuh",
     "comm/inline.cuh",
+    "comm/multicast.cuh",
     "comm/p2p.cuh",
     "comm/plan.cuh",
     "comm/reduce_copy.cuh",
@@ -55,3 +57,5 @@ pub(super) const COMM_KERNELS: &[Source<'_>] = sources!("kernels/comm.cuh");
 pub(super) const HEAP_KERNELS: &[Source<'_>] = sources!("kernels/heap.cuh");
 pub(super) const PROBE_KERNEL: &[Source<'_>] = sources!("kernels/probe.cuh");
 pub(super) const PROXY_KERNEL: &[Source<'_>] = sources!("kernels/proxy.cuh");
+pub(super) const MULTICAST_PROBE_KERNEL: &[Source<'_>] = sources!("kernels/multicast_probe.cuh");
+pub(super) const ALIAS_CHECK_KERNEL: &[Source<'_>] = sources!("kernels/alias_check.cuh");

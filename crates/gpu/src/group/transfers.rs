@@ -129,6 +129,7 @@ fn launch_transfers<'a>(bundle: &[Entry<'a>], took: Took<'_>) -> Result<()> {
     let streams: Vec<_> = bundle.iter().map(|(_, op)| op.stream).collect();
     let outcome = { describe }().and_then(|()| {
         launch_as_one(&mut pendings, &streams, |pendings, stream| {
+            pendings.iter_mut().try_for_each(|pending| pending.check_aliases(stream))?;
             let mut outcome = posts.iter().try_for_each(|(place, match_queue, ends)| {
                 match_queue.post(pendings[*place].op.rank, ends, &pendings[*place].spare(), stream)
             });

@@ -1,12 +1,11 @@
 //! A heap in GPU memory: its window, and the handles through which kernels find it.
 //!
 //! - `rma` makes one-sided calls on streams, and `launch` starts users' kernels.
-//! - `team` has a team's scratch, which `multicast` may bind to a switch.
+//! - `team` has a team's scratch.
 //! - `bounce_buffer` brings data to the host for PEs on other hosts.
 
 mod bounce_buffer;
 mod launch;
-mod multicast;
 mod rma;
 mod team;
 

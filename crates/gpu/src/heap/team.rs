@@ -3,14 +3,12 @@
 use std::sync::Arc;
 
 use tutti_base::Result;
-use tutti_base::log::log;
 use tutti_base::op::DevicePtr;
 use tutti_base::settings::Settings;
 use tutti_control::bootstrap::Bootstrap;
 use tutti_plan::Protocol;
 
 use super::HeapMemory;
-use super::multicast::Multicast;
 use crate::abi::TeamHandle;
 use crate::{GpuRank, Part};
 
@@ -19,7 +17,6 @@ const SLOTS_AT: usize = 32 << 10;
 
 pub struct TeamMemory {
     pub handle: TeamHandle,
-    multicast: Option<Multicast>,
     /// The scratch, and the heap as a window of the team's communicator.
     _parts: (Option<Part>, Part),
 }
@@ -50,24 +47,14 @@ impl TeamMemory {
             },
             ..TeamHandle::none(heap.handle)
         };
-        let multicast = match (settings.multicast && serves_kernels && members > 1)
-            .then(|| Multicast::new(rank, bootstrap, handle))
-            .transpose()
-        {
-            Err(error) if rank.control().has_failed() || heap.rank.control().has_failed() => {
-                return Err(error);
-            }
-            Err(error) if rank.rank == 0 => {
-                log!(WARN, "collectives inside kernels will not use multicast, because {error}");
-                None
-            }
-            made => made.ok().flatten(),
-        };
-        handle.multicast = multicast.as_ref().map_or(DevicePtr::NULL, Multicast::start);
-        Ok(Self { handle, multicast, _parts: (scratch, rank.adopt(heap.window.clone(), heap.own())) })
+        if let Some(multicast) = scratch.as_ref().and_then(|scratch| scratch.window.multicast.as_ref()) {
+            multicast.allow_late_reads();
+            handle.multicast = multicast.start();
+        }
+        Ok(Self { handle, _parts: (scratch, rank.adopt(heap.window.clone(), heap.own())) })
     }
 
     pub fn multicasts(&self) -> bool {
-        self.multicast.is_some()
+        self.handle.multicast != DevicePtr::NULL
     }
 }

@@ -23,7 +23,7 @@ use tutti_hal::{Device, Event, Function};
 use tutti_plan::{Placement, Plan, Protocol, Shots};
 
 use super::host_wait::{Awaited, sleep_while};
-use crate::abi::{Comm, Ends, FusedRank, Launch};
+use crate::abi::{Aliases, Comm, Ends, FusedRank, Launch};
 use crate::compile::{self, Kernel, THREADS, Variant};
 use crate::launch::{EnqueuedOp, custom_kernels, launch_rounds};
 use crate::p2p::{self, Transfers};
@@ -205,7 +205,7 @@ impl Colocated {
             if !shares_ends {
                 calls.iter_mut().for_each(|call| call.schedule.plan = Plan::default());
             }
-            launch_rounds(rank, kernel, &mut calls, arrivals.len(), &uneven.request, stream)?;
+            launch_rounds(rank, kernel, &mut calls, arrivals.len(), &uneven.request, &Aliases::NONE, stream)?;
         } else if first.request.all_to_all().is_none_or(|all_to_all| all_to_all.shards.is_none()) {
             let call = &first.request.call;
             let mut all = vec![FusedRank::default(); shared.capacity];

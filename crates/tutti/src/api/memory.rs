@@ -1,6 +1,7 @@
 //! Untyped memory that peers can reach.
 
 use std::ffi::c_void;
+use std::ops::Range;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 
@@ -84,7 +85,7 @@ impl std::fmt::Debug for Allocation {
     }
 }
 
-/// GPU memory that belongs to no communicator, and that any can [`register`](Communicator::register).
+/// GPU memory that belongs to no communicator. Peers in other processes map it when a large call first uses it, and later calls go direct.
 ///
 /// It is not zeroed. Dropping it waits for nothing, so no call or kernel may be using it then.
 pub struct Shareable(tutti_gpu::Shareable);
@@ -102,9 +103,11 @@ impl Shareable {
 }
 
 /// Keeps a buffer [registered](Communicator::register). Dropping it is like dropping an [`Allocation`].
-pub struct Registration(
-    #[expect(dead_code, reason = "held only to keep the mapping")] Option<tutti_gpu::Part>,
-);
+pub struct Registration(#[expect(dead_code, reason = "held only to keep the mapping")] Box<dyn Send + Sync>);
+
+// Nothing looks inside it.
+impl UnwindSafe for Registration {}
+impl RefUnwindSafe for Registration {}
 
 /// What a communicator holds in its rank's GPU, from [`Communicator::gpu_memory`]. Its users' allocations are not counted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -116,6 +119,13 @@ pub struct GpuMemory {
     pub persistent: usize,
     /// Whether the communicator is suspended.
     pub is_suspended: bool,
+}
+
+fn to_register(start: *mut c_void, bytes: usize) -> Result<Range<usize>> {
+    let end = if bytes > 0 && !start.is_null() { start.addr().checked_add(bytes) } else { None };
+    let end =
+        end.ok_or_else(|| Error::argument(format!("{bytes} bytes at {start:?} are no buffer to register")))?;
+    Ok(start.addr()..end)
 }
 
 impl Communicator {
@@ -142,19 +152,28 @@ impl Communicator {
         })
     }
 
-    /// Makes calls on a GPU buffer as fast as on one from [`Self::allocate`], if on every rank it lies within a
-    /// [`Shareable`], or within one other exportable allocation of CUDA's virtual memory. Otherwise nothing changes.
+    /// Lets large calls on a GPU buffer go direct between processes. It may be from `cudaMalloc`, or virtual memory that can be
+    /// exported. Otherwise nothing changes.
     ///
-    /// All ranks call this together, each with a buffer of its own, and it waits for them.
+    /// All ranks call this together, each with a buffer of its own, and it waits for them. If each lies within one allocation of
+    /// virtual memory, such as a [`Shareable`], they are then as good as memory from [`Self::allocate`].
     ///
     /// # Safety
     /// The buffer must stay allocated until the result is dropped.
     pub unsafe fn register(&self, start: *mut c_void, bytes: usize) -> Result<Registration> {
-        let end = if bytes > 0 && !start.is_null() { start.addr().checked_add(bytes) } else { None };
-        let end = end.ok_or_else(|| {
-            Error::argument(format!("{bytes} bytes at {start:?} are no buffer to register"))
-        })?;
-        self.gpu()?.register(&mut *self.host()?, start.addr()..end).map(Registration)
+        let buffer = to_register(start, bytes)?;
+        self.gpu()?.register(&mut *self.host()?, buffer).map(Registration)
+    }
+
+    /// Like [`Self::register`], for this rank alone, as `ncclCommRegister` is. It waits for no peer, and any thread may call it.
+    ///
+    /// Peers map the buffer when a large call first uses it. Calls are staged until all ranks' buffers have been mapped.
+    ///
+    /// # Safety
+    /// The buffer must stay allocated until the result is dropped.
+    pub unsafe fn register_local(&self, start: *mut c_void, bytes: usize) -> Result<Registration> {
+        let buffer = to_register(start, bytes)?;
+        Ok(Registration(Box::new(self.gpu()?.register_locally(buffer, false))))
     }
 
     /// Allocates `bytes` of zeroed memory on every rank, which all ranks can reach.

@@ -51,7 +51,7 @@ impl Config {
         Self(Options { max_scratch: Some(bytes), ..self.0 })
     }
 
-    /// Lets collectives inside kernels reduce in an NVSwitch where they can. Sums of floats then lose the fixed tree's
+    /// Lets GPU collectives on symmetric memory reduce in an NVSwitch where they can. Sums of floats then lose the fixed tree's
     /// bits. It has never run on such hardware. The default is `TUTTI_MULTICAST`, or off. All ranks must agree.
     #[must_use]
     pub fn multicast(self, is_allowed: bool) -> Self {

@@ -64,7 +64,7 @@ impl fmt::Display for Interconnect {
 
 /// Fails on all ranks if any pair has no peer access, or is further apart than `limit`. Returns the least that any pair has.
 ///
-/// With no limit, more than two ranks keep from crossing a host bridge, as NCCL's do.
+/// With no limit, more than two ranks avoid a host bridge, as NCCL's do.
 pub(crate) fn check_all(
     bootstrap: &mut Bootstrap,
     topology: &Topology,

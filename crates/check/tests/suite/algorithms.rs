@@ -96,7 +96,7 @@ pub(crate) fn nothing_is_loaded_over_pcie(rig: &mut Rig, _: &Setup) -> Result<()
 }
 
 /// More than two ranks would send all to all across it.
-pub(crate) fn calls_keep_from_crossing_a_host_bridge(rig: &mut Rig, _: &Setup) -> Result<()> {
+pub(crate) fn calls_avoid_a_host_bridge(rig: &mut Rig, _: &Setup) -> Result<()> {
     let trial = rig.load(Case { kind: Kind::Symmetric, ..Case::sum(DType::F32, 20_001) })?;
     let crossed = || [link_counts(0, 2), link_counts(3, 1)].map(|counts| counts.loaded + counts.stored);
     let before = crossed();

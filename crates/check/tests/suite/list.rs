@@ -452,7 +452,7 @@ pub(crate) fn all() -> Vec<Test> {
         [4]
     );
     add!(
-        algorithms::calls_keep_from_crossing_a_host_bridge,
+        algorithms::calls_avoid_a_host_bridge,
         [&four_on("gpu::separate::pcie", "gpus=4 multiprocessors=1 link=pcie")],
         [4]
     );

@@ -9,7 +9,6 @@ compile_error!("Tutti runs on 64-bit Linux only");
 
 pub mod codec;
 pub mod diagnostic;
-mod direction;
 pub mod env;
 pub mod error;
 #[cfg(test)]

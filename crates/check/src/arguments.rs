@@ -145,6 +145,14 @@ impl Arguments {
             Collective::AllToAll => Call::all_to_all(input, output, count, dtype),
             Collective::ReduceScatterV => Call::reduce_scatter_v(input, output, &self.counts, dtype, op),
             Collective::AllGatherV => Call::all_gather_v(input, output, &self.shards[1], dtype),
+            Collective::GatherV => {
+                Call::gather_v((input, self.shards[0][0].len()), output, &self.shards[1], dtype, root)
+            }
+            Collective::ScatterV => {
+                Call::scatter_v(input, &self.shards[0], (output, self.shards[1][0].len()), dtype, root)
+            }
+            Collective::Scan => Call::scan(input, output, count, dtype, op),
+            Collective::ExclusiveScan => Call::exclusive_scan(input, output, count, dtype, op),
             Collective::AllToAllV => {
                 Call::all_to_all_v(input, &self.shards[0], output, &self.shards[1], dtype)
             }

@@ -34,6 +34,13 @@ pub enum Collective {
     AllToAllV,
     #[value(aliases = ["all_to_all_counted"])]
     AllToAllCounted,
+    #[value(aliases = ["gather_v", "gatherv"])]
+    GatherV,
+    #[value(aliases = ["scatter_v", "scatterv"])]
+    ScatterV,
+    Scan,
+    #[value(aliases = ["exclusive_scan", "exscan"])]
+    ExclusiveScan,
     #[value(aliases = ["send_receive", "sendrecv"])]
     SendReceive,
     Barrier,
@@ -59,7 +66,15 @@ impl Collective {
 
     /// Whether its shards follow a [`Pattern`].
     pub fn is_uneven(self) -> bool {
-        matches!(self, Self::ReduceScatterV | Self::AllGatherV | Self::AllToAllV | Self::AllToAllCounted)
+        matches!(
+            self,
+            Self::ReduceScatterV
+                | Self::AllGatherV
+                | Self::AllToAllV
+                | Self::AllToAllCounted
+                | Self::GatherV
+                | Self::ScatterV
+        )
     }
 
     /// Whether it can be in place.
@@ -73,12 +88,31 @@ impl Collective {
     /// Whether it takes an operator.
     pub fn reduces(self) -> bool {
         matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter | Self::ReduceScatterV)
+            || self.is_scan()
+    }
+
+    /// Whether each rank's result is of a prefix of the ranks.
+    pub fn is_scan(self) -> bool {
+        matches!(self, Self::Scan | Self::ExclusiveScan)
+    }
+
+    /// Whether it has this operator, if it reduces.
+    pub fn takes(self, op: Op) -> bool {
+        !self.is_scan() || op != Op::Average
     }
 
     /// Whether it takes a root. For a send, that is how many ranks to skip: 0 sends to the next.
     pub fn has_root(self) -> bool {
-        matches!(self, Self::Reduce | Self::Broadcast | Self::Gather | Self::Scatter | Self::SendReceive)
-            || self.is_one_sided()
+        matches!(
+            self,
+            Self::Reduce
+                | Self::Broadcast
+                | Self::Gather
+                | Self::Scatter
+                | Self::GatherV
+                | Self::ScatterV
+                | Self::SendReceive
+        ) || self.is_one_sided()
     }
 
     /// The shards in the larger buffer.
@@ -90,11 +124,16 @@ impl Collective {
     /// The shards in an input and in an output.
     pub fn shards(self, ranks: usize) -> [usize; 2] {
         match self {
-            Self::AllReduce | Self::Reduce | Self::Broadcast | Self::SendReceive | Self::Put | Self::Get => {
-                [1, 1]
-            }
-            Self::ReduceScatter | Self::ReduceScatterV | Self::Scatter => [ranks, 1],
-            Self::AllGather | Self::AllGatherV | Self::Gather => [1, ranks],
+            Self::AllReduce
+            | Self::Reduce
+            | Self::Scan
+            | Self::ExclusiveScan
+            | Self::Broadcast
+            | Self::SendReceive
+            | Self::Put
+            | Self::Get => [1, 1],
+            Self::ReduceScatter | Self::ReduceScatterV | Self::Scatter | Self::ScatterV => [ranks, 1],
+            Self::AllGather | Self::AllGatherV | Self::Gather | Self::GatherV => [1, ranks],
             Self::AllToAll | Self::AllToAllV | Self::AllToAllCounted => [ranks, ranks],
             Self::Barrier => [0, 0],
         }
@@ -260,15 +299,15 @@ impl Case {
         let len = |from, to| self.pattern.len(self.count, ranks, from, to);
         let (all, [inputs, outputs]) = (0..ranks, self.collective.shards(ranks));
         let lens: [Vec<_>; 2] = match self.collective {
-            ReduceScatterV => [all.map(|to| len(0, to)).collect(), vec![len(0, rank)]],
-            AllGatherV => [vec![len(0, rank)], all.map(|from| len(0, from)).collect()],
+            ReduceScatterV | ScatterV => [all.map(|to| len(0, to)).collect(), vec![len(0, rank)]],
+            AllGatherV | GatherV => [vec![len(0, rank)], all.map(|from| len(0, from)).collect()],
             AllToAllV | AllToAllCounted => {
                 [all.clone().map(|to| len(rank, to)).collect(), all.map(|from| len(from, rank)).collect()]
             }
             _ => [vec![self.count; inputs], vec![self.count; outputs]],
         };
-        let is_scattered =
-            self.pattern == Pattern::Ragged && matches!(self.collective, AllGatherV | AllToAllV);
+        let is_scattered = self.pattern == Pattern::Ragged
+            && matches!(self.collective, AllGatherV | AllToAllV | GatherV | ScatterV);
         lens.map(|lens| match lens.len() {
             2.. if is_scattered => {
                 let spaced = tutti::packed(lens.iter().rev().flat_map(|len| [1 + rank % 3, *len]));
@@ -304,24 +343,26 @@ impl Case {
         tile: impl Fn(usize, usize) -> Vec<u8>,
     ) -> Option<Vec<u8>> {
         use Collective::*;
+        let leaves = match self.collective {
+            Scan => rank + 1,
+            ExclusiveScan => rank,
+            _ => ranks,
+        };
+        let mut scalars = self.scalars(ranks);
+        scalars.truncate(leaves * self.dtype.size());
         let reduced = |shard| {
-            let inputs: Vec<_> = (0..ranks).map(|rank| tile(rank, shard)).collect();
+            let inputs: Vec<_> = (0..leaves).map(|rank| tile(rank, shard)).collect();
             let inputs: Vec<_> = inputs.iter().map(Vec::as_slice).collect();
-            tutti_reference::reduce_converting(
-                self.dtype,
-                self.op,
-                &inputs,
-                &self.scalars(ranks),
-                self.dtypes()[1],
-            )
+            tutti_reference::reduce_converting(self.dtype, self.op, &inputs, &scalars, self.dtypes()[1])
         };
         Some(match self.collective {
-            Reduce | Gather if rank != self.root => return None,
-            AllReduce | Reduce => reduced(0),
+            Reduce | Gather | GatherV if rank != self.root => return None,
+            ExclusiveScan if rank == 0 => return None,
+            AllReduce | Reduce | Scan | ExclusiveScan => reduced(0),
             ReduceScatter | ReduceScatterV => reduced(rank),
-            AllGather | AllGatherV | Gather => tile(shard, 0),
+            AllGather | AllGatherV | Gather | GatherV => tile(shard, 0),
             Broadcast => tile(self.root, 0),
-            Scatter => tile(self.root, rank),
+            Scatter | ScatterV => tile(self.root, rank),
             AllToAll | AllToAllV | AllToAllCounted => tile(shard, rank),
             SendReceive | Put | Get => tile(self.neighbours(rank, ranks)[1], 0),
             Barrier => return None,

@@ -144,7 +144,9 @@ impl Matrix {
         let of_variant = |variant: Variant| {
             let is_taken = |&(dtype, op): &(DType, Op)| {
                 let case = Case { collective, op, variant, ..Case::sum(dtype, 0) };
-                variant.takes(dtype, op) && scope.is_none_or(|scope| scope.takes(&case))
+                variant.takes(dtype, op)
+                    && collective.takes(op)
+                    && scope.is_none_or(|scope| scope.takes(&case))
             };
             let mut pairs: Vec<_> = pairs.clone().filter(is_taken).collect();
             let is_sampled =

@@ -111,6 +111,11 @@ impl Blame {
         heard
     }
 
+    /// The ranks of its one chain.
+    pub(crate) fn chain(&self) -> impl Iterator<Item = usize> {
+        self.path.iter().map(|(rank, _)| *rank)
+    }
+
     /// Whether it leads only to ranks that wait in the call with this title.
     pub(crate) fn stays_within(&self, title: &str) -> bool {
         self.late.is_empty() && self.path.iter().all(|(_, theirs)| theirs == title)

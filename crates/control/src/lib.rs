@@ -2,7 +2,8 @@
 //!
 //! - [`rendezvous`] brings ranks together, and [`bootstrap`] has the steps from which all further set-up is made.
 //! - [`node`] is the control plane of one host, in shared memory, and [`cluster`] that of several, over sockets.
-//! - `blame` and `shrink` have the rules that those two share.
+//! - `blame`, `deadlock` and `shrink` have the rules that those two share.
+//! - [`p2p`] drives sends and receives over an engine's link, and waits for them.
 //!
 //! It is internal to Tutti, and its API may change in any release.
 
@@ -11,10 +12,12 @@
 mod blame;
 pub mod bootstrap;
 pub mod cluster;
+mod deadlock;
 #[cfg(test)]
 #[path = "../../base/src/fuzz.rs"]
 mod fuzz;
 pub mod node;
+pub mod p2p;
 pub mod rendezvous;
 mod shrink;
 

@@ -75,6 +75,10 @@ impl Collectives {
                 for (direction, shard) in
                     [(Direction::Receive, received(peer)), (Direction::Send, sent(peer))]
                 {
+                    let (from, to) = direction.sender_first(self.rank, peer);
+                    if !request.call.transfers_between(from, to) {
+                        continue;
+                    }
                     self.connections.post(
                         Connections::index(direction, peer),
                         Transfer::new(&request.call, shard, key, output.len(), self.calls),

@@ -45,7 +45,8 @@ pub fn run_fused(calls: &[(&Collectives, &HostRequest)], numbers: &[u64]) -> Res
     let send_span = |from: usize, to| plans[from].send_span(to, calls[from].1.ends());
     let scalars =
         if call.scales() { calls.iter().map(|(_, request)| request.scalar()).collect() } else { Vec::new() };
-    for (owner, plan) in plans.iter().enumerate() {
+    // In place, a scan overwrites what the higher ranks read.
+    for (owner, plan) in plans.iter().enumerate().rev() {
         let request = calls[owner].1;
         let given = |rank: usize| calls[rank].1.input.start + send_span(rank, owner).start as usize;
         let taken = |rank: usize, from| {

@@ -6,21 +6,23 @@
 
 mod all_to_all;
 mod executor;
+mod frame_ring;
 mod fused;
 pub mod heap;
+mod link;
 mod memory_ops;
 mod p2p;
 mod reduce_copy;
 mod rounds;
 mod shared;
-mod transfers;
 mod wait;
 
 use std::sync::{Arc, OnceLock};
 
 pub use fused::run_fused;
+pub use link::ShmLink;
 pub use memory_ops::HostMemory;
-pub use p2p::Connections;
+use p2p::Connections;
 use tutti_base::env::variable;
 use tutti_base::op::HostRequest;
 use tutti_base::op::RegistrationKey;
@@ -34,7 +36,6 @@ use executor::HostExecutor;
 use rounds::Rounds;
 
 pub use reduce_copy::check_operator;
-pub use transfers::{P2pHandle, complete, post};
 pub use wait::Waiter;
 
 /// The atomics under [`rounds`], which its model test swaps for loom's.

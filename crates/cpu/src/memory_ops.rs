@@ -35,7 +35,7 @@ impl MemoryOps<HostPtr> for HostMemory {
     unsafe fn reduce(
         &self,
         request: &HostRequest,
-        ranks: usize,
+        is_result: bool,
         branches: &[Branch<HostPtr>],
         to: HostPtr,
         count: usize,
@@ -48,7 +48,7 @@ impl MemoryOps<HostPtr> for HostMemory {
             let tree = Tree {
                 simd: self.simd,
                 call: request.call,
-                ranks,
+                is_root: is_result,
                 scalar: request.scalar(),
                 custom: code.and_then(closure_of),
             };

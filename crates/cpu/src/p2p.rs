@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use tutti_base::Result;
-use tutti_base::op::{Direction, PerDirection};
+use tutti_base::op::Direction;
 use tutti_base::op::{RegistrationKey, Registry};
 use tutti_base::os::futex;
 use tutti_control::bootstrap::Window;
@@ -53,11 +53,10 @@ pub(crate) struct End {
     places: Option<P2pPlaces>,
     queue: VecDeque<Transfer>,
     /// The last round that it signalled.
-    round: u64,
+    pub(crate) round: u64,
     /// The signals that it has sent for the first of its queue.
     signals: u64,
     protocol: P2pProtocol,
-    pub(crate) posted: u64,
     pub(crate) finished: u64,
 }
 
@@ -70,7 +69,7 @@ pub(crate) struct Stall {
     pub(crate) round: u64,
 }
 
-pub struct Connections {
+pub(crate) struct Connections {
     pub(crate) node_group: Arc<NodeGroup>,
     pub(crate) me: usize,
     /// Where a long wait for them is posted.
@@ -88,11 +87,11 @@ pub struct Connections {
 
 impl Connections {
     /// Lets transfers on a window go direct.
-    pub fn adopt(&mut self, window: &Arc<Window>) {
+    pub(crate) fn adopt(&mut self, window: &Arc<Window>) {
         self.windows.add(window, window.addresses());
     }
 
-    pub fn new(node_group: Arc<NodeGroup>, me: usize, set: ConnectionSet, simd: Simd) -> Self {
+    pub(crate) fn new(node_group: Arc<NodeGroup>, me: usize, set: ConnectionSet, simd: Simd) -> Self {
         let end = |index: usize| {
             let direction = Direction::BOTH[index % 2];
             let peer = index / 2;
@@ -107,7 +106,7 @@ impl Connections {
                 round: 0,
                 signals: 0,
                 protocol: P2pProtocol::Direct,
-                posted: 0,
+
                 finished: 0,
             }
         };
@@ -152,7 +151,6 @@ impl Connections {
     #[inline]
     pub(crate) unsafe fn post(&mut self, index: usize, transfer: Transfer) {
         let end = &mut self.ends[index];
-        end.posted += 1;
         if self.has_failed {
             return;
         }
@@ -160,24 +158,6 @@ impl Connections {
             self.active.push(index);
         }
         end.queue.push_back(transfer);
-    }
-
-    /// How many receives from a peer there have been, and how many sends to it.
-    pub fn posted(&self, peer: usize) -> PerDirection<u64> {
-        PerDirection::new(|direction| self.ends[Self::index(direction, peer)].posted)
-    }
-
-    pub fn has_send_from(&self, peer: usize) -> bool {
-        let end = &self.ends[Self::index(Direction::Receive, peer)];
-        let has_signalled = |places: P2pPlaces| {
-            let next = places.from_sender[(end.round + 1) as usize % 2];
-            let inbox =
-                Shared { node_group: &self.node_group, me: self.me, call: 0 }.at(next).cast::<Mailbox>();
-            // SAFETY: the mailbox lies in the node group's mapping.
-            unsafe { (*inbox).flag.load(Acquire) == end.round + 1 }
-        };
-        let is_sending = || !self.ends[Self::index(Direction::Send, peer)].queue.is_empty();
-        end.queue.is_empty() && end.places.map_or_else(is_sending, has_signalled)
     }
 
     /// How the latest transfer at an end travelled.

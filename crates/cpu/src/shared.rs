@@ -7,7 +7,7 @@ use tutti_base::Error;
 use tutti_base::error::CallName;
 use tutti_base::os::futex;
 use tutti_base::wait::{Backoff, interrupt};
-use tutti_control::node::{Mailbox, NodeGroup, WaitSite};
+use tutti_control::node::{Mailbox, NodeGroup, Wait, WaitSite};
 
 use crate::rounds::{Interrupt, RUNG, Rounds, SyncBackend};
 
@@ -130,8 +130,13 @@ impl SyncBackend for Shared<'_> {
     }
 
     fn post(&self, awaited: Option<usize>) {
-        let post = self.node_group.control.statuses()[self.me].wait(WaitSite::Host);
-        awaited.map_or_else(|| post.end(), |peer| post.post(self.call, peer));
+        let control = &self.node_group.control;
+        match awaited {
+            Some(peer) => {
+                control.post(Wait { rank: self.me, site: WaitSite::Host, number: self.call, peer }, true)
+            }
+            None => control.statuses()[self.me].wait(WaitSite::Host).end(),
+        }
     }
 
     fn pause(&self) {

@@ -1,18 +1,14 @@
-//! Waiting for a transfer or for a word of a heap. Any number of a rank's threads may, and all sleep on one futex word.
+//! Waiting for an uneven collective's transfers or for a word of a heap. Any number of a rank's threads may, and all sleep on one futex word.
 
 use std::time::Duration;
 
 use tutti_base::Result;
 use tutti_base::os::futex;
-use tutti_base::wait::Deadline;
-use tutti_control::node::{NodeGroup, Wait, WaitSite};
+use tutti_control::node::{HostWait, NodeGroup, WaitSite};
 
 use crate::p2p::Stall;
 use crate::rounds::{P2pFutex, SyncBackend};
 use crate::shared::Shared;
-
-/// How much later than the monitor a waiter calls a timeout.
-const MONITORS_LEAD: Duration = Duration::from_millis(300);
 
 /// What came of one look.
 pub(crate) enum Progress {
@@ -72,21 +68,14 @@ impl Waiter<'_> {
         site: WaitSite,
         advance: impl FnMut(bool) -> Result<Progress>,
     ) -> Result<()> {
-        let control = &self.node_group.control;
-        let status = &control.statuses()[self.me];
-        let mut deadline = None;
+        let mut posted = None;
         self.wait(advance, |stall| {
-            let Some(Stall { peer, name, .. }) = stall else {
-                deadline = None;
-                status.wait(site).end();
-                return Ok(());
-            };
-            status.wait(site).post(name, peer);
-            // The monitor's clock starts again whenever another thread's wait ends, so this one backs it up.
-            if deadline.get_or_insert_with(Deadline::start).waited() > status.timeout() + MONITORS_LEAD {
-                control.time_out(Wait { rank: self.me, site, number: name, peer });
+            match stall {
+                Some(Stall { peer, name, .. }) => posted
+                    .get_or_insert_with(|| HostWait::new(&self.node_group.control, self.me, site))
+                    .keep(name, peer, false),
+                None => posted = None,
             }
-            control.heed_interrupt(self.me);
             Ok(())
         })
     }

@@ -4,7 +4,8 @@
 //! - `attach` gives ranks their GPUs, using `topology`, `interconnect`, `scratch`, `window` and `process_registry`.
 //! - `memory` has the buffers that peers can reach, and `heap` a symmetric heap and its teams. `suspend` gives scratch back.
 //! - `ipc` maps ordinary buffers for other processes, and `multicast` binds windows to a switch.
-//! - `validate` checks a call, `expose` tells how peers reach its buffers, and `launch` places it on its stream. `captures` has what graphs need.
+//! - `validate` checks a call, `expose` tells how peers reach its buffers, and `launch` places it on its stream. `captures` has what graphs need,
+//!   and `mark` what requests do.
 //! - `p2p` launches transfers, and `group` does all this for a group.
 //! - `abi` has the types that kernels share with the host, and `shared_gpu` all that only ranks on one GPU need.
 //! - `proxy` makes the calls of a communicator that spans hosts.
@@ -23,6 +24,7 @@ mod heap;
 mod interconnect;
 mod ipc;
 mod launch;
+mod mark;
 mod memory;
 mod multicast;
 mod p2p;
@@ -64,6 +66,7 @@ pub use diagnose::diagnose;
 pub use group::launch_group;
 pub use heap::{HeapMemory, TeamMemory};
 pub use ipc::Registration;
+pub use mark::StreamMark;
 pub use memory::{Part, Shareable};
 pub use proxy::{ProxyOp, ProxyQueue};
 pub use validate::ValidatedOp;

@@ -8,7 +8,7 @@ use tutti_base::op::Direction;
 use tutti_base::op::{AllToAllLayout, RegistrationKey};
 use tutti_base::op::{DevicePtr, Ptr};
 use tutti_hal::Stream;
-use tutti_plan::{P2pProtocol, Protocol};
+use tutti_plan::{P2pProtocol, Protocol, Tuning};
 
 use crate::GpuRank;
 use crate::abi::{Comm, Launch, P2pLaunch, Role, Split, Transfer};
@@ -57,6 +57,8 @@ impl EnqueuedOp<'_> {
             role: if direction.is_send() { Role::Send } else { Role::Receive },
             passes_through,
             discards: passes_through && rank.shared.shares_l2(),
+            is_message: self.op.request.call.collective.is_transfer(),
+            is_synchronous: self.op.request.matching.is_synchronous,
             ..Transfer::default()
         }
     }
@@ -64,7 +66,8 @@ impl EnqueuedOp<'_> {
     fn p2p_key(&mut self, input: &Range<usize>, output: &Range<usize>) -> Result<RegistrationKey> {
         let tuning = &self.op.rank.shared.tuning;
         let bytes = input.len().max(output.len()) as u64;
-        if tuning.direct && !tuning.p2p.is_inline(bytes) {
+        let is_eager = self.op.request.call.collective.is_transfer() && tuning.eager.holds(bytes);
+        if tuning.direct && !tuning.p2p.is_inline(bytes) && !is_eager {
             self.key(input, output, bytes)
         } else {
             Ok(RegistrationKey::default())
@@ -117,7 +120,12 @@ impl EnqueuedOp<'_> {
         let peers = (0..ranks).filter(|peer| *peer != me);
         let transfers = Transfers {
             connected: peers
-                .flat_map(|peer| [end(Direction::Send, peer), end(Direction::Receive, peer)])
+                .flat_map(|peer| [(Direction::Send, peer), (Direction::Receive, peer)])
+                .filter(|&(direction, peer)| {
+                    let (from, to) = direction.sender_first(me, peer);
+                    request.call.transfers_between(from, to)
+                })
+                .map(|(direction, peer)| end(direction, peer))
                 .collect(),
             copies: vec![[end(Direction::Send, me), end(Direction::Receive, me)]],
             are_loose: false,
@@ -144,7 +152,23 @@ impl Transfers {
 }
 
 fn protocol_of(shared: &SharedResources, transfer: &Transfer) -> P2pProtocol {
+    if is_eager(&shared.tuning, transfer) {
+        return P2pProtocol::Inline;
+    }
     shared.tuning.p2p.slice(transfer.bytes, 0).protocol(transfer.key, transfer.key)
+}
+
+fn is_eager(tuning: &Tuning, end: &Transfer) -> bool {
+    end.is_message && tuning.eager.holds(end.bytes)
+}
+
+/// The most channels that an end uses.
+fn channels_of(tuning: &Tuning, end: &Transfer) -> u64 {
+    match end.counts {
+        _ if is_eager(tuning, end) => tuning.eager.channels_for(end.bytes),
+        DevicePtr::NULL => tuning.p2p.channels_for(end.bytes),
+        _ => tuning.p2p.most_channels_for(end.bytes),
+    }
 }
 
 /// The protocol of the largest transfer, if all goes as its rank hopes.
@@ -238,13 +262,7 @@ fn launch_once(
     for queue in connected.chunk_by(|a, b| queue_of(a) == queue_of(b)) {
         let tuning = &shared(&queue[0]).tuning.p2p;
         let shared = shared(&queue[0]);
-        let channels = |end: &Transfer| {
-            if end.counts == DevicePtr::NULL {
-                tuning.channels_for(end.bytes)
-            } else {
-                tuning.most_channels_for(end.bytes)
-            }
-        };
+        let channels = |end| channels_of(&shared.tuning, end);
         enter(queue, queue.len(), queue.iter().map(channels).max().unwrap_or(1));
         if shared.comm.is_time_sliced {
             rounds = rounds.max(

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use tutti_base::op::DeviceRequest;
-use tutti_base::op::Operand;
+use tutti_base::op::{Matching, Operand};
 use tutti_base::{Error, Result};
 use tutti_hal::{Capture, Stream, memory};
 use tutti_plan::{Call, Placement, Protocol};
@@ -49,6 +49,10 @@ impl GpuRank {
     ) -> Result<ValidatedOp<'_>> {
         let _current = self.device.enter()?;
         let mut request = request.into_request();
+        if (Matching { is_synchronous: false, ..request.matching }) != Matching::default() {
+            let why = "on a stream, transfers are matched in order; only the host has tags, any source and shorter messages";
+            return Err(Error::refusal(request.call, self.name(), why));
+        }
         let (call, is_in_place) = (&request.call, request.output == request.input);
         let names = if request.all_to_all().is_some() { ["list of counts"; 2] } else { ["input", "output"] };
         request.input = self.locate(call, names[0], &request.input)?;

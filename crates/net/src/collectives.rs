@@ -162,6 +162,12 @@ impl<P: Ptr> Collectives<P> {
             let received = spans(Direction::Receive)?;
             let shards = PerDirection { send: &sent[..], receive: &received[..] };
             let buffers = PerDirection::new(|direction| P::new(all_to_all.buffers[direction].start));
+            if call.collective.has_root() {
+                // Only a receiver compares lengths, so a sender must hear from it afterwards.
+                self.run_signature_barrier(operation)?;
+                self.run_uneven(operation, &call, shards, buffers)?;
+                return self.run_signature_barrier(operation);
+            }
             if call.collective == Collective::AllGatherV {
                 self.compare_lengths(operation, shards)?;
                 return self.run_uneven(operation, &call, shards, buffers);
@@ -296,9 +302,7 @@ impl<P: Ptr> Collectives<P> {
                 let scratch_buffer = self.memory.scratch(scratch_buffer, room as usize)?;
                 // SAFETY: the schedule stays within the buffers and its scratch.
                 let work = |work| unsafe {
-                    perform(&*self.memory, operation.request, self.net.size(), work, |at| {
-                        address(at, scratch_buffer)
-                    })
+                    perform(&*self.memory, operation.request, work, |at| address(at, scratch_buffer))
                 };
                 stage.work.iter().try_for_each(work).map_err(|error| self.give_up(operation, error))?;
             }
@@ -332,6 +336,7 @@ impl<P: Ptr> Collectives<P> {
             if self.peers.is_empty() {
                 return Ok(());
             }
+            wait_state.iter_mut().filter(|_| has_moved).for_each(WaitState::note_progress);
             let Some(mut poll_set) = time_to_sleep(&mut backoff, has_moved) else { continue };
             let mut awaited = Vec::new();
             for &peer in &self.peers {
@@ -391,7 +396,7 @@ impl<P: Ptr> Collectives<P> {
     }
 }
 
-/// Does some work of a call among so many `ranks`.
+/// Does some work of a call.
 ///
 /// # Safety
 /// What `address` gives must be lent, in that kind of memory.
@@ -399,7 +404,6 @@ impl<P: Ptr> Collectives<P> {
 unsafe fn perform<P: Ptr>(
     memory: &dyn MemoryOps<P>,
     request: &Lent<P>,
-    ranks: usize,
     work: &Work,
     address: impl Fn(At) -> P,
 ) -> Result<()> {
@@ -408,10 +412,10 @@ unsafe fn perform<P: Ptr>(
         match work {
             &Work::Copy(from, to, len) if len == 0 || address(from) == address(to) => Ok(()),
             &Work::Copy(from, to, len) => memory.copy(address(from), address(to), len as usize).map(drop),
-            Work::Reduce { branches, to, count } => {
+            Work::Reduce { branches, to, count, is_result } => {
                 let branches =
                     Vec::from_iter(branches.iter().map(|branch| branch.placed(address(branch.at))));
-                memory.reduce(request, ranks, &branches, address(*to), *count as usize)
+                memory.reduce(request, *is_result, &branches, address(*to), *count as usize)
             }
         }
     }

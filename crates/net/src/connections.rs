@@ -28,7 +28,7 @@ const AFTER_FAILURE: Duration = Duration::from_millis(200);
 
 pub(crate) struct Connections {
     net: Arc<Net>,
-    purpose: Purpose,
+    pub(crate) purpose: Purpose,
     /// It calls on the ranks below this one, and waits for the others to call.
     calls_below: usize,
     connections: Vec<Option<Box<Connection>>>,
@@ -55,8 +55,8 @@ impl Connections {
     }
 
     /// Connections on which this rank `calls` on all others, or on none.
-    pub(crate) fn for_rma(net: Arc<Net>, calls: bool) -> Self {
-        let mut connections = Self::new(net, Purpose::Rma, None);
+    pub(crate) fn one_way(net: Arc<Net>, purpose: Purpose, calls: bool) -> Self {
+        let mut connections = Self::new(net, purpose, None);
         connections.calls_below = if calls { usize::MAX } else { 0 };
         connections
     }
@@ -72,6 +72,16 @@ impl Connections {
             self.connections[peer].get_or_insert_with(|| Box::new(Connection::new(self.device.is_some())));
         connection.transport = connection.transport.take().or(transport);
         Ok(connection)
+    }
+
+    /// The same, if there has been a need for one.
+    #[inline]
+    pub(crate) fn get(&mut self, peer: usize) -> Option<&mut Connection> {
+        self.connections[peer].as_deref_mut()
+    }
+
+    pub(crate) fn moves(&self, peer: usize) -> u64 {
+        self.connections[peer].as_ref().map_or(0, |connection| connection.moves)
     }
 
     #[cold]

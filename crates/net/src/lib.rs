@@ -1,7 +1,7 @@
 //! Tutti's engine for calls across hosts. It is internal to Tutti, and its API may change in any release.
 //!
 //! Data goes over connections, each of which runs on a transport: shared memory within a host, and UCX or TCP between hosts.
-//! [`Collectives`] runs the planning crate's schedules over one set of connections, [`Transfers`] sends and receives over another, and
+//! [`Collectives`] runs the planning crate's schedules over one set of connections, [`NetLink`] carries sends and receives over others, and
 //! [`RmaClient`] reaches the heaps of other hosts. Another engine makes every copy and reduction, as a [`MemoryOps`](tutti_base::op::MemoryOps).
 
 #![expect(missing_docs, reason = "an internal item has a comment only where its name does not say enough")]
@@ -10,8 +10,8 @@ mod buffer_sizes;
 mod collectives;
 mod connection;
 mod connections;
+mod link;
 mod rma;
-mod transfers;
 mod transport;
 
 pub use collectives::Collectives;
@@ -23,7 +23,7 @@ use tutti_control::cluster::{Interface, Net};
 use transport::ucx;
 
 pub use buffer_sizes::buffer_sizes;
-pub use transfers::{P2pHandle, Transfers};
+pub use link::NetLink;
 
 /// What this host would use to reach others.
 pub fn diagnose() -> Result<String> {

@@ -40,6 +40,14 @@ named_enum! {
         Barrier = "barrier",
         /// A barrier that opens the [`SetupStep`] with the number `count`.
         Setup = "set_up",
+        /// Each rank gets the reduction of its own input and those of the lower ranks.
+        Scan = "scan",
+        /// Each rank but the first gets the reduction of the lower ranks' inputs.
+        ExclusiveScan = "exclusive_scan",
+        /// A barrier, beside which each rank's input is transferred to the root.
+        GatherV = "gather_v",
+        /// A barrier, beside which the root transfers a shard to each rank.
+        ScatterV = "scatter_v",
     }
 }
 
@@ -64,7 +72,7 @@ impl Collective {
         const ONE: Shape = Shape { shard_for_each: false, root_only: false };
         const EACH: Shape = Shape { shard_for_each: true, ..ONE };
         Some(match self {
-            Self::AllReduce => [ONE, ONE],
+            Self::AllReduce | Self::Scan | Self::ExclusiveScan => [ONE, ONE],
             Self::AllGather => [ONE, EACH],
             Self::Broadcast => [Shape { root_only: true, ..ONE }, ONE],
             Self::Reduce => [ONE, Shape { root_only: true, ..ONE }],
@@ -84,7 +92,14 @@ impl Collective {
 
     /// Whether one rank has a part of its own in it.
     pub fn has_root(self) -> bool {
-        self.shapes().is_some_and(|[input, output]| input.root_only || output.root_only)
+        matches!(self, Self::GatherV | Self::ScatterV)
+            || self.shapes().is_some_and(|[input, output]| input.root_only || output.root_only)
+    }
+
+    /// Whether each rank's result is of other inputs.
+    #[inline]
+    pub fn is_scan(self) -> bool {
+        matches!(self, Self::Scan | Self::ExclusiveScan)
     }
 }
 
@@ -174,9 +189,21 @@ impl Call {
             None => true,
         };
         match self.collective {
-            Collective::AllGatherV | Collective::AllToAllV => true,
+            Collective::AllGatherV | Collective::AllToAllV | Collective::GatherV | Collective::ScatterV => {
+                true
+            }
             Collective::ReduceScatterV => false,
             _ => is_simple && self.dtype != DType::Bool,
+        }
+    }
+
+    /// Whether its exchange has a transfer from one rank to another. Each rank has one to itself, if only an empty one.
+    #[inline]
+    pub fn transfers_between(&self, from: usize, to: usize) -> bool {
+        match self.collective {
+            Collective::GatherV => to == self.root || from == to,
+            Collective::ScatterV => from == self.root || from == to,
+            _ => true,
         }
     }
 
@@ -225,6 +252,7 @@ impl fmt::Display for Call {
                 None => write!(f, "{collective}()"),
             },
             AllGatherV | AllToAllV => write!(f, "{collective}({what})"),
+            GatherV | ScatterV => write!(f, "{collective}({what}, root {root})"),
             AllToAllCounted => write!(f, "{collective}(rows of {what} x {count})"),
             ReduceScatterV => {
                 write!(f, "{collective}({how}longest shard {what} x {count}, counts {fingerprint})")

@@ -3,7 +3,7 @@
 //! A [`Call`] says what the user asked for. A [`Plan`] says which bytes one rank sends, combines and receives.
 //! The [`Tuning`] table picks a protocol and cuts the plan into chunks, which makes a [`Schedule`]. A schedule
 //! runs on any [`Executor`]: the CPU executor and the [`simulator`] are executors, and the GPU kernel follows the
-//! same steps. What only two ranks know the size of is a transfer, and its plan is a [`Slice`] for each channel. A call
+//! same steps. What only two ranks know the size of is a transfer: see [`p2p`]. A call
 //! across [`hosts`] is a schedule of messages.
 //!
 //! This crate is arithmetic only: no I/O, no `unsafe`, and no allocation on the path of a successful call. It is
@@ -15,7 +15,7 @@ mod call;
 mod element;
 mod fingerprint;
 pub mod hosts;
-mod p2p;
+pub mod p2p;
 mod plan;
 mod schedule;
 mod setup;
@@ -27,7 +27,7 @@ mod tuning;
 pub use call::{Call, Collective, Shape};
 pub use element::{DType, MAX_ELEMENT, Op, Reducer};
 pub use fingerprint::Fingerprint;
-pub use p2p::{P2pPlace, P2pProtocol, P2pTuning, Slice, Step};
+pub use p2p::{EagerRings, P2pPlace, P2pProtocol, P2pTuning, Slice, Step};
 pub use plan::{Plan, Ranks, Shots, Span, Spans};
 pub use schedule::{Executor, Exposed, Place, Schedule};
 pub use setup::SetupStep;

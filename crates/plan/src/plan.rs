@@ -219,7 +219,17 @@ impl Plan {
             (Scatter, _) => from_root(side_by_side(pull_shards, whole)),
             (ReduceScatterV, _) => Self { is_uneven: true, ..pull_shards },
             (AllToAll | AllToAllCounted, _) => side_by_side(pull_shards, shards),
-            (AllGatherV | AllToAllV | Send | Receive | Barrier | Setup, _) => Self::default(),
+            (Scan | ExclusiveScan, _) => {
+                let skipped = u8::from(call.collective == ExclusiveScan);
+                Self {
+                    sends_to: Ranks { first: own.first + skipped, ..all },
+                    sources: Ranks { first: 0, end: own.end - skipped },
+                    ..pull
+                }
+            }
+            (AllGatherV | AllToAllV | GatherV | ScatterV | Send | Receive | Barrier | Setup, _) => {
+                Self::default()
+            }
         };
 
         Self {

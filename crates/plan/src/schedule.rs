@@ -110,7 +110,10 @@ impl Schedule {
                 if bytes <= tuning.one_shot_limit(call.collective) { one_shot } else { plan_for(Shots::Two) };
             let plan = if tuning.pushes { plan.pushing(ranks) } else { plan };
             let room = tuning.half / u64::from(plan.slots);
-            let is_direct = tuning.direct && (tuning.loads_from_peers || !plan_for(Shots::Two).reads_peers);
+            // In place, a scan overwrites what the higher ranks read.
+            let is_direct = tuning.direct
+                && !call.collective.is_scan()
+                && (tuning.loads_from_peers || !plan_for(Shots::Two).reads_peers);
             let protocol = if is_direct { Protocol::Direct } else { Protocol::Staged };
             (protocol, plan, tuning.least_chunk, round_down(room >> u8::from(plan.widens)))
         };

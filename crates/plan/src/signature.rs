@@ -80,6 +80,12 @@ impl Signature {
         Some(Call { collective, count, dtype, op, root: root.into(), fingerprint })
     }
 
+    /// The type of a transfer's elements.
+    #[inline]
+    pub fn dtype(self) -> Option<DType> {
+        DType::ALL.get(usize::from((self.0[1] >> 8) as u8)).copied()
+    }
+
     /// The call whose transfer it is of, with the count in bytes.
     fn transfer(self) -> Option<Call> {
         let fingerprint = if self.has_fingerprint() {

@@ -1,8 +1,9 @@
 //! The selection table: which protocol carries a call of which size, and in what chunks. No choice here changes
 //! a result's bits.
 
+use crate::p2p::EAGER_LIMIT;
 use crate::text::named_enum;
-use crate::{Call, Collective, P2pTuning, ParseError, parse_bytes};
+use crate::{Call, Collective, EagerRings, P2pTuning, ParseError, parse_bytes};
 
 named_enum! {
     /// How data travels between the ranks of one host.
@@ -168,6 +169,10 @@ pub struct Tuning {
     pub grain: u64,
     /// The part of the row that is for transfers.
     pub p2p: P2pTuning,
+    /// Where a kernel's eager messages lie.
+    pub eager: EagerRings,
+    /// On the host, the memory for the frames from one rank to another.
+    pub frames: u64,
 }
 
 impl Tuning {
@@ -214,8 +219,15 @@ impl Tuning {
             _ => 0,
         };
         let spares_root = placement == Placement::OwnGpu && ranks > 2;
+        let p2p = Self::for_p2p(&row, placement, n, channels, overrides);
         Self {
-            p2p: Self::for_p2p(&row, placement, n, channels, overrides),
+            p2p,
+            // Further rings would take four times the memory.
+            eager: EagerRings::new(
+                if ranks <= 16 { p2p.channels.into() } else { 1 },
+                overrides.scratch_level,
+            ),
+            frames: (2 * EAGER_LIMIT) >> overrides.scratch_level,
             inline_up_to: inline_up_to.min(most_inline),
             inline_shard: inline_up_to.max(two_shot_inline_up_to / n).min(most_inline),
             two_shot_inline_from: row.two_shot_inline_from.min(inline_up_to.min(most_inline) + 1),

@@ -5,11 +5,22 @@ use tutti_plan::hosts::{ChunkSizes, HostTopology, InterNodeSchedule};
 use tutti_plan::simulator::{Simulation, traffic};
 use tutti_plan::{Call, Collective, Collective::*, DType, Op, Reducer};
 
-const EVEN: [Collective; 9] =
-    [AllReduce, Reduce, Broadcast, Barrier, ReduceScatter, AllGather, Gather, Scatter, AllToAll];
+const EVEN: [Collective; 11] = [
+    Scan,
+    ExclusiveScan,
+    AllReduce,
+    Reduce,
+    Broadcast,
+    Barrier,
+    ReduceScatter,
+    AllGather,
+    Gather,
+    Scatter,
+    AllToAll,
+];
 
 fn call(collective: Collective, count: u64, dtype: DType, root: usize) -> Call {
-    let op = matches!(collective, AllReduce | Reduce | ReduceScatter | ReduceScatterV)
+    let op = matches!(collective, AllReduce | Reduce | ReduceScatter | ReduceScatterV | Scan | ExclusiveScan)
         .then_some(Reducer::plain(Op::Sum));
     Call { dtype, op, root: if collective.has_root() { root } else { 0 }, ..Call::untyped(collective, count) }
 }

@@ -22,6 +22,8 @@ fn miniature(ranks: usize) -> Tuning {
         one_shot_up_to: 100,
         one_shot_broadcast_up_to: 100,
         p2p: P2P,
+        eager: Default::default(),
+        frames: 0,
         direct: true,
         loads_from_peers: true,
         pushes: false,
@@ -48,7 +50,8 @@ fn any_call(collective: Collective, reducer: Reducer, root: usize, count: u64, r
     let has_shards = collective.shapes().into_iter().flatten().any(|shape| shape.shard_for_each);
     let call = Call {
         dtype: DType::F16,
-        op: matches!(collective, AllReduce | Reduce | ReduceScatter | ReduceScatterV).then_some(reducer),
+        op: matches!(collective, AllReduce | Reduce | ReduceScatter | ReduceScatterV | Scan | ExclusiveScan)
+            .then_some(reducer),
         root: if collective.has_root() { root } else { 0 },
         ..Call::untyped(collective, if has_shards { count / ranks as u64 } else { count })
     };
@@ -251,7 +254,9 @@ fn a_call_whose_transfers_carry_the_data_is_one_inline_round() {
     {
         let tuning =
             Tuning::new(placement, LinkClass::NvLink, 6, 44, &Overrides { protocol, ..Overrides::default() });
-        for collective in [Collective::AllGatherV, Collective::AllToAllV] {
+        for collective in
+            [Collective::AllGatherV, Collective::AllToAllV, Collective::GatherV, Collective::ScatterV]
+        {
             for &dtype in DType::ALL {
                 let call = Call { dtype, ..Call::untyped(collective, 0) };
                 let Schedule { protocol, rounds, channels, .. } = Schedule::new(&call, 5, 6, &tuning);

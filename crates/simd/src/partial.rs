@@ -34,8 +34,8 @@ pub struct Tree<'a> {
     pub simd: Simd,
     /// A call that reduces.
     pub call: Call,
-    /// The leaves of the whole tree.
-    pub ranks: usize,
+    /// Whether the part is the call's result.
+    pub is_root: bool,
     /// This rank's, in a premultiplied sum.
     pub scalar: u64,
     /// The user's operator, if the call has one.
@@ -47,11 +47,11 @@ impl Tree<'_> {
     ///
     /// # Safety
     /// Each branch is readable for `count` elements, and `to` is writable for what they become. It may be where a
-    /// branch of that size is, but overlaps nothing otherwise. There are at least two branches, unless the call scales.
+    /// branch of that size is, but overlaps nothing otherwise. A single branch is the result, or is to be scaled.
     pub unsafe fn reduce(&self, branches: &[Branch<*const u8>], to: *mut u8, count: usize) {
         let dtype = self.call.dtype;
         let size = self.call.element_bytes() as usize;
-        let is_root = branches.iter().map(|branch| branch.ranks.len()).sum::<usize>() == self.ranks;
+        let (is_root, leaves) = (self.is_root, branches.iter().map(|branch| branch.ranks.len()).sum());
         let wide = size.max(dtype.wide().size());
         let divides = is_root && self.op() == Op::Average;
         let is_level = branches.split_last().is_some_and(|(last, rest)| {
@@ -59,7 +59,7 @@ impl Tree<'_> {
                 && rest.iter().all(|branch| branch.ranks.len() == rest[0].ranks.len())
                 && last.ranks.len() <= rest[0].ranks.len()
         });
-        let is_as_on_one_host = branches.len() == self.ranks && !self.call.converts();
+        let is_as_on_one_host = is_root && branches.len() == leaves && !self.call.converts();
         if is_level && branches.len() <= MAX_SOURCES && (is_as_on_one_host || wide == size && !divides) {
             let sources: Vec<_> = branches.iter().map(|branch| branch.at).collect();
             let op = if is_as_on_one_host { self.op() } else { self.undivided() };
@@ -75,17 +75,17 @@ impl Tree<'_> {
             // SAFETY: the elements lie within every buffer, and are read before any is written.
             unsafe {
                 let found = self.subtree(branches, first, count, root);
-                if self.call.scales() && branches.len() == 1 {
+                if !is_root && branches.len() == 1 {
                     self.scale(found, to.add(first * wide), count * wide);
                     continue;
                 }
                 if divides {
-                    divide(dtype.wide(), root, count, self.ranks);
+                    divide(dtype.wide(), root, count, leaves);
                 }
                 if is_root && wide != size && !self.call.widens() {
-                    self.recode(false, root, to.add(first * size), count);
+                    self.recode(false, found, to.add(first * size), count);
                 } else {
-                    to.add(first * wide).copy_from_nonoverlapping(root, count * wide);
+                    to.add(first * wide).copy_from(found, count * wide);
                 }
             }
         }

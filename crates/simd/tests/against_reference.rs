@@ -467,11 +467,17 @@ fn reduce_apart(
         .iter()
         .map(|(data, ranks, is_wide)| Branch { ranks: ranks.clone(), is_wide: *is_wide, at: data.as_ptr() })
         .collect();
-    let dtype = if ranks.len() < tree.ranks || call.widens() { call.dtype.wide() } else { call.dtype };
+    let dtype = if ranks.len() < inputs.len() || call.widens() { call.dtype.wide() } else { call.dtype };
     let (bytes, mut output) = (call.count as usize * dtype.size(), Fenced::new(8 * call.count as usize));
     let to = output.put(Place::End, &vec![POISON; bytes]);
     // SAFETY: each buffer has `count` elements.
-    unsafe { Tree { scalar: scalars[ranks.start], ..*tree }.reduce(&branches, to, call.count as usize) };
+    unsafe {
+        Tree { scalar: scalars[ranks.start], is_root: ranks.len() == inputs.len(), ..*tree }.reduce(
+            &branches,
+            to,
+            call.count as usize,
+        )
+    };
     output.get(Place::End, bytes).to_vec()
 }
 
@@ -512,7 +518,7 @@ fn a_tree_that_is_folded_in_parts_has_the_same_bits() {
             };
             for simd in Simd::available() {
                 let actual = reduce_apart(
-                    &Tree { simd, call, ranks, scalar: 0, custom: None },
+                    &Tree { simd, call, is_root: true, scalar: 0, custom: None },
                     &inputs,
                     &scalars,
                     0..ranks,

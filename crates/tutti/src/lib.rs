@@ -32,10 +32,12 @@ pub use api::cudarc::GpuSymmetric;
 pub use api::memory::{GpuMemory, Memory};
 pub use api::{
     Element, Group, Host, Input, On, Operator, Output, Pending, Premultiplied, PremultipliedBy, Queue,
-    Reduction, Symmetric, ToF32, packed,
+    Reduction, Request, Scope, Source, Status, Symmetric, Tag, ToF32, packed, wait_all, wait_any,
 };
-pub use communicator::{Communicator, Health, Route, spawn};
+pub use communicator::{Communicator, Health, Route, spawn, try_spawn};
 pub use config::Config;
+#[cfg(feature = "cudarc")]
+pub use cudarc;
 #[doc(hidden)]
 pub use diagnose::diagnose;
 pub use heap::{Atomic, Compare, Heap, OnHeap, Team, Word};
@@ -55,4 +57,4 @@ pub use tutti_gpu::device_header;
 pub use tutti_gpu::{check_kernels, ship_kernels};
 pub use tutti_hal::{GpuInfo, current_device, gpus};
 pub use tutti_plan::{DType, Op, ParseError, Placement, Protocol};
-pub use {float8, half};
+pub use {bytemuck, float8, half};

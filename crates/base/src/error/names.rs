@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::direction::Direction;
+use tutti_plan::p2p::Direction;
 
 /// A call, as messages name it.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -15,8 +15,7 @@ pub struct CallName {
 impl CallName {
     /// A number that is above every collective's, and also holds the two ranks.
     pub fn of_transfer(me: usize, direction: Direction, peer: usize, ordinal: u64) -> u64 {
-        let TransferName { from, to, .. } = TransferName::new(me, direction, peer, ordinal, false);
-        1 << 63 | (from as u64) << 55 | (to as u64) << 48 | ordinal & ((1 << 48) - 1)
+        Self::from(TransferName::new(me, direction, peer, ordinal, false)).number
     }
 
     /// The number of every one-sided call and wait on a heap. A collective inside a kernel adds its team's count to it.
@@ -29,11 +28,31 @@ impl CallName {
     pub fn is_transfer(self) -> bool {
         self.number >> 63 == 1
     }
+
+    /// Whether it is a receive from any rank.
+    pub fn is_from_any(self) -> bool {
+        self.number >> 62 == 3
+    }
+}
+
+/// Only the ranks of one host fit.
+impl From<TransferName> for CallName {
+    #[inline]
+    fn from(TransferName { from, to, ordinal, on_gpu }: TransferName) -> Self {
+        Self {
+            on_gpu,
+            number: 1 << 63 | (from.min(128) as u64) << 55 | (to as u64) << 48 | ordinal & ((1 << 48) - 1),
+        }
+    }
 }
 
 /// The name of a call, which has the number that [`Error::call`](crate::Error::call) gives.
 pub trait Numbered: fmt::Display {
     fn ordinal(&self) -> u64;
+
+    fn is_on_gpu(&self) -> bool;
+
+    fn is_transfer(&self) -> bool;
 
     /// Its number among the host's collectives, if it is one. Those before it can finish even if it fails.
     fn place(&self) -> Option<u64> {
@@ -42,6 +61,14 @@ pub trait Numbered: fmt::Display {
 }
 
 impl Numbered for CallName {
+    fn is_on_gpu(&self) -> bool {
+        self.on_gpu
+    }
+
+    fn is_transfer(&self) -> bool {
+        Self::is_transfer(*self)
+    }
+
     fn ordinal(&self) -> u64 {
         if self.is_transfer() || self.is_of_heap() { self.number & ((1 << 48) - 1) } else { self.number }
     }
@@ -65,12 +92,13 @@ impl fmt::Display for CallName {
             return write!(f, "{side}call {ordinal}");
         }
         let [from, to] = [55, 48].map(|shift| (self.number >> shift & 127) as usize);
+        let from = if self.is_from_any() { TransferName::ANY_RANK } else { from };
         TransferName { from, to, ordinal, on_gpu: self.on_gpu }.fmt(f)
     }
 }
 
 /// A transfer, as messages name it. Unlike a [`CallName`], it has room for the ranks of many hosts.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct TransferName {
     pub from: usize,
     pub to: usize,
@@ -79,6 +107,15 @@ pub struct TransferName {
 }
 
 impl TransferName {
+    /// The sender of a receive from any rank.
+    pub const ANY_RANK: usize = usize::MAX;
+
+    pub fn is_from_any(&self) -> bool {
+        self.from == Self::ANY_RANK
+    }
+
+    /// A probe has the ordinal 0.
+    #[inline]
     pub fn new(me: usize, direction: Direction, peer: usize, ordinal: u64, on_gpu: bool) -> Self {
         let (from, to) = direction.sender_first(me, peer);
         Self { from, to, ordinal, on_gpu }
@@ -86,6 +123,14 @@ impl TransferName {
 }
 
 impl Numbered for TransferName {
+    fn is_on_gpu(&self) -> bool {
+        self.on_gpu
+    }
+
+    fn is_transfer(&self) -> bool {
+        true
+    }
+
     fn ordinal(&self) -> u64 {
         self.ordinal
     }
@@ -94,6 +139,16 @@ impl Numbered for TransferName {
 impl fmt::Display for TransferName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let side = if self.on_gpu { "GPU " } else { "" };
-        write!(f, "{side}transfer {} from rank {} to rank {}", self.ordinal, self.from, self.to)
+        match *self {
+            Self { from: Self::ANY_RANK, to, .. } => {
+                write!(f, "rank {to}'s wait for a message from any rank")
+            }
+            Self { from, to, ordinal: 0, .. } => {
+                write!(f, "rank {to}'s probe for a message from rank {from}")
+            }
+            Self { from, to, ordinal, .. } => {
+                write!(f, "{side}transfer {ordinal} from rank {from} to rank {to}")
+            }
+        }
     }
 }

@@ -59,6 +59,17 @@ impl HostRequest {
         counts
     }
 
+    /// Writes the start of its output.
+    pub fn fill(&self, bytes: &[u8]) {
+        assert!(bytes.len() <= self.output.len());
+        if !bytes.is_empty() {
+            // SAFETY: the output is lent, and is no shorter.
+            unsafe {
+                bytes.as_ptr().copy_to_nonoverlapping(self.start(Direction::Receive).as_ptr(), bytes.len())
+            };
+        }
+    }
+
     /// The bits of its scalar, or 0.
     pub fn scalar(&self) -> u64 {
         let mut bits = [0; 8];

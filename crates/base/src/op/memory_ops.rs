@@ -15,14 +15,14 @@ pub trait MemoryOps<P>: Send + Sync {
     /// Both places must be lent until the call ends, in this kind of memory.
     unsafe fn copy(&self, from: P, to: P, bytes: usize) -> Result<Sequence>;
 
-    /// Combines `count` elements of each branch of the fixed tree, for a call among so many `ranks`.
+    /// Combines `count` elements of each branch of the fixed tree, into the call's result or a wide part of it.
     ///
     /// # Safety
     /// As for [`Self::copy`].
     unsafe fn reduce(
         &self,
         request: &Lent<P>,
-        ranks: usize,
+        is_result: bool,
         branches: &[Branch<P>],
         to: P,
         count: usize,

@@ -7,10 +7,10 @@ mod registry;
 mod request;
 mod rma;
 
-pub use crate::direction::{Direction, PerDirection};
 pub use address::{DevicePtr, HostPtr, Ptr};
 pub use lent::{DeviceRequest, HostRequest, Lent};
 pub use memory_ops::{BufferSizes, DeviceBuffers, MemoryOps, Sequence};
 pub use registry::{RegistrationKey, Registry};
-pub use request::{AllToAllLayout, Code, Extras, Operand, Overflow, Request, overlap};
+pub use request::{AllToAllLayout, Code, Extras, Matching, Operand, Overflow, Request, overlap};
 pub use rma::{AtomicKind, Compare, Kind, PACKED, Packer, RemoteRma, RmaOp, Strided};
+pub use tutti_plan::p2p::{Direction, PerDirection};

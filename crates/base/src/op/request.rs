@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 
+use tutti_plan::p2p::Selector;
 use tutti_plan::{Call, Collective, Fingerprint, Reducer, Span};
 
 use super::{Direction, PerDirection};
@@ -18,6 +19,18 @@ pub struct Request {
     pub input: Range<usize>,
     pub output: Range<usize>,
     pub extras: Option<Box<Extras>>,
+    pub matching: Matching,
+}
+
+/// What a send or a receive may ask for beyond its peer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Matching {
+    pub tag: u32,
+    /// If a receive takes a shorter message too, the bytes that the size of that is a multiple of. Otherwise 0.
+    pub unit: u64,
+    pub has_any_tag: bool,
+    pub is_from_any: bool,
+    pub is_synchronous: bool,
 }
 
 /// What only the rarer calls have.
@@ -77,7 +90,7 @@ impl AllToAllLayout {
 
 impl Request {
     pub fn new(call: Call, input: Range<usize>, output: Range<usize>) -> Self {
-        Self { call, input, output, extras: None }
+        Self { call, input, output, extras: None, matching: Matching::default() }
     }
 
     #[inline]
@@ -117,22 +130,16 @@ impl Request {
         if self.call.collective == Collective::Send { Direction::Send } else { Direction::Receive }
     }
 
-    /// Refuses a rank's transfers to itself that nothing matches. `earlier` counts its other ones.
-    pub fn check_self_transfers<'a>(
-        rank: usize,
-        transfers: impl Iterator<Item = &'a Self> + Clone,
-        earlier: PerDirection<u64>,
-    ) -> Result<()> {
-        let own = transfers.filter(|request| request.call.root == rank);
-        let going = |direction| own.clone().filter(move |request| request.direction() == direction);
-        let total = PerDirection::new(|direction| earlier[direction] + going(direction).count() as u64);
-        let surplus = if total.send > total.receive { Direction::Send } else { Direction::Receive };
-        match going(surplus).next() {
-            Some(request) if total.send != total.receive => {
-                Err(Error::refusal(request.call, rank, "nothing matches this; put both ends in one group"))
-            }
-            _ => Ok(()),
-        }
+    /// The messages that a receive takes.
+    #[inline]
+    pub fn selector(&self) -> Selector {
+        let Matching { tag, has_any_tag, is_from_any, .. } = self.matching;
+        Selector { source: (!is_from_any).then_some(self.call.root), tag: (!has_any_tag).then_some(tag) }
+    }
+
+    /// The refusal of a transfer from a rank to itself that would wait for ever.
+    pub fn refuse_unmatched(&self, rank: usize) -> Error {
+        Error::refusal(self.call, rank, "nothing matches this; put both ends in one group")
     }
 }
 

@@ -8,3 +8,4 @@ pub mod poll;
 pub mod private;
 pub mod process;
 pub mod socket;
+pub mod threads;

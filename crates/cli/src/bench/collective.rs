@@ -13,7 +13,7 @@ pub(super) fn bus_factor(collective: Collective, ranks: usize) -> f64 {
     match collective {
         Collective::AllReduce => 2.0 * from_peers,
         Collective::Reduce | Collective::Broadcast | Collective::SendReceive => 1.0,
-        Collective::Put | Collective::Get => 1.0,
+        Collective::Scan | Collective::ExclusiveScan | Collective::Put | Collective::Get => 1.0,
         _ => from_peers,
     }
 }

@@ -256,7 +256,14 @@ impl Nccl {
     /// Why NCCL cannot run this case on the member's GPU, if it cannot.
     pub(super) fn lacks(&self, case: &Case, member: &Member) -> Result<Option<String>> {
         if case.variant != Variant::Plain
-            || matches!(case.collective, Collective::AllToAllCounted | Collective::Barrier)
+            || matches!(
+                case.collective,
+                Collective::AllToAllCounted
+                    | Collective::GatherV
+                    | Collective::ScatterV
+                    | Collective::Barrier
+            )
+            || case.collective.is_scan()
         {
             return Ok(Some("NCCL is not timed on such a call".to_owned()));
         }

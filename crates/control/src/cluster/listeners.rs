@@ -151,11 +151,14 @@ impl BindAddress {
 pub enum Purpose {
     Control,
     Collectives,
-    /// Sends and receives, which are in no order with collectives.
+    /// The frames of sends and receives, which are in no order with collectives. Each rank calls on those that it sends to.
+    Frames,
+    /// The data of large messages.
     Transfers,
     /// One-sided calls on heaps. Each rank calls on those whose memory it uses.
     Rma,
     GpuCollectives,
+    GpuFrames,
     GpuTransfers,
 }
 

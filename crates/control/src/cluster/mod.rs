@@ -9,6 +9,7 @@ mod liveness;
 mod service;
 pub mod tcp;
 
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 
 pub use address::{Address, Interface, check_route, is_local, resolve};
@@ -43,6 +44,8 @@ pub struct Net {
     pub control: Arc<Control>,
     pub settings: Settings,
     service: Mutex<ControlService>,
+    /// Counts the callers that it has taken for the network engine.
+    arrivals: AtomicU64,
     /// Has the monitor run the control service.
     waker: Waker,
     task: Mutex<Option<Arc<Task>>>,
@@ -94,6 +97,7 @@ impl Net {
             control,
             settings,
             service: Default::default(),
+            arrivals: Default::default(),
             waker: Waker::new()?,
             task: Default::default(),
         });

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use crate::deadlock::Callers;
 use tutti_base::error::{CallName, Numbered, encoded};
 use tutti_base::log::log;
 use tutti_base::os::memory::Mapping;
@@ -14,7 +15,7 @@ use tutti_base::wait::interrupt;
 use tutti_base::{Error, ErrorKind, Result};
 
 use super::MemberList;
-use super::failure::{self, FailureWords, LEFT, RankWords};
+use super::failure::{self, DIED, FailureWords, LEFT, RankWords};
 use super::status::{AbortFlag, RankStatus};
 
 /// A rank of a communicator that is still being made, and that its user therefore cannot abort.
@@ -38,6 +39,7 @@ pub struct Control {
     pub leader: usize,
     /// Where the node group is one rank of a communicator across hosts, its number there.
     pub alias: OnceLock<usize>,
+    pub callers: Callers,
     reporting: Mutex<()>,
     has_logged: AtomicBool,
     children: Mutex<Vec<ChildRank>>,
@@ -72,6 +74,7 @@ impl Control {
             identity,
             leader,
             alias,
+            callers: Callers::new(),
             reporting,
             has_logged,
             children,
@@ -247,6 +250,10 @@ impl Control {
 
     pub fn is_gone(&self, rank: usize) -> bool {
         self.statuses()[rank].gpu.gone.load(Acquire) != 0
+    }
+
+    pub fn has_died(&self, rank: usize) -> bool {
+        self.statuses()[rank].gpu.gone.load(Acquire) == DIED
     }
 
     /// The error of a call that needs a rank which is gone.

@@ -1,5 +1,6 @@
 //! Where mailboxes and scratch lie in a node group's shared memory.
 
+use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 
 use tutti_plan::{Signature, Tuning};
@@ -56,6 +57,7 @@ pub struct Layout {
     p2p_at: usize,
     p2p_bytes: usize,
     slots_at: usize,
+    frames_at: usize,
     pub(crate) end: usize,
 }
 
@@ -68,7 +70,8 @@ impl Layout {
         let connections = 2 * ranks * (ranks - 1);
         let p2p_bytes = 2 * (256 + tuning.p2p.inline_room as usize);
         let slots_at = (p2p_at + connections * p2p_bytes).next_multiple_of(1 << 12);
-        let end = slots_at + connections * 2 * tuning.p2p.slot as usize;
+        let frames_at = slots_at + connections * 2 * tuning.p2p.slot as usize;
+        let end = frames_at + ranks * ranks * tuning.frames as usize;
         Self {
             tuning,
             ranks,
@@ -78,6 +81,7 @@ impl Layout {
             p2p_at,
             p2p_bytes,
             slots_at,
+            frames_at,
             end,
         }
     }
@@ -89,6 +93,12 @@ impl Layout {
             [0, 1].map(|half| self.p2p_at + index * self.p2p_bytes + half * self.p2p_bytes / 2);
         let slot = [0, 1].map(|half| self.slots_at + (2 * index + half) * self.tuning.p2p.slot as usize);
         P2pPlaces { from_sender: from_receiver.map(|at| at + 128), from_receiver, slot }
+    }
+
+    /// The memory for the frames from one rank to another, or to itself.
+    pub fn frames(&self, from: usize, to: usize) -> Range<usize> {
+        let start = self.frames_at + (to * self.ranks + from) * self.tuning.frames as usize;
+        start..start + self.tuning.frames as usize
     }
 
     #[inline]

@@ -33,7 +33,7 @@ pub use control::{ChildRank, Control};
 pub use fault::{Fault, FaultKind, misaligned, no_such_pe, outside_heap, overflow, unequal_ends};
 pub use layout::{ConnectionSet, Layout, Mailbox, P2pPlaces};
 pub use membership::JoinRequest;
-pub use waits::Wait;
+pub use waits::{HostWait, Wait};
 
 pub use status::{AbortFlag, GpuStatus, RankStatus, WaitRecord, WaitSite};
 

@@ -2,7 +2,7 @@
 //! zeros. Kernels see it too, so `status.cuh` mirrors the parts that they use.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use tutti_base::error::encoded;
@@ -122,6 +122,12 @@ pub struct RankStatus {
     pub p2p_futex: Padded<AtomicU32>,
     /// The threads of this rank that read or write its peers' host buffers.
     pub inside: Padded<AtomicU32>,
+    /// A bit for each rank that has written it a frame. A rank's first is followed by a ring of the futex word.
+    pub senders: Padded<[AtomicU64; 2]>,
+    /// For each site on the host, the thread that waits there for a call of its peer, or 0.
+    pub(super) waiters: [AtomicI32; 2],
+    /// For the host and the GPU, what `Control::stuck_word` gave for a wait in which the rank is stuck.
+    pub(super) stuck: [AtomicU64; 2],
     host_wait: WaitRecord,
     p2p_wait: WaitRecord,
     colocated_wait: WaitRecord,

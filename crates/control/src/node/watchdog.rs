@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use tutti_base::log::log;
 use tutti_base::monitor::{TICK, Task};
@@ -9,15 +10,18 @@ use tutti_base::os::poll::PollSet;
 use tutti_base::wait::{Deadline, Due};
 use tutti_base::{ErrorKind, Result};
 
-use super::{Control, WaitSite, failure};
+use super::{Control, Wait, WaitSite, failure};
+use crate::deadlock::{STUCK_AFTER, SURE_AFTER};
 
 /// After so many ticks without a beat, a process counts as stopped.
 const SILENT_TICKS: u32 = 8;
 /// A wait on a heap fails once it has seemed lost for so many ticks in a row.
 const LOST_TICKS: u32 = 20;
+/// The ticks between two looks at a waiting rank's threads.
+const STUCK_TICKS: u32 = 5;
 
 pub(super) fn start(control: Arc<Control>) -> Result<Task> {
-    let clock = |rank, site| Clock { rank, site, ended: 0, deadline: None, lost_ticks: 0 };
+    let clock = |rank, site| Clock { rank, site, ended: 0, deadline: None, lost_ticks: 0, deadlock: None };
     let ranks = control.member_list.ranks_of_process(control.leader);
     let clocks = ranks.flat_map(|rank| WaitSite::ALL.map(|site| clock(rank, site))).collect();
     let heartbeats = vec![(0, 0); control.member_list.size()];
@@ -35,6 +39,8 @@ struct Clock {
     ended: u32,
     deadline: Option<Deadline>,
     lost_ticks: u32,
+    /// Since when the wait has seemed to be in one.
+    deadlock: Option<Deadline>,
 }
 
 impl Clock {
@@ -44,7 +50,7 @@ impl Clock {
         let wait = control.wait_on(self.rank, self.site);
         let ended = status.wait(self.site).ended.load(Relaxed);
         if std::mem::replace(&mut self.ended, ended) != ended || wait.is_none() {
-            self.deadline = None;
+            (self.deadline, self.deadlock) = (None, None);
             // All of a kernel's blocks share one post, so the end of one's wait says nothing of another's.
             if self.site != WaitSite::Kernel || !control.has_dead() {
                 self.lost_ticks = 0;
@@ -55,12 +61,27 @@ impl Clock {
         if let (Some(rank), LOST_TICKS) = (lost, self.lost_ticks) {
             control.fail(control.explain_absence(rank, wait?.call()), 0);
         }
+        self.look_for_deadlock(control, wait?);
         match (wait?, self.deadline.get_or_insert_with(Deadline::start).due(status.timeout())) {
             (wait, Due::Warning(waited)) => return Some(control.warning(wait, waited)),
             (wait, Due::Timeout) => control.time_out(wait),
             (_, Due::Nothing) => {}
         }
         None
+    }
+
+    fn look_for_deadlock(&mut self, control: &Control, wait: Wait) {
+        let waited = self.deadline.as_mut().map_or(Duration::ZERO, Deadline::waited);
+        if waited < STUCK_AFTER {
+            return;
+        }
+        if control.statuses()[self.rank].heartbeat.beats.load(Relaxed).is_multiple_of(STUCK_TICKS) {
+            control.note_if_stuck(wait);
+        }
+        let Some(error) = control.deadlock(wait) else { return self.deadlock = None };
+        if self.deadlock.get_or_insert_with(Deadline::start).waited() >= SURE_AFTER {
+            control.fail(error, 0);
+        }
     }
 }
 

@@ -37,14 +37,24 @@ impl Config {
 
     /// [`Context::run`], with these settings.
     pub fn run<'env, R>(&self, body: impl FnOnce(&Context<'env>) -> Result<R>) -> Result<R> {
+        self.try_run(body)
+    }
+
+    /// [`Context::try_run`], with these settings.
+    pub fn try_run<'env, R, E: From<Error>>(
+        &self,
+        body: impl FnOnce(&Context<'env>) -> Result<R, E>,
+    ) -> Result<R, E> {
         if self.threads == Some(0) {
-            return Err(Error::refusal("a context needs at least one thread"));
+            return Err(Error::refusal("a context needs at least one thread").into());
         }
         let context =
             Context { planner: RefCell::new(Planner::new(self.threads, self.draws)?), env: PhantomData };
         let outcome = catch_unwind(AssertUnwindSafe(|| body(&context)));
         let finalized = context.planner.into_inner().finalize();
-        outcome.unwrap_or_else(|panic| resume_unwind(panic)).and_then(|result| finalized.map(|()| result))
+        outcome
+            .unwrap_or_else(|panic| resume_unwind(panic))
+            .and_then(|result| Ok(finalized.map(|()| result)?))
     }
 }
 
@@ -72,6 +82,20 @@ impl<'env> Context<'env> {
     /// The error is `body`'s, or else that of the earliest task that failed.
     pub fn run<R>(body: impl FnOnce(&Self) -> Result<R>) -> Result<R> {
         Config::new().run(body)
+    }
+
+    /// [`Self::run`] for a body with an error type of its own.
+    ///
+    /// ```
+    /// let parsed = tutti_flow::Context::try_run(|flow| -> Result<_, Box<dyn std::error::Error>> {
+    ///     let (value, data) = ("7".parse()?, flow.empty::<u32>("data", 1));
+    ///     flow.task("set", data.write()).on_host(move |mut data| data[0] = value)?;
+    ///     Ok(flow.fetch(&data)?)
+    /// });
+    /// assert_eq!(parsed.unwrap(), [7]);
+    /// ```
+    pub fn try_run<R, E: From<Error>>(body: impl FnOnce(&Self) -> Result<R, E>) -> Result<R, E> {
+        Config::new().try_run(body)
     }
 
     fn declare<T: Element>(&self, name: Cow<'static, str>, shape: [usize; 3], origin: Origin) -> Data<T> {

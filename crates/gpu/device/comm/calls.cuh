@@ -14,6 +14,8 @@ struct Comm {
   u32 status_stride, channels_at, headers_at, inline_at, staging_at, inline_bytes, inline_channels;
   u32 p2p_ends_at, p2p_inboxes_at, p2p_inline_channels;
   P2pTuning p2p;
+  u32 rings_at, ring_packets;
+  EagerRings eager;
   u8 ranks;
   MemoryScope reach;
   bool is_time_sliced;
@@ -71,7 +73,7 @@ struct Transfer {
   u8 comm, me, peer;
   Role role;
   CachePolicy policy;
-  bool discards;
+  bool discards, is_message, is_synchronous;
 };
 
 struct P2pLaunch {

@@ -1,93 +1,8 @@
-// One end of one channel of a connection, on which one thread makes progress. It follows the planning crate's p2p.rs,
-// which the simulator checks. Nothing here waits for a peer: a thread that cannot go on returns, and its block serves
-// others.
+// The steps of a transfer that is not eager. They follow the planning crate's slice.rs, which the simulator checks.
 #pragma once
-#include "comm/rounds.cuh"
+#include "comm/eager.cuh"
 
 namespace tutti {
-
-// What a thread asks its block to copy.
-struct CopyRequest {
-  enum Kind : u8 { Plain, FromSlot, Pack, Unpack };
-  Copy copy;
-  // That of the packets.
-  u32 round;
-  u16 transfer;
-  Kind kind;
-};
-
-// What a connection's channel keeps in device memory. Only a paused launch leaves more than the round.
-struct P2pWord {
-  u32 busy : 1, protocol : 2, transfer : 29;
-  u32 round;
-};
-
-// A channel of the transfers that one launch has for one end of a connection, or of a copy within the GPU.
-struct Item {
-  enum State : u8 { Over, Live, Paused, Lending };
-  // Each end has two halves of headers in its own memory, which the other writes.
-  Address own_end, other_end;
-  // This channel's share of the present transfer, and that transfer's whole size.
-  Address data, local_to;
-  u64 len, bytes;
-  // The last round that this end signalled, and the signals that it has sent for the present transfer.
-  u32 round, signals, shards;
-  WaitState wait_state;
-  u16 transfer, end, channel;
-  P2pProtocol protocol;
-  State state;
-  // Whether the present step is the transfer's last, and whether a copy has been made since the last fence.
-  bool is_last, is_dirty;
-  // Whether it may need a peer's block that is not yet resident.
-  bool is_unsure;
-  // Whether the present step must be concluded once its copy is made.
-  bool must_conclude;
-  // Whether it receives, and its rank has a stale mapping.
-  bool is_stale;
-};
-
-struct Connection {
-  Item& item;
-  const Transfer& transfer;
-  const Comm& comm;
-
-  TUTTI_INLINE bool sends() const { return transfer.role != Role::Receive; }
-  TUTTI_INLINE Caller caller() const { return {comm, transfer.number, transfer.me}; }
-  TUTTI_INLINE u64 key() const {
-    if (item.bytes <= comm.p2p.inline_up_to) return 0;
-    return item.is_stale && transfer.key == POINTER_KEY ? STALE_KEY : transfer.key;
-  }
-
-  TUTTI_INLINE Address end_of(int rank, int peer, bool sends) const {
-    return comm.scratch_of(rank) + comm.p2p_ends_at +
-           ((2 * peer + sends) * comm.p2p.channels + item.channel) * 2 * HEADER_BYTES;
-  }
-  TUTTI_INLINE static Address header(Address end, u32 round, Field field) {
-    return end + round % 2 * HEADER_BYTES + field * sizeof(Packet);
-  }
-  TUTTI_INLINE Packet heard(u32 round, Field field) const { return peek(header(item.own_end, round, field)); }
-  // A connection's header has no SCALAR, so its word and the count of a paused transfer's signals lie there.
-  TUTTI_INLINE volatile u64* word() const { return &global<u64>(header(item.own_end, 0, SCALAR)); }
-
-  // Data lies in the receiver's memory.
-  TUTTI_INLINE Address inbox(u32 round) const {
-    auto [from, to] = ranks();
-    return comm.scratch_of(to) + comm.p2p_inboxes_at +
-           ((from * comm.p2p_inline_channels + item.channel) * 2 + round % 2) * 2 * comm.p2p.inline_room;
-  }
-  TUTTI_INLINE Address slot(u32 round) const {
-    auto [from, to] = ranks();
-    return comm.scratch_of(to) + comm.p2p_slots_at +
-           u64(((from - (from > to)) * comm.p2p.channels + item.channel) * 2 + round % 2) * comm.p2p.slot;
-  }
-
-  struct Pair {
-    int from, to;
-  };
-  TUTTI_INLINE Pair ranks() const {
-    return sends() ? Pair{transfer.me, transfer.peer} : Pair{transfer.peer, transfer.me};
-  }
-};
 
 // Finds a shard whose rows a list counts. If the list has more rows than its buffer, that is reported.
 TUTTI_OUTLINE Span count_rows(const Transfer& transfer, const Comm& comm) {
@@ -111,17 +26,6 @@ TUTTI_INLINE Span resolve(const Transfer& transfer, const Comm& comm) {
   return transfer.counts ? count_rows(transfer, comm) : Span{transfer.buffer, transfer.bytes};
 }
 
-// Ends a work item that has failed. A receiver that has lent its buffer is left to take it back.
-TUTTI_INLINE void abandon(Connection connection) {
-  Item& item = connection.item;
-  give_up(connection.caller());
-  item.state = Item::Over;
-  if (connection.transfer.role == Role::Send) send(Connection::header(item.other_end, 0, QUIT), Packet::of(1, 0));
-  if (connection.transfer.role == Role::Receive && item.signals && item.protocol == P2pProtocol::Direct &&
-      connection.key() == POINTER_KEY)
-    item.state = Item::Lending;
-}
-
 // A sender whose header has come may be inside the buffer, until it signals again or quits.
 TUTTI_OUTLINE void take_back(Connection connection) {
   u32 header_exchange = connection.item.round + 1 - connection.item.signals;
@@ -140,13 +44,15 @@ TUTTI_INLINE bool begin(Connection connection) {
   const P2pTuning& tuning = connection.comm.p2p;
   Span whole = resolve(connection.transfer, connection.comm);
   if (whole.len == ~0ull) return abandon(connection), false;
-  u32 channels = tuning.channels_for(whole.len);
+  const bool is_eager = connection.transfer.is_message && whole.len <= connection.comm.eager.limit;
+  u32 channels = is_eager ? connection.comm.eager.channels_for(whole.len) : tuning.channels_for(whole.len);
   Span share = share_of(whole.len, item.channel, channels);
   item.data = whole.start + share.start, item.len = share.len, item.bytes = whole.len;
   item.shards = max((share.len + tuning.slot - 1) >> (__ffs(tuning.slot) - 1), 1ull);
-  item.protocol = whole.len <= tuning.inline_up_to ? P2pProtocol::Inline
-                  : connection.transfer.key        ? P2pProtocol::Direct
-                                                   : P2pProtocol::Staged;
+  item.protocol = is_eager                           ? P2pProtocol::Eager
+                  : whole.len <= tuning.inline_up_to ? P2pProtocol::Inline
+                  : connection.transfer.key          ? P2pProtocol::Direct
+                                                     : P2pProtocol::Staged;
   return item.channel < channels;
 }
 
@@ -201,30 +107,12 @@ TUTTI_INLINE void signal(Connection connection) {
       if (comm.head(connection.transfer.me).condition != Condition::Working) abandon(connection);
     }
   }
-  if (!comm.uses_doorbells()) return;
-  fence(MemoryScope::System);
-  comm.status(connection.transfer.peer).doorbell = 1;
+  ring_doorbell(connection);
 }
 
-// Passes the time after a poll that found nothing. A launch that `pauses` looks for trouble once, and then leaves.
-TUTTI_INLINE void idle(Connection connection, bool pauses) {
-  WaitState& wait_state = connection.item.wait_state;
-  if (pauses && wait_state.polls == WaitState::LONG && wait_state.gone == NOBODY) {
-    post_wait(connection.comm.status(connection.transfer.me).paused, connection.transfer.number,
-              connection.transfer.peer);
-    connection.item.state = Item::Paused;
-    return;
-  }
-  wait_state.polls = pauses ? WaitState::LONG : wait_state.polls + 1;
-  if (wait_state.polls >= WaitState::LONG)
-    wait_state = begin_wait(connection.caller(), connection.transfer.peer, wait_state);
-  if (wait_state.polls == WaitState::OVER) abandon(connection);
-}
-
-TUTTI_INLINE void end_wait(Connection connection) {
-  if (connection.item.wait_state.polls >= WaitState::LONG)
-    end_wait(connection.comm.status(connection.transfer.me).polling);
-  connection.item.wait_state = {0, NOBODY};
+// Whether it is the part of a large message that keeps its place among the eager ones.
+TUTTI_INLINE bool leaves_signature(Connection connection) {
+  return connection.transfer.is_message && connection.item.channel == 0;
 }
 
 // Polls for the other end's signal, and checks it if it is a header. `peer_output` is where a direct sender writes.
@@ -233,15 +121,14 @@ TUTTI_INLINE bool hear(Connection connection, bool pauses, Address& peer_output)
   u32 round = item.round;
   Packet count = connection.heard(round, COUNT);
   if (item.signals == 1) {
+    const bool takes_signature = leaves_signature(connection) && !connection.sends();
+    if (takes_signature && !hear_signature(connection, ring_of(connection), pauses)) return false;
     Packet kind = connection.heard(round, KIND), key = connection.heard(round, KEY),
            address = connection.heard(round, OUTPUT);
     if (!(count.is_of(round) & kind.is_of(round) & key.is_of(round) & address.is_of(round)))
       return idle(connection, pauses), false;
-    if (count.data() != item.bytes || kind.data() != connection.transfer.kind) {
-      report_unequal(connection.caller(), connection.sends(), connection.transfer.peer,
-                     {item.bytes, connection.transfer.kind}, {count.data(), kind.data()});
-      return abandon(connection), false;
-    }
+    if (!agrees(connection, count, kind)) return false;
+    if (takes_signature) give_credit(connection, Ring::HEADER);
     u64 senders_key = connection.sends() ? connection.key() : key.data();
     if (item.protocol != P2pProtocol::Inline)
       item.protocol = !senders_key                     ? P2pProtocol::Staged

@@ -65,6 +65,12 @@ struct P2pTuning {
   }
 };
 
+struct EagerRings {
+  u32 limit, channels;
+
+  TUTTI_INLINE u32 channels_for(u32 bytes) const { return min(max((bytes + 1023) / 1024, 1u), channels); }
+};
+
 // One of `channels` shares of a transfer. Dividing 64 bits would be a good part of a small one's time.
 TUTTI_INLINE Span share_of(u64 bytes, u32 channel, u32 channels) {
   u64 share = bytes >> 31 ? (bytes + channels - 1) / channels : (u32(bytes) + channels - 1) / channels;
@@ -72,6 +78,6 @@ TUTTI_INLINE Span share_of(u64 bytes, u32 channel, u32 channels) {
   return Span{0, bytes}.part(channel * share, share);
 }
 
-enum class P2pProtocol : u8 { Inline, Staged, Late, Direct };
+enum class P2pProtocol : u8 { Inline, Staged, Late, Direct, Eager };
 
 }  // namespace tutti

@@ -75,7 +75,7 @@ struct Transfers {
       Condition condition = own.comm.head(own.transfer.me).condition;
       item.is_stale = !own.sends() && own.comm.head(own.transfer.me).has_stale_mapping;
       found = bit_cast<P2pWord>(atomicOr(const_cast<u64*>(own.word()), launch.split.continues() ? 0ull : 1ull));
-      item.round = found.round;
+      item.round = found.round, item.position = own.word()[1] >> 32;
       if (condition != Condition::Working || found.busy != launch.split.continues()) {
         refuse(own.caller(), launch.split.continues(), condition);
         item.state = Item::Over;
@@ -87,7 +87,7 @@ struct Transfers {
     }
     if (launch.split.continues()) item.transfer = found.transfer;
     if (!is_prepared) prepare(item);
-    if (launch.split.continues()) item.protocol = P2pProtocol(found.protocol), item.signals = own.word()[1];
+    if (launch.split.continues()) item.protocol = P2pProtocol(found.protocol), item.signals = u32(own.word()[1]);
     if (item.state == Item::Over) leave(item);
   }
 
@@ -96,14 +96,19 @@ struct Transfers {
     Connection own = connection(item);
     if (own.transfer.role == Role::Local) return;
     bool paused = item.state == Item::Paused;
-    if (paused) own.word()[1] = item.signals;
+    own.word()[1] = u64(item.position) << 32 | item.signals;
     own.word()[0] = bit_cast<u64>(P2pWord{paused, u32(item.protocol), item.transfer, item.round});
     end_wait(own);
   }
 
   // Follows a step's copy: signals, or goes on to the next transfer.
   TUTTI_INLINE void conclude(Item& item) const {
-    if (!item.is_last) return signal(connection(item));
+    Connection own = connection(item);
+    if (item.protocol == P2pProtocol::Eager) {
+      if (!own.sends()) give_credit(own, Ring::packets_for(item.len)), ring_doorbell(own);
+      if (!item.is_last) return void(item.signals = 1);
+    }
+    if (!item.is_last) return signal(own);
     if (item.transfer + 1 == item.end) {
       item.state = Item::Over;
     } else {
@@ -124,9 +129,20 @@ struct Transfers {
       if (!item.len) item.state = Item::Over;
       return copy_request;
     }
-    Address peer_output = 0;
-    if (item.signals && !hear(own, launch.split.pauses(), peer_output)) return {};
-    CopyRequest copy_request = step(own, peer_output);
+    const bool pauses = launch.split.pauses();
+    CopyRequest copy_request;
+    if (item.protocol == P2pProtocol::Eager) {
+      bool has_stepped;
+      copy_request = step_eagerly(own, pauses, has_stepped);
+      if (!has_stepped) return {};
+    } else {
+      Address peer_output = 0;
+      if (item.signals
+              ? !hear(own, pauses, peer_output)
+              : own.sends() && leaves_signature(own) && !send_signature(own, ring_of(own), Ring::HEADER, pauses))
+        return {};
+      copy_request = step(own, peer_output);
+    }
     // Packets need no fence, so their header goes ahead of them.
     item.must_conclude = copy_request.copy.bytes && copy_request.kind != CopyRequest::Pack;
     if (!item.must_conclude) conclude(item);
@@ -143,7 +159,8 @@ struct Transfers {
     Packet packet;
     Caller caller = {comms[transfer.comm], transfer.number, transfer.me};
     if (wait_until(caller, [&] {
-          return (packet = peek(copy.from.at + 2 * at)).is_of(copy_request.round) ? NOBODY : transfer.peer;
+          return (packet = peek(packet_at(copy_request, copy.from.at, at))).is_of(copy_request.round) ? NOBODY
+                                                                                                      : transfer.peer;
         }))
       store_payload(copy.to.at + at, packet.data(), bytes - at);
     else give_up(caller);
@@ -156,7 +173,7 @@ struct Transfers {
         [](const CopyRequest& copy_request, u32 offset) {
           u32 at = offset + FullWarp::rank() * 8, bytes = copy_request.copy.bytes;
           if (at < bytes)
-            send(copy_request.copy.to.at + 2 * at,
+            send(packet_at(copy_request, copy_request.copy.to.at, at),
                  Packet::of(load_payload(copy_request.copy.from.at + at, bytes - at), copy_request.round));
         });
     for_each_tile<COPY_TILE>(
@@ -204,7 +221,10 @@ struct Transfers {
   TUTTI_INLINE void run_small(Item* items, const u32& count, Admit admit) const {
     u32 warp = threadIdx.x / WARP_THREADS;
     auto is_local = [&](u32 index) { return transfers[items[index].transfer].role == Role::Local; };
-    if (warp < count && !is_local(warp)) run_small_transfer(connection(items[warp]), admit);
+    if (warp < count && !is_local(warp)) {
+      if (items[warp].protocol == P2pProtocol::Eager) run_small_message(connection(items[warp]), admit);
+      else run_small_transfer(connection(items[warp]), admit);
+    }
 #pragma unroll 1
     for (u32 index = 0; index < count; ++index) {
       if (!is_local(index)) continue;
@@ -263,7 +283,7 @@ struct Transfers {
         has_copy_request = copy_request.copy.bytes;
         if (has_copy_request) copy_requests[atomicAdd(&listed, 1)] = copy_request;
         if (has_copy_request && copy_request.kind >= CopyRequest::Pack) has_packets = true;
-        note_progress(item.signals > !item.must_conclude);
+        note_progress(item.signals > !item.must_conclude && item.protocol != P2pProtocol::Eager);
       }
       int count = __syncthreads_count(has_copy_request);
       if (count) {

@@ -3,7 +3,7 @@
 use tutti_base::op::DevicePtr;
 use tutti_base::op::Request;
 use tutti_plan::mirrored;
-use tutti_plan::{MAX_RANKS, P2pTuning, Plan, Schedule, Signature, Tuning};
+use tutti_plan::{EagerRings, MAX_RANKS, P2pTuning, Plan, Schedule, Signature, Tuning};
 
 use super::{DeviceOp, Scalar};
 
@@ -30,9 +30,10 @@ pub(crate) const CHANNEL_WORD_STRIDE: usize = 32;
 /// Where in a channel's word its round is.
 pub(crate) const CHANNEL_ROUND_AT: usize = 4;
 const HEADER_BYTES: u64 = 128;
+const PACKET_BYTES: u64 = 16;
 /// The same for a channel of a connection's end.
 pub(crate) const P2P_END_STRIDE: usize = 2 * HEADER_BYTES as usize;
-pub(crate) const P2P_ROUND_AT: usize = 116;
+pub(crate) const P2P_ROUND_AT: usize = 100;
 
 /// Where the shards of an uneven plan end.
 pub(crate) struct Ends([u64; MAX_RANKS]);
@@ -81,6 +82,10 @@ pub(crate) struct Comm {
     p2p_inboxes_at: u32,
     p2p_inline_channels: u32,
     p2p: P2pTuning,
+    /// The eager rings from each peer lie there too, with so many packets.
+    rings_at: u32,
+    ring_packets: u32,
+    eager: EagerRings,
     ranks: u8,
     /// Whether some peer is on another GPU, so that fences must reach the whole system.
     pub(crate) spans_gpus: bool,
@@ -90,7 +95,7 @@ pub(crate) struct Comm {
 mirrored!(struct Comm {
     scratch, abort_flag, statuses, scratch_stride, half, p2p_slots_at, status_stride, channels_at,
     headers_at, inline_at, staging_at, inline_bytes, inline_channels, p2p_ends_at, p2p_inboxes_at,
-    p2p_inline_channels, p2p, ranks, spans_gpus as reach, is_time_sliced,
+    p2p_inline_channels, p2p, rings_at, ring_packets, eager, ranks, spans_gpus as reach, is_time_sliced,
 });
 
 impl Comm {
@@ -113,8 +118,8 @@ impl Comm {
         let p2p_inline_channels = p2p.channels_for(p2p.inline_up_to.into());
         let p2p_ends_at = inline_at + tuning.inline_channels() * mailboxes * inline_bytes;
         let p2p_inboxes_at = p2p_ends_at + 2 * n * p2p_channels * P2P_END_STRIDE as u64;
-        let staging_at = (p2p_inboxes_at + mailboxes * p2p_inline_channels * 2 * u64::from(p2p.inline_room))
-            .next_multiple_of(4096);
+        let rings_at = p2p_inboxes_at + mailboxes * p2p_inline_channels * 2 * u64::from(p2p.inline_room);
+        let staging_at = (rings_at + (n - 1) * tuning.eager.packets() * PACKET_BYTES).next_multiple_of(4096);
         let p2p_slots_at = staging_at + 2 * tuning.channels * tuning.half;
         let comm = Self {
             half: tuning.half,
@@ -129,6 +134,9 @@ impl Comm {
             p2p_inline_channels: p2p_inline_channels as u32,
             p2p_slots_at,
             p2p,
+            rings_at: rings_at as u32,
+            ring_packets: tuning.eager.packets() as u32,
+            eager: tuning.eager,
             ranks: ranks as u8,
             ..Self::default()
         };
@@ -289,11 +297,14 @@ pub(crate) struct Transfer {
     /// As in a [`Launch`].
     pub(crate) passes_through: bool,
     pub(crate) discards: bool,
+    /// Whether it is a send or a receive, and so uses the eager rings.
+    pub(crate) is_message: bool,
+    pub(crate) is_synchronous: bool,
 }
 
 mirrored!(struct Transfer {
     buffer, counts, base, bytes, row, kind, key, number, first_item, channels, queued, comm, me, peer, role,
-    passes_through as policy, discards,
+    passes_through as policy, discards, is_message, is_synchronous,
 });
 
 /// A launch of transfers.

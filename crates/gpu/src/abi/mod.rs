@@ -14,7 +14,9 @@ use tutti_base::op::{self, AtomicKind, Compare, RmaOp, Strided};
 use tutti_control::node::{AbortFlag, Fault, FaultKind, GpuStatus, WaitRecord};
 use tutti_plan::abi::Mirrored;
 use tutti_plan::mirrored;
-use tutti_plan::{Collective, DType, Op, P2pTuning, Plan, Protocol, Ranks, Schedule, Signature, Spans};
+use tutti_plan::{
+    Collective, DType, EagerRings, Op, P2pTuning, Plan, Protocol, Ranks, Schedule, Signature, Spans,
+};
 
 /// `probe.cuh` says what the kernel does.
 #[derive(Clone, Copy)]
@@ -66,7 +68,9 @@ fn of_status() -> String {
 /// For `calls.cuh`, and all that it includes.
 pub(crate) fn of_calls() -> String {
     of_status()
-        + &assertions!(Ranks, Plan, Protocol, Schedule, P2pTuning, Format, Combine, Scalar, DeviceOp)
+        + &assertions!(
+            Ranks, Plan, Protocol, Schedule, P2pTuning, EagerRings, Format, Combine, Scalar, DeviceOp
+        )
         + &assertions!(Comm, Split, Launch, FusedRank, Role, Transfer, P2pLaunch, Shifts, MulticastView)
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tutti_base::op::{PerDirection, Request};
+use tutti_base::op::Direction;
 use tutti_base::{Error, Result};
 use tutti_plan::{Placement, Protocol};
 
@@ -47,19 +47,23 @@ pub(super) fn bundles(entries: Vec<Entry<'_>>) -> Result<Vec<Vec<Entry<'_>>>> {
                 "a group may have transfers of at most {MOST_COMMS} communicators on one GPU"
             )));
         }
-        bundle.chunk_by(|a, b| is_same_rank(a.1, b.1)).try_for_each(|calls| {
-            Request::check_self_transfers(
-                calls[0].1.rank.name(),
-                calls.iter().map(|(_, op)| &*op.request),
-                PerDirection::default(),
-            )
-        })
+        bundle.chunk_by(|a, b| is_same_rank(a.1, b.1)).try_for_each(check_self_transfers)
     };
     let bundles: Vec<Vec<_>> = keyed
         .chunk_by(|a, b| a.0 == b.0)
         .map(|bundle| bundle.iter().map(|(_, entry)| *entry).collect())
         .collect();
     bundles.iter().cloned().try_for_each(check).map(|()| bundles)
+}
+
+/// Refuses a rank's transfers to itself unless both ends are here.
+fn check_self_transfers(calls: &[Entry<'_>]) -> Result<()> {
+    let rank = calls[0].1.rank.name();
+    let own = calls.iter().map(|(_, op)| &op.request).filter(|request| request.call.root == rank);
+    let [receives, sends] =
+        Direction::BOTH.map(|direction| own.clone().filter(move |request| request.direction() == direction));
+    let surplus = receives.clone().nth(sends.clone().count()).or_else(|| sends.clone().nth(receives.count()));
+    surplus.map_or(Ok(()), |request| Err(request.refuse_unmatched(rank)))
 }
 
 /// Any of these launches may wait for a peer whose transfers wait for another of them.
@@ -138,7 +142,7 @@ fn launch_transfers<'a>(bundle: &[Entry<'a>], took: Took<'_>) -> Result<()> {
                 let pending = &mut pendings[*place];
                 outcome = outcome
                     .map_err(|error| pending.fail(error))
-                    .and(match_queue.wait(pending.op.rank))
+                    .and(match_queue.wait(pending.op.rank, stream).map_err(|error| pending.fail(error)))
                     .and(stream.wait(&pending.spare()));
             }
             outcome

@@ -179,7 +179,7 @@ impl MemoryOps<DevicePtr> for ProxyKernel {
     unsafe fn reduce(
         &self,
         request: &DeviceRequest,
-        ranks: usize,
+        is_result: bool,
         branches: &[Branch<DevicePtr>],
         to: DevicePtr,
         count: usize,
@@ -194,9 +194,10 @@ impl MemoryOps<DevicePtr> for ProxyKernel {
             let leaf = u64::from(branch.is_wide) << 63 | u64::from(joins) << 57 | branch.at.addr() as u64;
             self.word(first + index * size_of::<u64>()).store(leaf, Relaxed);
         }
-        let kind = match branches.iter().map(|branch| branch.ranks.len()).sum() {
+        let leaves: usize = branches.iter().map(|branch| branch.ranks.len()).sum();
+        let kind = match leaves {
+            _ if is_result => CommandKind::ReduceRoot,
             1 => CommandKind::Scale,
-            leaves if leaves == ranks => CommandKind::ReduceRoot,
             _ => CommandKind::Reduce,
         };
         let averages =
@@ -207,7 +208,7 @@ impl MemoryOps<DevicePtr> for ProxyKernel {
             count,
             element_bytes: call.element_bytes() as u32,
             leaves: branches.len() as u32,
-            divisor: if averages { ranks as u32 } else { 0 },
+            divisor: if averages { leaves as u32 } else { 0 },
             ..Command::default()
         };
         self.issue(kind, command).map(drop)

@@ -20,6 +20,7 @@ use tutti_base::sync::lock;
 use tutti_base::wait::Backoff;
 use tutti_base::{Error, Result};
 use tutti_hal::{Device, Event, Function};
+use tutti_plan::Ranks;
 use tutti_plan::{Placement, Plan, Protocol, Shots};
 
 use super::host_wait::{Awaited, sleep_while};
@@ -219,12 +220,28 @@ impl Colocated {
             let sweep = u64::from(THREADS) * 16 * if shared.capacity <= 2 { 2 } else { 1 };
             let blocks =
                 all[0].plan.longest().div_ceil(sweep).clamp(1, shared.max_blocks.min(1 << 16)) as u32;
-            Ends::with(&first.request, |ends| {
-                let arguments =
-                    [(&raw const first.launch.device_op).cast(), all.as_ptr().cast(), ends.as_ptr()];
-                // SAFETY: every rank's request has lent its buffers, and the list has the kernel's length.
-                unsafe { tutti_hal::launch(rank.device, kernel, [blocks, size as u32], stream, arguments) }
-            })?;
+            let launch = |all: &[FusedRank]| {
+                Ends::with(&first.request, |ends| {
+                    let arguments =
+                        [(&raw const first.launch.device_op).cast(), all.as_ptr().cast(), ends.as_ptr()];
+                    // SAFETY: every rank's request has lent its buffers, and the list has the kernel's length.
+                    unsafe {
+                        tutti_hal::launch(rank.device, kernel, [blocks, size as u32], stream, arguments)
+                    }
+                })
+            };
+            if call.collective.is_scan() && all[..size].iter().any(|part| part.input == part.output) {
+                // In place, a scan overwrites what the higher ranks read, so each has a launch of its own.
+                let sources =
+                    Vec::from_iter(all.iter_mut().map(|part| std::mem::take(&mut part.plan.sources)));
+                for owner in (0..size).rev() {
+                    all[owner].plan.sources = sources[owner];
+                    launch(&all)?;
+                    all[owner].plan.sources = Ranks::default();
+                }
+            } else {
+                launch(&all)?;
+            }
         }
         p2p::launch(rank, &[shared], if self.is_fused { transfers.fuse() } else { transfers }, None, stream)?;
         self.done(last).record(stream)

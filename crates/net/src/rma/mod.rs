@@ -18,6 +18,7 @@ use tutti_base::error::{CallName, Doing};
 use tutti_base::op::{Kind, PACKED, Packer, RemoteRma, RmaOp, Strided};
 use tutti_base::sync::lock;
 use tutti_base::wait::Backoff;
+use tutti_control::cluster::Purpose;
 use tutti_control::cluster::{Net, WaitState};
 
 use crate::connection::FrameHeader;
@@ -116,7 +117,7 @@ pub struct RmaClient {
 impl RmaClient {
     pub fn new(net: Arc<Net>) -> Self {
         let (connections, (server, thread)) =
-            (Mutex::new(Connections::for_rma(net.clone(), true)), Default::default());
+            (Mutex::new(Connections::one_way(net.clone(), Purpose::Rma, true)), Default::default());
         Self { net, connections, server, thread }
     }
 

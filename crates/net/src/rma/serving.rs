@@ -108,7 +108,7 @@ impl IncomingRequest {
 pub(super) fn serve(net: &Arc<Net>, server: &RmaServer) -> Result<()> {
     // The connections are dropped first, so they let go of what the requests keep.
     let mut requests = BTreeMap::<usize, IncomingRequest>::new();
-    let mut connections = Connections::for_rma(net.clone(), false);
+    let mut connections = Connections::one_way(net.clone(), Purpose::Rma, false);
     let mut backoff = Backoff::default();
     while !server.is_closed.load(Relaxed) {
         net.callers(Purpose::Rma).into_iter().for_each(|peer| _ = requests.entry(peer).or_default());

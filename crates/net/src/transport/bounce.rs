@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use tutti_base::op::{DeviceBuffers, DevicePtr, Direction, MemoryOps, PerDirection, Ptr, Sequence};
 use tutti_base::os::poll::PollSet;
+use tutti_base::{Error, Result};
 
 use super::{Bytes, Transport};
 
@@ -70,6 +71,57 @@ impl Bounce {
         }
         Ok(is_direct)
     }
+}
+
+/// The buffers of rank `me` for itself, which no transport uses: their addresses on the host and in kernels, and their size.
+fn own_buffers(device: &dyn MemoryOps<DevicePtr>, me: usize) -> Result<(*mut u8, DevicePtr, usize)> {
+    let buffers = device.device_buffers().ok_or_else(|| Error::usage("this memory has no bounce buffers"))?;
+    let size = 2 * buffers.buffer_sizes.bounce;
+    Ok(((buffers.bounces_on_host + me * size).as_ptr(), buffers.bounces_on_device + me * size, size))
+}
+
+/// Copies GPU memory to the host.
+///
+/// # Safety
+/// `from` must be lent for the length of `to`.
+pub(crate) unsafe fn download(
+    device: &dyn MemoryOps<DevicePtr>,
+    me: usize,
+    from: DevicePtr,
+    to: &mut [u8],
+) -> Result<()> {
+    let (on_host, in_kernels, size) = own_buffers(device, me)?;
+    for (index, part) in to.chunks_mut(size).enumerate() {
+        device.order()?;
+        // SAFETY: the buffers are this thread's while no command is open, and the part fits.
+        unsafe {
+            device.copy(from + index * size, in_kernels, part.len()).and_then(|_| device.wait())?;
+            on_host.copy_to_nonoverlapping(part.as_mut_ptr(), part.len());
+        }
+    }
+    Ok(())
+}
+
+/// Copies host memory to the GPU, where it is in place for the proxy kernel's end.
+///
+/// # Safety
+/// `to` must be lent for the length of `from`, until that kernel has ended.
+pub(crate) unsafe fn upload(
+    device: &dyn MemoryOps<DevicePtr>,
+    me: usize,
+    from: &[u8],
+    to: DevicePtr,
+) -> Result<()> {
+    let (on_host, in_kernels, size) = own_buffers(device, me)?;
+    for (index, part) in from.chunks(size).enumerate() {
+        device.wait()?;
+        // SAFETY: as in `download`.
+        unsafe {
+            part.as_ptr().copy_to_nonoverlapping(on_host, part.len());
+            device.copy(in_kernels, to + index * size, part.len())?;
+        }
+    }
+    Ok(())
 }
 
 impl Transport for Bounce {

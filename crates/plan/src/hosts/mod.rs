@@ -6,6 +6,7 @@
 //! the same way. An [`InterNodeSchedule`] is one rank's part in that, a round of bounded size at a time.
 
 mod round;
+mod scan;
 mod schedule;
 mod topology;
 
@@ -86,8 +87,8 @@ impl<P> Branch<P> {
 pub enum Work {
     /// A copy of so many bytes. It may be from a place to itself.
     Copy(At, At, u64),
-    /// Combines branches into the subtree that they make up. If that is the whole tree, it is the call's result.
-    /// A rank's own input, as the only branch, is multiplied by its scalar.
+    /// Combines branches into the subtree that they make up. Unless that is the result, a rank's own input as the only
+    /// branch is multiplied by its scalar.
     Reduce {
         /// In rank order.
         branches: Vec<Branch>,
@@ -95,6 +96,8 @@ pub enum Work {
         to: At,
         /// Its elements.
         count: u64,
+        /// Whether it is the call's result, and so no longer wide.
+        is_result: bool,
     },
 }
 

@@ -95,7 +95,7 @@ impl Builder<'_> {
         (first, (self.offset)(first)..(self.offset)(first + slots))
     }
 
-    fn size(&self, is_wide: bool) -> u64 {
+    pub(super) fn size(&self, is_wide: bool) -> u64 {
         if is_wide { self.sizes.wide } else { self.sizes.input }
     }
 
@@ -163,7 +163,12 @@ impl Builder<'_> {
                                 })
                                 .collect();
                         let to = if is_top { results(slot) } else { self.allocate(count * self.sizes.wide) };
-                        stage.work.extend((count > 0).then_some(Work::Reduce { branches, to, count }));
+                        stage.work.extend((count > 0).then_some(Work::Reduce {
+                            branches,
+                            to,
+                            count,
+                            is_result: is_top,
+                        }));
                         combined.push(Branch { ranks: ranks.clone(), is_wide: true, at: Some(to) });
                     }
                     held.push((run * parts + digit, combined));

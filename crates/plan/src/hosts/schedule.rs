@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::round::{Builder, Shape, Sizes};
-use super::{At, Branch, HostTopology, Message, Round, Stage, Work};
+use super::{At, Branch, HostTopology, Message, Round, Stage, Work, scan};
 use crate::{Call, Collective, Op, Reducer, Span};
 
 /// How calls across hosts are cut up. All ranks have the same.
@@ -88,7 +88,8 @@ impl<'a> InterNodeSchedule<'a> {
         let per_slot = (round / wide / slots).max(1);
         let stride = match call.collective {
             // These need no scratch memory.
-            Gather | Scatter | AllToAll | AllToAllV | AllToAllCounted => u64::MAX,
+            Gather | Scatter | GatherV | ScatterV | AllToAll | AllToAllV | AllToAllCounted => u64::MAX,
+            Scan | ExclusiveScan => (round / wide / u64::from(2 * scan::levels(topology.ranks()))).max(1),
             _ if is_whole => per_slot * slots,
             _ => per_slot,
         };
@@ -110,8 +111,9 @@ impl<'a> InterNodeSchedule<'a> {
         let fan_in = topology.levels.iter().map(|level| level.width as u64 - 1).max().unwrap_or(1);
         let mut most = (0, 0);
         let root = (me + 1) % topology.ranks();
-        for (collective, op) in
-            [AllReduce, Reduce, ReduceScatter].into_iter().flat_map(|one| ops.map(|op| (one, op)))
+        for (collective, op) in [AllReduce, Reduce, ReduceScatter, Scan, ExclusiveScan]
+            .into_iter()
+            .flat_map(|one| ops.map(|op| (one, op)))
         {
             for count in [chunk_sizes.small / fan_in.max(1), 1 << 32] {
                 let call = Call { op: Some(op), root, ..Call::untyped(collective, count) };
@@ -128,7 +130,8 @@ impl<'a> InterNodeSchedule<'a> {
         use Collective::*;
         let is_flat = self.topology.levels.len() == 1;
         match self.call.collective {
-            Broadcast | Gather | Scatter | ReduceScatterV | AllGatherV => false,
+            Broadcast | Gather | Scatter | GatherV | ScatterV | ReduceScatterV | AllGatherV | Scan
+            | ExclusiveScan => false,
             AllToAllV => is_flat,
             _ => is_flat || self.shape.exchanges && self.shape.slots() == 1,
         }
@@ -168,10 +171,11 @@ impl<'a> InterNodeSchedule<'a> {
         use Collective::*;
         let (me, root) = (self.me, self.call.root);
         match self.call.collective {
-            Gather => self.direct(|to| to == root, |_| me == root),
-            Scatter => self.direct(|_| me == root, |from| from == root),
+            Gather | GatherV => self.direct(|to| to == root, |_| me == root),
+            Scatter | ScatterV => self.direct(|_| me == root, |from| from == root),
             AllToAll | AllToAllV | AllToAllCounted => self.direct(|_| true, |_| true),
             ReduceScatter | ReduceScatterV | AllGather | AllGatherV => self.of_shards(first),
+            Scan | ExclusiveScan => self.of_scan(first),
             _ => self.of_whole(first),
         }
     }
@@ -202,7 +206,7 @@ impl<'a> InterNodeSchedule<'a> {
     fn prepare(&self, from: At, to: At, count: u64) -> Work {
         let own = || vec![Branch { ranks: self.me..self.me + 1, is_wide: false, at: from }];
         if self.call.scales() {
-            Work::Reduce { branches: own(), to, count }
+            Work::Reduce { branches: own(), to, count, is_result: false }
         } else {
             Work::Copy(from, to, count * self.sizes.input)
         }
@@ -241,6 +245,25 @@ impl<'a> InterNodeSchedule<'a> {
         } else {
             builder.spread(&results, None);
         }
+        builder.round
+    }
+
+    fn of_scan(&self, first: u64) -> Round {
+        let Self { call, me, sizes, .. } = *self;
+        let count = self.stride.min(call.count - first);
+        let mut builder = self.builder(&|_| 0);
+        let mut own =
+            Branch { ranks: me..me + 1, is_wide: call.scales(), at: At::Input(first * sizes.input) };
+        if call.scales() {
+            let input = std::mem::replace(&mut own.at, builder.allocate(count * sizes.wide));
+            builder.work([self.prepare(input, own.at, count)]);
+        }
+        builder.scan(
+            own,
+            At::Output(first * sizes.result),
+            count,
+            call.collective == Collective::ExclusiveScan,
+        );
         builder.round
     }
 

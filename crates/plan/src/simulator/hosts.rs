@@ -228,6 +228,15 @@ impl Simulation<'_> {
         if has_heard { Ok(()) } else { Err("no message was sent".to_owned()) }
     }
 
+    /// The ranks whose inputs a rank's result is of.
+    fn leaves(&self, rank: usize) -> usize {
+        match self.call.collective {
+            Collective::Scan => rank + 1,
+            Collective::ExclusiveScan => rank,
+            _ => self.topology.ranks(),
+        }
+    }
+
     fn has(&self, side: usize, rank: usize) -> bool {
         rank == self.call.root || self.call.collective.shapes().is_none_or(|sides| !sides[side].root_only)
     }
@@ -298,19 +307,19 @@ impl Simulation<'_> {
         memory: &mut Memory,
         address: impl Fn(At, u64) -> Result<u64, String>,
     ) -> Result<(), String> {
-        let (branches, to, count) = match work {
+        let (branches, to, count, is_result) = match work {
             Work::Copy(from, to, len) => {
                 let symbols = memory.read(address(*from, *len)?, *len)?;
                 memory.write(address(*to, *len)?, symbols);
                 return Ok(());
             }
-            Work::Reduce { branches, to, count } => (branches, *to, *count),
+            Work::Reduce { branches, to, count, is_result } => (branches, *to, *count, *is_result),
         };
         // The elements of the inputs that a branch holds.
         let elements = |Branch { ranks, is_wide, at }: &Branch| {
             let form = if *is_wide { Form::Wide } else { Form::Input };
             let size = self.size(form);
-            let is_own = branches.len() == 1 && *ranks == (me..me + 1);
+            let is_own = branches.len() == 1 && !is_result && *ranks == (me..me + 1);
             let symbols = memory.read(address(*at, count * size)?, count * size)?;
             let is_scaled = *is_wide || is_own || !self.call.scales();
             if !is_scaled || symbols.iter().any(|symbol| (&symbol.ranks, symbol.form) != (ranks, form)) {
@@ -324,15 +333,21 @@ impl Simulation<'_> {
         let (all, size) =
             (branches.iter().map(elements).collect::<Result<Vec<_>, String>>()?, self.topology.ranks());
         let ranks = branches[0].ranks.start..branches[branches.len() - 1].ranks.end;
-        let room = ranks.len().next_power_of_two();
-        let is_subtree = ranks.start % room == 0 && ranks.end == size.min(ranks.start + room);
+        // The tree of a scan's result has only its own leaves.
+        let size = if is_result { self.leaves(me) } else { size };
+        let is_aligned = |Branch { ranks, .. }: &Branch| {
+            let room = ranks.len().next_power_of_two();
+            ranks.start % room == 0 && ranks.end == size.min(ranks.start + room)
+        };
+        let is_subtree =
+            branches.iter().chain([&Branch { ranks: ranks.clone(), is_wide: true, at: to }]).all(is_aligned);
         if !is_subtree
             || all.windows(2).any(|pair| pair[0] != pair[1])
             || branches.windows(2).any(|pair| pair[0].ranks.end != pair[1].ranks.start)
         {
             return Err("combines what does not belong together".to_owned());
         }
-        let form = if ranks.len() == size { Form::Result } else { Form::Wide };
+        let form = if is_result { Form::Result } else { Form::Wide };
         let symbol = |(first, count): &(u64, u64)| Symbol {
             ranks: ranks.clone(),
             form,
@@ -346,10 +361,18 @@ impl Simulation<'_> {
     fn judge(&self, me: usize, rank: &Rank<'_>) -> Result<(), String> {
         let size = self.topology.ranks();
         let mut expected = Memory::default();
+        if self.leaves(me) == 0 {
+            let found = rank.memory.read(rank.buffers[1].start, rank.buffers[1].len).unwrap_or_default();
+            return if found.iter().all(|symbol| symbol.form == Form::Input) {
+                Ok(())
+            } else {
+                Err("writes its output".to_owned())
+            };
+        }
         if self.call.op.is_some() {
             let (Span { start, len }, growth) = (self.shard(0, 0, me), u8::from(self.call.widens()));
             let span = Span { start: start << growth, len: len << growth };
-            expected.write(0, [Symbol { ranks: 0..size, form: Form::Result, span }]);
+            expected.write(0, [Symbol { ranks: 0..self.leaves(me), form: Form::Result, span }]);
         } else {
             for from in (0..size).filter(|from| rank.buffers[1].len > 0 && self.has(0, *from)) {
                 let symbol =

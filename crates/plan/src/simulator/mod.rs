@@ -5,14 +5,16 @@
 //! and in different phases, so replaying phase by phase sees every race that any timing could produce.
 
 mod hosts;
-mod p2p;
+mod messages;
+mod slices;
 
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::ops::Range;
 
 pub use hosts::{Simulation, Traffic, traffic};
-pub use p2p::{Sent, simulate_p2p};
+pub use messages::{Action, SIMULATED_LIMIT, simulate_messages, simulate_rings};
+pub use slices::{Sent, simulate_p2p};
 
 use crate::{Call, Collective, Executor, Exposed, Place, Protocol, Schedule, Tuning};
 
@@ -178,6 +180,8 @@ impl Scene {
             Collective::Scatter => copied(self.call.root, in_own_shard),
             Collective::AllToAll | Collective::AllToAllCounted => copied(nth, in_own_shard),
             Collective::ReduceScatter | Collective::ReduceScatterV => reduced(in_own_shard),
+            Collective::Scan => Symbol { ranks: 0..rank + 1, ..reduced(offset) },
+            Collective::ExclusiveScan => Symbol { ranks: 0..rank, ..reduced(offset) },
             _ => reduced(offset),
         }
     }

@@ -6,10 +6,10 @@ use tutti_plan::DType;
 use super::call as raw;
 use crate::communicator::Kept;
 
-/// A type that calls can carry: the integers of 8 to 64 bits, `bool`, `f32`, `f64`, and the floats of the
-/// re-exported [`half`] and [`float8`] crates.
+/// A type that calls can carry: the integers of 8 to 64 bits, `usize`, `isize`, `bool`, `f32`, `f64`, the floats of the
+/// re-exported [`half`] and [`float8`] crates, and arrays of any element. Tutti's own operators combine an array number by number.
 ///
-/// Implement it, with an empty body, for a plain type of your own. That travels as bytes, and
+/// [`element!`](crate::element) implements it for a plain type of your own, as does an `unsafe impl` with an empty body. That travels as bytes, and
 /// an [`Operator`](crate::Operator) combines it.
 ///
 /// # Safety
@@ -17,11 +17,38 @@ use crate::communicator::Kept;
 pub unsafe trait Element: Copy + Send + Sync + 'static {
     /// The type, as a value.
     const DTYPE: DType = DType::U8;
+
+    /// Whether Tutti's own operators know it.
+    #[doc(hidden)]
+    const IS_NUMBERS: bool = size_of::<Self>() == Self::DTYPE.size();
 }
 
 /// How many of its `DTYPE` an element is.
 pub(super) const fn units<T: Element>() -> usize {
     size_of::<T>() / T::DTYPE.size()
+}
+
+/// Lets a lone element be a buffer on the host. For an array, that would be ambiguous.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! one_element_buffer {
+    ($name:ty) => {
+        // SAFETY: the borrow lasts for the call.
+        unsafe impl $crate::Input<$name, $crate::Host> for $name {
+            #[inline]
+            fn lend<'a>(&'a self, _: &'a $crate::Host) -> (*const [$name], impl Sized + 'a) {
+                (::std::ptr::slice_from_raw_parts(self, 1), ())
+            }
+        }
+
+        // SAFETY: the borrow is exclusive, and lasts for the call.
+        unsafe impl $crate::Output<$name, $crate::Host> for $name {
+            #[inline]
+            fn lend_mut<'a>(&'a mut self, _: &'a $crate::Host) -> (*mut [$name], impl Sized + 'a) {
+                (::std::ptr::slice_from_raw_parts_mut(self, 1), ())
+            }
+        }
+    };
 }
 
 macro_rules! elements {
@@ -30,12 +57,55 @@ macro_rules! elements {
         unsafe impl Element for $rust {
             const DTYPE: DType = DType::$dtype;
         }
+        crate::one_element_buffer!($rust);
     )*};
 }
 
 elements!(i8 => I8, u8 => U8, i16 => I16, u16 => U16, i32 => I32, u32 => U32, i64 => I64, u64 => U64);
+elements!(isize => I64, usize => U64);
 elements!(half::f16 => F16, half::bf16 => BF16, f32 => F32, f64 => F64);
 elements!(float8::F8E4M3 => F8E4M3, float8::F8E5M2 => F8E5M2, bool => Bool);
+
+// SAFETY: an array has no padding.
+unsafe impl<T: Element, const N: usize> Element for [T; N] {
+    const DTYPE: DType = {
+        assert!(N > 0, "an element cannot be empty");
+        T::DTYPE
+    };
+    const IS_NUMBERS: bool = T::IS_NUMBERS;
+}
+
+/// Makes types of your own [`Element`]s, with no `unsafe`. Each must be [`bytemuck::Pod`].
+///
+/// ```
+/// #[derive(Clone, Copy, Debug, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
+/// #[repr(C)]
+/// struct Particle { position: [f32; 3], id: u32 }
+/// tutti::element!(Particle);
+///
+/// tutti::spawn(2, |comm| {
+///     let mut particle = Particle { position: [1.0; 3], id: comm.rank() as u32 };
+///     comm.broadcast_in_place(&mut particle, 1)?;
+///     assert_eq!(particle.id, 1);
+///     Ok(())
+/// })?;
+/// # Ok::<(), tutti::Error>(())
+/// ```
+///
+/// ```compile_fail,E0277
+/// #[derive(Clone, Copy)]
+/// struct Padded(u8, u32);
+/// tutti::element!(Padded);
+/// ```
+#[macro_export]
+macro_rules! element {
+    ($($name:ty),+ $(,)?) => {$(
+        const _: fn($name) -> $name = |value| $crate::bytemuck::cast::<$name, $name>(value);
+        // SAFETY: a `Pod` has no padding, and any bytes are one.
+        unsafe impl $crate::Element for $name {}
+        $crate::one_element_buffer!($name);
+    )+};
+}
 
 /// Where calls run: [`Host`], or a CUDA stream.
 ///
@@ -71,7 +141,7 @@ unsafe impl Queue for Host {
     }
 }
 
-/// A buffer of `T` that a call on `Q` can read.
+/// A buffer of `T` that a call on `Q` can read. On the host, that is a slice, an array, a vector or a lone number.
 ///
 /// # Safety
 /// The elements must be memory of the queue's kind. From `lend` until the guard is dropped, and on a stream until

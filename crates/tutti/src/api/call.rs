@@ -4,10 +4,12 @@ use std::ffi::c_void;
 use std::ops::Range;
 use std::sync::Arc;
 
-use tutti_base::op::Code;
+use tutti_base::op::{Code, Matching};
+use tutti_plan::p2p::Selector;
 use tutti_plan::{Collective, DType, Fingerprint, Op, Reducer};
 
-use super::Operator;
+use super::status::selector;
+use super::{Operator, Source, Tag};
 
 /// Where a call runs, which also says what kind of memory its buffers are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,6 +36,9 @@ pub struct Call<'a> {
     pub(super) shards: Shards<'a>,
     pub(super) operand: Operand<'a>,
     pub(super) may_overlap: bool,
+    pub(super) matching: Matching,
+    /// The size of what a status counts, if that is not the `DType`.
+    pub(super) element_bytes: Option<usize>,
 }
 
 /// Where the shards of a call lie. Lists are in elements of so many bytes.
@@ -42,8 +47,13 @@ pub(super) enum Shards<'a> {
     Even,
     Counts(&'a [usize]),
     Gathered(&'a [Range<usize>], usize),
+    /// This rank's own count, and the root's shards.
+    Rooted(usize, &'a [Range<usize>], usize),
     Listed([&'a [Range<usize>]; 2], usize),
-    Counted { counts: [usize; 2], rows: [usize; 2] },
+    Counted {
+        counts: [usize; 2],
+        rows: [usize; 2],
+    },
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -211,6 +221,66 @@ impl<'a> Call<'a> {
         Self::new(Kind { collective: Collective::AllToAll, how: None, root: 0 }, input, output, count, dtype)
     }
 
+    /// Both buffers hold one shard.
+    pub fn scan(
+        input: *const c_void,
+        output: *mut c_void,
+        count: usize,
+        dtype: DType,
+        op: impl Into<Reduction<'a>>,
+    ) -> Self {
+        Self::new(
+            Kind { collective: Collective::Scan, how: Some(op.into()), root: 0 },
+            input,
+            output,
+            count,
+            dtype,
+        )
+    }
+
+    /// Both buffers hold one shard. The output of rank 0 is left as it is.
+    pub fn exclusive_scan(
+        input: *const c_void,
+        output: *mut c_void,
+        count: usize,
+        dtype: DType,
+        op: impl Into<Reduction<'a>>,
+    ) -> Self {
+        Self::new(
+            Kind { collective: Collective::ExclusiveScan, how: Some(op.into()), root: 0 },
+            input,
+            output,
+            count,
+            dtype,
+        )
+    }
+
+    /// The `count` elements of the input of rank `r` go to the elements `shards[r]` of the root's output. Only the root's `shards` are read.
+    pub fn gather_v(
+        (input, count): (*const c_void, usize),
+        output: *mut c_void,
+        shards: &'a [Range<usize>],
+        dtype: DType,
+        root: usize,
+    ) -> Self {
+        let call =
+            Self::new(Kind { collective: Collective::GatherV, how: None, root }, input, output, 0, dtype);
+        Self { shards: Shards::Rooted(count, shards, dtype.size()), ..call }
+    }
+
+    /// The elements `shards[r]` of the root's input go to the `count` elements of the output of rank `r`. Only the root's `shards` are read.
+    pub fn scatter_v(
+        input: *const c_void,
+        shards: &'a [Range<usize>],
+        (output, count): (*mut c_void, usize),
+        dtype: DType,
+        root: usize,
+    ) -> Self {
+        let call =
+            Self::new(Kind { collective: Collective::ScatterV, how: None, root }, input, output, 0, dtype);
+        Self { shards: Shards::Rooted(count, shards, dtype.size()), ..call }
+    }
+
     /// The input holds `counts[r]` elements for each rank `r`, end to end.
     pub fn reduce_scatter_v(
         input: *const c_void,
@@ -281,6 +351,7 @@ impl<'a> Call<'a> {
     }
 
     /// The input holds one shard, for rank `to`.
+    #[inline]
     pub fn send(input: *const c_void, count: usize, dtype: DType, to: usize) -> Self {
         Self::new(
             Kind { collective: Collective::Send, how: None, root: to },
@@ -292,6 +363,7 @@ impl<'a> Call<'a> {
     }
 
     /// The output holds one shard, from rank `from`.
+    #[inline]
     pub fn receive(output: *mut c_void, count: usize, dtype: DType, from: usize) -> Self {
         Self::new(
             Kind { collective: Collective::Receive, how: None, root: from },
@@ -300,6 +372,51 @@ impl<'a> Call<'a> {
             count,
             dtype,
         )
+    }
+
+    /// A [receive](Self::receive) of the oldest message with this source and this tag. Only the host has tags, and `Source::Any`.
+    #[inline]
+    pub fn receive_tagged(output: *mut c_void, count: usize, dtype: DType, from: Source, tag: Tag) -> Self {
+        let Selector { source, tag } = selector(from, tag);
+        let matching = Matching {
+            tag: tag.unwrap_or(0),
+            has_any_tag: tag.is_none(),
+            is_from_any: source.is_none(),
+            ..Matching::default()
+        };
+        Self { matching, ..Self::receive(output, count, dtype, source.unwrap_or(0)) }
+    }
+
+    /// Gives a send on the host a tag.
+    #[must_use]
+    #[inline]
+    pub fn with_tag(mut self, tag: u32) -> Self {
+        self.matching.tag = tag;
+        self
+    }
+
+    /// Makes a send complete only once its receive has begun.
+    #[must_use]
+    #[inline]
+    pub fn synchronous(mut self) -> Self {
+        self.matching.is_synchronous = true;
+        self
+    }
+
+    /// Lets a receive on the host take a message with fewer elements too.
+    #[must_use]
+    #[inline]
+    pub fn or_shorter(mut self) -> Self {
+        self.matching.unit = self.element_bytes.unwrap_or(self.call.dtype.size()) as u64;
+        self
+    }
+
+    /// Says that a transfer's elements have so many bytes each, and are made of its `DType`.
+    #[must_use]
+    #[inline]
+    #[doc(hidden)]
+    pub fn with_element_bytes(self, bytes: usize) -> Self {
+        Self { element_bytes: Some(bytes), ..self }
     }
 
     /// It completes on no rank before all have reached it.
@@ -364,6 +481,8 @@ impl<'a> Call<'a> {
             shards: Shards::Even,
             operand,
             may_overlap: false,
+            matching: Matching::default(),
+            element_bytes: None,
         }
     }
 }

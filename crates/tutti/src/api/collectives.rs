@@ -177,6 +177,57 @@ impl<'a, Q: Queue> On<'_, 'a, Q> {
         self.in_place(Kind { collective: Collective::ReduceScatter, how: Some(how), root: 0 }, data, guard)
     }
 
+    /// Combines the inputs of ranks 0 to `r` into the output of rank `r`. That has the bits of an all-reduce among just those ranks.
+    #[inline]
+    pub fn scan<T: Element, R: Reduction<'a, T, Q>>(
+        self,
+        input: &'a (impl Input<T, Q> + ?Sized),
+        output: &'a mut (impl Output<R::Out, Q> + ?Sized),
+        op: R,
+    ) -> Result<()> {
+        let (how, guard) = op.lend(self.queue)?;
+        self.separate(Kind { collective: Collective::Scan, how: Some(how), root: 0 }, input, output, guard)
+    }
+
+    /// [`Self::scan`], with one buffer as both input and output.
+    #[inline]
+    pub fn scan_in_place<T: Element, R: Reduction<'a, T, Q, Out = T>>(
+        self,
+        data: &'a mut (impl Output<T, Q> + ?Sized),
+        op: R,
+    ) -> Result<()> {
+        let (how, guard) = op.lend(self.queue)?;
+        self.in_place(Kind { collective: Collective::Scan, how: Some(how), root: 0 }, data, guard)
+    }
+
+    /// Combines the inputs of the ranks below `r` into the output of rank `r`. That of rank 0 is left as it is.
+    #[inline]
+    pub fn exclusive_scan<T: Element, R: Reduction<'a, T, Q>>(
+        self,
+        input: &'a (impl Input<T, Q> + ?Sized),
+        output: &'a mut (impl Output<R::Out, Q> + ?Sized),
+        op: R,
+    ) -> Result<()> {
+        let (how, guard) = op.lend(self.queue)?;
+        self.separate(
+            Kind { collective: Collective::ExclusiveScan, how: Some(how), root: 0 },
+            input,
+            output,
+            guard,
+        )
+    }
+
+    /// [`Self::exclusive_scan`], with one buffer as both input and output.
+    #[inline]
+    pub fn exclusive_scan_in_place<T: Element, R: Reduction<'a, T, Q, Out = T>>(
+        self,
+        data: &'a mut (impl Output<T, Q> + ?Sized),
+        op: R,
+    ) -> Result<()> {
+        let (how, guard) = op.lend(self.queue)?;
+        self.in_place(Kind { collective: Collective::ExclusiveScan, how: Some(how), root: 0 }, data, guard)
+    }
+
     /// Completes on no rank before all have reached it. On a stream it does not block the host.
     pub fn barrier(self) -> Result<()> {
         self.submit(raw::Call::barrier(), ())

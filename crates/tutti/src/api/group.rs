@@ -10,7 +10,6 @@ use tutti_plan::{Placement, Protocol};
 use super::on::Sink;
 use super::{On, Queue, call as raw};
 use crate::Communicator;
-use crate::communicator::p2p;
 use crate::communicator::{Engine, Turn, on_threads};
 
 /// Calls that start together: transfers that would otherwise wait for each other, small calls that can share a
@@ -129,28 +128,21 @@ impl<'a> Group<'a> {
         // A communicator that has failed takes no more transfers, and costs the others none of their calls.
         let mut refused = Ok(());
         transfers.retain(|entry| entry.comm.check().map_err(|error| refused = Err(error)).is_ok());
-        let mut to_self: Vec<_> =
-            transfers.iter().filter(|entry| entry.call.call.root == entry.comm.rank()).collect();
-        to_self.sort_by_key(|entry| std::ptr::from_ref(entry.comm));
-        for own in to_self.chunk_by(|a, b| std::ptr::eq(a.comm, b.comm)) {
-            own[0]
-                .comm
-                .p2p()
-                .check_self_transfers(own[0].comm.rank(), own.iter().map(|entry| &*entry.call))?;
-        }
+        check_self_transfers(&transfers)?;
 
-        let post = |entry: &&Entry<'_, HostRequest>| entry.comm.p2p().post(&entry.call);
-        let handles: Vec<_> = transfers.iter().map(post).collect();
-        // The other calls may keep this thread waiting.
-        let needs_help = !collectives.is_empty() || !self.gpu.is_empty() || !p2p::go_together(&handles);
+        // The other calls may keep this thread waiting, and so may another rank's transfers.
+        let needs_help = !collectives.is_empty()
+            || !self.gpu.is_empty()
+            || transfers.iter().any(|entry| !std::ptr::eq(entry.comm, transfers[0].comm));
         if needs_help {
-            for (entry, handle) in transfers.iter().zip(&handles) {
-                entry.comm.background().keep_going(handle.clone()).unwrap_or_else(|error| entry.fail(&error));
-            }
+            transfers.iter().try_for_each(|entry| entry.comm.p2p().start_progress_thread())?;
         }
+        let posted: Vec<_> =
+            transfers.iter().map(|entry| entry.comm.p2p().post(entry.call.clone())).collect();
+        transfers.iter().filter(|_| needs_help).for_each(|entry| entry.comm.p2p().keep_going());
 
         let (ops, mut made_any): (Vec<_>, _) =
-            (self.gpu.iter().map(|entry| &entry.call).collect(), !handles.is_empty());
+            (self.gpu.iter().map(|entry| &entry.call).collect(), !posted.is_empty());
         let on_gpus = take_turns(&self.gpu).and_then(|_turns| {
             tutti_gpu::launch_group(&ops, &mut |index, (protocol, placement)| {
                 made_any = true;
@@ -165,12 +157,13 @@ impl<'a> Group<'a> {
             self.host.iter().for_each(|entry| entry.fail(&error));
             error.with_fatal(true)
         });
-        let outcome = on_gpus.and_then(|()| run_on_host(collectives)).and(p2p::complete(&handles));
-        transfers
-            .iter()
-            .zip(&handles)
-            .for_each(|(entry, handle)| entry.comm.took(handle.protocol(), Placement::Host, false));
-        outcome.and(refused)
+        let outcome = on_gpus.and_then(|()| run_on_host(collectives));
+        let finish = |(entry, id): (&&Entry<'_, _>, Result<_>)| {
+            let finished = entry.comm.p2p().finish(id?)?;
+            entry.comm.took(finished.protocol, Placement::Host, false);
+            Ok(())
+        };
+        transfers.iter().zip(posted).map(finish).fold(outcome, Result::and).and(refused)
     }
 }
 
@@ -179,6 +172,21 @@ impl<T> Entry<'_, T> {
     fn fail(&self, cause: &Error) {
         self.comm.node_group().control.fail(cause.clone().on_rank(self.comm.rank()), 0);
     }
+}
+
+/// Refuses a rank's transfers to itself if the group has none the other way, and nothing else would end them.
+fn check_self_transfers(transfers: &[&Entry<'_, HostRequest>]) -> Result<()> {
+    let to_self = || transfers.iter().filter(|entry| entry.call.call.root == entry.comm.rank());
+    let is_alone = |entry: &Entry<'_, HostRequest>| {
+        !transfers.iter().any(|other| {
+            std::ptr::eq(other.comm, entry.comm)
+                && other.call.direction() != entry.call.direction()
+                && (other.call.call.root == other.comm.rank() || other.call.matching.is_from_any)
+        })
+    };
+    to_self()
+        .filter(|entry| is_alone(entry))
+        .try_for_each(|entry| entry.comm.p2p().check_self_transfer(&entry.call))
 }
 
 /// Takes the turn of each rank that has a collective among these.

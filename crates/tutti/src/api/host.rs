@@ -256,4 +256,114 @@ impl Communicator {
     ) -> Result<()> {
         self.on(&Host).reduce_scatter_v_in_place(data, counts, op)
     }
+
+    /// [`On::scan`] on host memory.
+    #[inline]
+    pub fn scan<'a, T: Element, R: Reduction<'a, T, Host>>(
+        &'a self,
+        input: &'a (impl Input<T, Host> + ?Sized),
+        output: &'a mut (impl Output<R::Out, Host> + ?Sized),
+        op: R,
+    ) -> Result<()> {
+        self.on(&Host).scan(input, output, op)
+    }
+
+    /// [`On::scan_in_place`] on host memory.
+    #[inline]
+    pub fn scan_in_place<'a, T: Element, R: Reduction<'a, T, Host, Out = T>>(
+        &'a self,
+        data: &'a mut (impl Output<T, Host> + ?Sized),
+        op: R,
+    ) -> Result<()> {
+        self.on(&Host).scan_in_place(data, op)
+    }
+
+    /// [`On::exclusive_scan`] on host memory.
+    #[inline]
+    pub fn exclusive_scan<'a, T: Element, R: Reduction<'a, T, Host>>(
+        &'a self,
+        input: &'a (impl Input<T, Host> + ?Sized),
+        output: &'a mut (impl Output<R::Out, Host> + ?Sized),
+        op: R,
+    ) -> Result<()> {
+        self.on(&Host).exclusive_scan(input, output, op)
+    }
+
+    /// [`On::exclusive_scan_in_place`] on host memory.
+    #[inline]
+    pub fn exclusive_scan_in_place<'a, T: Element, R: Reduction<'a, T, Host, Out = T>>(
+        &'a self,
+        data: &'a mut (impl Output<T, Host> + ?Sized),
+        op: R,
+    ) -> Result<()> {
+        self.on(&Host).exclusive_scan_in_place(data, op)
+    }
+
+    /// [`On::gather_v`] on host memory.
+    #[inline]
+    pub fn gather_v<'a, T: Element>(
+        &'a self,
+        input: &'a (impl Input<T, Host> + ?Sized),
+        output: &'a mut (impl Output<T, Host> + ?Sized),
+        shards: &[Range<usize>],
+        root: usize,
+    ) -> Result<()> {
+        self.on(&Host).gather_v(input, output, shards, root)
+    }
+
+    /// [`On::scatter_v`] on host memory.
+    #[inline]
+    pub fn scatter_v<'a, T: Element>(
+        &'a self,
+        input: &'a (impl Input<T, Host> + ?Sized),
+        shards: &[Range<usize>],
+        output: &'a mut (impl Output<T, Host> + ?Sized),
+        root: usize,
+    ) -> Result<()> {
+        self.on(&Host).scatter_v(input, shards, output, root)
+    }
+
+    /// [`On::send_synchronous`] on host memory.
+    #[inline]
+    pub fn send_synchronous<'a, T: Element>(
+        &'a self,
+        input: &'a (impl Input<T, Host> + ?Sized),
+        to: usize,
+    ) -> Result<()> {
+        self.on(&Host).send_synchronous(input, to)
+    }
+
+    /// [`On::send_tagged`] on host memory.
+    #[inline]
+    pub fn send_tagged<'a, T: Element>(
+        &'a self,
+        input: &'a (impl Input<T, Host> + ?Sized),
+        to: usize,
+        tag: u32,
+    ) -> Result<()> {
+        self.on(&Host).send_tagged(input, to, tag)
+    }
+
+    /// [`On::send_synchronous_tagged`] on host memory.
+    #[inline]
+    pub fn send_synchronous_tagged<'a, T: Element>(
+        &'a self,
+        input: &'a (impl Input<T, Host> + ?Sized),
+        to: usize,
+        tag: u32,
+    ) -> Result<()> {
+        self.on(&Host).send_synchronous_tagged(input, to, tag)
+    }
+
+    /// [`On::send_receive`] on host memory.
+    #[inline]
+    pub fn send_receive<'a, T: Element, U: Element>(
+        &'a self,
+        input: &'a (impl Input<T, Host> + ?Sized),
+        to: usize,
+        output: &'a mut (impl Output<U, Host> + ?Sized),
+        from: usize,
+    ) -> Result<()> {
+        self.on(&Host).send_receive(input, to, output, from)
+    }
 }

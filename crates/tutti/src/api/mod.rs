@@ -2,6 +2,7 @@
 
 mod buffer;
 pub(crate) mod call;
+mod checks;
 mod collectives;
 #[cfg(feature = "cudarc")]
 pub(crate) mod cudarc;
@@ -12,8 +13,11 @@ mod on;
 mod operator;
 mod pending;
 mod request;
+mod scope;
+mod status;
 mod submit;
 mod symmetric;
+mod transfers;
 mod uneven;
 
 pub use buffer::{Element, Host, Input, Output, Queue};
@@ -21,6 +25,9 @@ pub use group::Group;
 pub use on::On;
 pub use operator::{Operator, Premultiplied, PremultipliedBy, Reduction, ToF32};
 pub use pending::Pending;
+pub use request::{Request, wait_all, wait_any};
+pub use scope::Scope;
+pub use status::{Source, Status, Tag};
 pub use symmetric::Symmetric;
 pub(crate) use symmetric::bytes_of;
 pub use uneven::packed;

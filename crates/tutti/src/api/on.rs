@@ -2,14 +2,14 @@
 
 use std::ffi::c_void;
 
-use tutti_base::op::HostRequest;
 use tutti_base::{Error, Result};
 use tutti_plan::{Collective, Reducer, Shape};
 
 use super::buffer::units;
 use super::call::{self as raw, Kind};
-use super::request::NAMES;
-use super::{Element, Group, Input, Output, Queue};
+use super::checks::NAMES;
+use super::request::HostCall;
+use super::{Element, Group, Input, Output, Queue, Status};
 use crate::Communicator;
 
 #[inline]
@@ -28,11 +28,13 @@ pub(super) enum Sink<'group, 'a> {
     Now,
     Group(&'group mut Group<'a>),
     /// It is left here, to be started in the background.
-    Later(&'group mut Option<HostRequest>),
+    Later(&'group mut HostCall),
+    /// It is made on the host now, and its status is left here.
+    Status(&'group mut Status),
 }
 
-/// A call about to be made on a queue. It comes from [`Communicator::on`], [`Group::on`] or
-/// [`Communicator::start`].
+/// A call about to be made on a queue. It comes from [`Communicator::on`], [`Group::on`],
+/// [`Communicator::start`] or a [`Scope`](crate::Scope).
 ///
 /// A buffer of *shards* has an equal one for each rank, in rank order. An input is never changed. Where only the
 /// root has some buffer, the other ranks' are ignored, and may be empty.
@@ -138,20 +140,43 @@ impl<'group, 'a, Q: Queue> On<'group, 'a, Q> {
     pub(super) fn submit<Guards: 'a>(self, call: raw::Call<'_>, guards: Guards) -> Result<()> {
         self.comm.accept(self.queue, matches!(self.sink, Sink::Now))?;
         // SAFETY: the buffer traits keep the memory for as long as the guards live, and for work enqueued by then.
-        // A group holds the borrows and the guards until it has launched, and a `Pending` owns the buffers.
+        // A group holds the borrows and the guards until it has launched, a `Pending` owns the buffers, and a scope waits for its calls.
         unsafe {
             match self.sink {
                 Sink::Now => self.comm.submit_as(&call, self.queue.raw(), self.may_capture),
                 Sink::Group(group) => group.add(self.comm, &call, self.queue.raw(), self.may_capture, guards),
-                Sink::Later(_) if std::mem::needs_drop::<Guards>() => Err(Error::argument(
-                    "a buffer that is lent under a guard cannot be in a non-blocking call",
-                )),
-                Sink::Later(slot) => call
-                    .request(self.comm.rank(), self.comm.size())
-                    .map(|request| *slot = Some(HostRequest::new(request))),
+                Sink::Later(_) if std::mem::needs_drop::<Guards>() => Err(refuse_guards()),
+                Sink::Later(later) => self.comm.add_to(later, &call),
+                Sink::Status(status) => self.comm.submit_with_status(&call).map(|made| *status = made),
             }
         }
     }
+
+    /// [`Self::submit`] for a send and a receive. Either both are made, or neither.
+    pub(super) fn submit_both<Guards: 'a>(self, calls: [raw::Call<'_>; 2], guards: Guards) -> Result<()> {
+        let (comm, queue) = (self.comm, self.queue.raw());
+        comm.accept(self.queue, matches!(self.sink, Sink::Now))?;
+        // SAFETY: as in `submit`.
+        unsafe {
+            match self.sink {
+                Sink::Now | Sink::Status(_) => comm.submit_together(&calls, queue, self.may_capture),
+                Sink::Group(group) => {
+                    let mut both = Group::new();
+                    both.add(comm, &calls[0], queue, self.may_capture, guards)?;
+                    both.add(comm, &calls[1], queue, self.may_capture, ()).map(|()| group.nest(both))
+                }
+                Sink::Later(_) if std::mem::needs_drop::<Guards>() => Err(refuse_guards()),
+                Sink::Later(later) => calls
+                    .iter()
+                    .try_for_each(|call| comm.add_to(later, call))
+                    .inspect_err(|_| later.requests.clear()),
+            }
+        }
+    }
+}
+
+fn refuse_guards() -> Error {
+    Error::argument("a buffer that is lent under a guard cannot be in a non-blocking call")
 }
 
 impl Communicator {

@@ -24,11 +24,19 @@ pub unsafe trait Reduction<'a, T: Element, Q: Queue> {
 
 fn check_is_builtin<T: Element>() -> Result<()> {
     let name = std::any::type_name::<T>;
-    if size_of::<T>() != T::DTYPE.size() {
+    if !T::IS_NUMBERS {
         return Err(Error::argument(format!(
             "Tutti's own operators do not know `{}`; pass an `Operator`",
             name()
         )));
+    }
+    Ok(())
+}
+
+fn check_is_scalar<T: Element>() -> Result<()> {
+    check_is_builtin::<T>()?;
+    if size_of::<T>() != T::DTYPE.size() {
+        return Err(Error::argument("a scalar is one number; flatten the arrays, as `as_flattened` does"));
     }
     Ok(())
 }
@@ -53,7 +61,7 @@ unsafe impl<'a, T: Element, Q: Queue> Reduction<'a, T, Q> for Premultiplied<T> {
     type Out = T;
 
     fn lend(self, _: &'a Q) -> Result<(raw::Reduction<'a>, impl Sized + 'a)> {
-        check_is_builtin::<T>()?;
+        check_is_scalar::<T>()?;
         let mut bits = 0u64;
         // SAFETY: a built-in element has at most eight bytes.
         unsafe { (&raw mut bits).cast::<T>().write_unaligned(self.0) };
@@ -72,7 +80,7 @@ unsafe impl<'a, T: Element, Q: Queue, B: Input<T, Q> + ?Sized> Reduction<'a, T, 
     type Out = T;
 
     fn lend(self, queue: &'a Q) -> Result<(raw::Reduction<'a>, impl Sized + 'a)> {
-        check_is_builtin::<T>()?;
+        check_is_scalar::<T>()?;
         match self.0.lend(queue) {
             (scalar, guard) if scalar.len() == 1 => {
                 Ok((raw::Reduction::premultiplied_by(scalar.cast()), guard))
@@ -94,7 +102,9 @@ unsafe impl<'a, T: Element, Q: Queue, R: Reduction<'a, T, Q>> Reduction<'a, T, Q
 
     fn lend(self, queue: &'a Q) -> Result<(raw::Reduction<'a>, impl Sized + 'a)> {
         match self.0.lend(queue)? {
-            (how, guard) if matches!(how.reducer, Reducer::Builtin { .. }) => Ok((how.to_f32(), guard)),
+            (how, guard) if matches!(how.reducer, Reducer::Builtin { .. }) => {
+                check_is_scalar::<T>().map(|()| (how.to_f32(), guard))
+            }
             _ => Err(Error::argument("only Tutti's own operators can reduce into f32")),
         }
     }

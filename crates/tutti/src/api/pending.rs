@@ -1,79 +1,94 @@
-//! Host calls that go on in the background.
+//! Non-blocking calls that own their buffers.
 
+use std::pin::Pin;
 use std::ptr::NonNull;
-use std::sync::mpsc::Receiver;
+use std::task::{Context, Poll, ready};
 
-use tutti_base::op::HostRequest;
 use tutti_base::{Error, Result};
 
 use super::on::Sink;
-use super::{Host, On};
-use crate::communicator::p2p::P2pHandle;
-use crate::{Communicator, Health};
+use super::request::HostCall;
+use super::{Host, On, Request, Status};
+use crate::Communicator;
 
-enum State {
-    Collective(Receiver<Result<()>>),
-    Transfer(P2pHandle),
-    Over(Result<()>),
-}
-
-/// A host call that is under way, and owns its buffers until it is over.
+/// A host call that is under way, and owns its buffers until it is over. It is a [`Request`] that gives those back.
 ///
-/// Dropping it waits for the call. Forgetting it leaks the buffers.
-#[must_use = "dropping this waits for the call, and loses its error"]
+/// Dropping it cancels a receive that no message has matched, and waits for any other call. Forgetting it leaks the buffers.
+#[must_use = "dropping this waits for the call or cancels it, and loses its error"]
 pub struct Pending<B> {
     /// A box, which is not touched while the call may use what it holds.
     buffers: Option<NonNull<B>>,
-    state: State,
-    health: Health,
+    request: Request<'static>,
 }
 
 // SAFETY: it owns the buffers.
 unsafe impl<B: Send> Send for Pending<B> {}
 
+impl<B> Unpin for Pending<B> {}
+
 impl<B> Pending<B> {
     /// Whether [`Self::wait`] would return at once.
     pub fn is_done(&mut self) -> bool {
-        match &self.state {
-            State::Collective(outcome) => {
-                outcome.try_recv().map(|outcome| self.state = State::Over(outcome)).is_ok()
-            }
-            State::Transfer(handle) => handle.is_settled(),
-            State::Over(_) => true,
-        }
+        self.request.is_done()
     }
 
     /// Waits for the call, and gives the buffers back if it succeeded.
     pub fn wait(self) -> Result<B> {
-        let (buffers, outcome) = self.settle();
-        outcome.map(|()| buffers)
+        self.wait_with_status().map(|(buffers, _)| buffers)
+    }
+
+    /// [`Self::wait`], which also tells what a receive has taken.
+    pub fn wait_with_status(mut self) -> Result<(B, Status)> {
+        let status = self.request.outcome()?;
+        Ok((self.take_buffers()?, status))
     }
 
     /// Waits for the call, and gives the buffers back however it went.
+    ///
+    /// # Panics
+    /// If it has been awaited to its end, which gives them back too.
     pub fn settle(mut self) -> (B, Result<()>) {
-        let outcome = self.finish();
-        // SAFETY: only this takes the box, and the call is over.
-        (*unsafe { Box::from_raw(self.buffers.take().unwrap_unchecked().as_ptr()) }, outcome)
+        let outcome = self.request.outcome().map(drop);
+        (self.take_buffers().expect("a future that is ready is not used again"), outcome)
     }
 
-    fn finish(&mut self) -> Result<()> {
-        match std::mem::replace(&mut self.state, State::Over(Ok(()))) {
-            State::Over(outcome) => outcome,
-            // A forked child has copies of the buffers, and no thread that uses them.
-            _ if self.health.is_inherited() => self.health.check(),
-            State::Collective(outcome) => {
-                outcome.recv().unwrap_or_else(|_| Err(Error::usage("the call's thread has ended")))
-            }
-            State::Transfer(handle) => handle.complete(),
-        }
+    /// See [`Request::cancel`]. [`Self::settle`] then gives the buffers back.
+    pub fn cancel(&self) -> bool {
+        self.request.cancel()
+    }
+
+    /// The call must be over.
+    fn take_buffers(&mut self) -> Result<B> {
+        let buffers = self
+            .buffers
+            .take()
+            .ok_or_else(|| Error::usage("this call has given its buffers back already"))?;
+        // SAFETY: only this takes the box, and the call is over.
+        Ok(*unsafe { Box::from_raw(buffers.as_ptr()) })
+    }
+}
+
+impl<B> Future for Pending<B> {
+    type Output = Result<B>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<B>> {
+        ready!(Pin::new(&mut self.request).poll(context))?;
+        Poll::Ready(self.take_buffers())
+    }
+}
+
+impl<B> AsRef<Request<'static>> for Pending<B> {
+    fn as_ref(&self) -> &Request<'static> {
+        &self.request
     }
 }
 
 impl<B> Drop for Pending<B> {
     fn drop(&mut self) {
-        let _ = self.health.clone().while_dropping(|| self.finish());
-        // SAFETY: the call is over.
-        drop(self.buffers.map(|buffers| unsafe { Box::from_raw(buffers.as_ptr()) }));
+        if self.buffers.is_some() {
+            self.request.started.abandon();
+            drop(self.take_buffers());
+        }
     }
 }
 
@@ -100,7 +115,7 @@ impl Communicator {
     /// # Ok::<(), tutti::Error>(())
     /// ```
     ///
-    /// The call can borrow nothing that might end before it does:
+    /// The call can borrow nothing that might end before it does. For that, use a [scope](Self::scope).
     ///
     /// ```compile_fail,E0521
     /// # fn f(comm: &tutti::Communicator, mine: &[u8]) {
@@ -112,29 +127,19 @@ impl Communicator {
         buffers: B,
         call: impl for<'a> FnOnce(On<'_, 'a, Host>, &'a mut B) -> Result<()>,
     ) -> Pending<B> {
-        let mut buffers = NonNull::from(Box::leak(Box::new(buffers)));
-        let mut request = None;
-        let mut pending =
-            Pending { buffers: Some(buffers), state: State::Over(Ok(())), health: self.health() };
-        // SAFETY: the box is ours. The call can borrow only from it, and `pending` keeps it until the call is over.
-        let made = call(On::new(self, &Host, Sink::Later(&mut request)), unsafe { buffers.as_mut() });
-        let begun =
-            made.and_then(|()| request.map_or(Ok(State::Over(Ok(()))), |request| self.begin(request)));
-        pending.state = begun.unwrap_or_else(|error| State::Over(Err(error)));
-        pending
-    }
-
-    fn begin(&self, request: HostRequest) -> Result<State> {
-        self.check()?;
-        tutti_cpu::check_operator(&request, self.rank())?;
-        let background = self.background();
-        if request.call.collective.is_transfer() {
-            let handle = self.p2p().post(&request);
-            // Without a thread, waiting still completes it.
-            let _ = background.keep_going(handle.clone());
-            return Ok(State::Transfer(handle));
+        /// Frees the box if `call` panics.
+        struct Unstarted<B>(NonNull<B>);
+        impl<B> Drop for Unstarted<B> {
+            fn drop(&mut self) {
+                // SAFETY: no call has the box.
+                drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+            }
         }
-        let _turn = self.take_turn(false)?;
-        background.start(self.shared_host().clone(), request).map(State::Collective)
+        let (mut buffers, mut later) = (NonNull::from(Box::leak(Box::new(buffers))), HostCall::default());
+        let unstarted = Unstarted(buffers);
+        // SAFETY: the box is ours. The call can borrow only from it, and the `Pending` keeps it until the call is over.
+        let made = call(On::new(self, &Host, Sink::Later(&mut later)), unsafe { buffers.as_mut() });
+        std::mem::forget(unstarted);
+        Pending { buffers: Some(buffers), request: Request::on_host(self, made.map(|()| later)) }
     }
 }

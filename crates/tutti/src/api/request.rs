@@ -1,229 +1,326 @@
-//! The checks that turn a raw call into a request: all that can be made without asking CUDA or a peer.
+//! Calls that are under way: testing them, waiting for them, and awaiting them.
 
-use std::ops::Range;
+use std::cell::Cell;
+use std::marker::PhantomData;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::Thread;
 
-use tutti_base::op::PerDirection;
-use tutti_base::op::{AllToAllLayout, Extras, Operand, Request, overlap};
+use tutti_base::op::{HostPtr, HostRequest};
+use tutti_base::sync::lock;
+use tutti_base::wait::{Backoff, interrupt};
 use tutti_base::{Error, Result};
-use tutti_plan::{Collective, DType, Reducer, Span};
+use tutti_control::p2p::{P2p, TransferId};
+use tutti_gpu::StreamMark;
 
-use super::call::{self as raw, Shards};
+use super::Status;
+use crate::communicator::{Outcome, Worker};
+use crate::{Communicator, Health};
 
-pub(super) const NAMES: [&str; 2] = ["input", "output"];
+enum State {
+    /// A send or a receive, or a send and then a receive. Those that are over have been taken off the front.
+    Transfers {
+        p2p: Arc<P2p<HostPtr>>,
+        ids: Vec<TransferId>,
+        element_bytes: Option<usize>,
+        earlier: Result<()>,
+    },
+    /// A collective, or a stream's mark, that another thread sees to.
+    Elsewhere(Arc<Outcome>),
+    Stream(StreamMark, Arc<Worker>),
+    Over(Result<Status>),
+    Cancelled,
+}
 
-/// Why a call is refused.
-type Checked<T> = Result<T, String>;
+/// What a request shares with its scope. Only one thread at a time uses it. Its drop [abandons](Self::abandon) the call.
+pub(super) struct Started {
+    state: Mutex<State>,
+    health: Health,
+    /// Whether its user has been told how it went.
+    is_told: Mutex<bool>,
+}
 
-/// The addresses of `bytes` at `start`.
-#[inline]
-fn buffer(name: &str, start: usize, bytes: Option<u64>, alignment: usize) -> Checked<Range<usize>> {
-    let end =
-        bytes.filter(|bytes| *bytes <= i64::MAX as u64).and_then(|bytes| start.checked_add(bytes as usize));
-    match end {
-        None => Err("the size in bytes overflows; the count is in elements".to_owned()),
-        Some(end) if end > start && start == 0 => Err(format!("the {name} is a null pointer")),
-        Some(end) if end > start && start & (alignment - 1) != 0 => {
-            Err(format!("the {name} is not aligned to the size of an element"))
+/// How far a look at a call goes.
+#[derive(Clone, Copy)]
+enum Look<'a> {
+    Test,
+    Poll(&'a Waker),
+    Wait,
+}
+
+impl Started {
+    /// The call's outcome, if it is over.
+    fn look(&self, look: Look<'_>) -> Option<Result<Status>> {
+        // A forked child has copies of the buffers, and no thread that uses them.
+        if self.health.is_inherited() {
+            return self.health.check().err().map(Err);
         }
-        Some(end) => Ok(start..end),
+        let own = || Status::of_rank(self.health.rank());
+        let state = &mut *lock(&self.state);
+        let outcome = match (&mut *state, look) {
+            (State::Over(outcome), _) => return Some(outcome.clone()),
+            (State::Cancelled, _) => return Some(Err(Error::usage("the receive was cancelled"))),
+            (State::Transfers { p2p, ids, element_bytes, earlier }, _) => loop {
+                match look {
+                    Look::Test if !p2p.test(ids[0]) => return None,
+                    Look::Poll(waker) if !p2p.poll(ids[0], waker) => return None,
+                    _ => {}
+                }
+                let finished = earlier.clone().and(p2p.finish(ids.remove(0)));
+                if ids.is_empty() {
+                    break finished.map(|finished| Status::of(finished.envelope, *element_bytes));
+                }
+                *earlier = finished.map(drop);
+            },
+            (State::Elsewhere(outcome), Look::Test) => outcome.get(None)?.map(|()| own()),
+            (State::Elsewhere(outcome), Look::Poll(waker)) => outcome.get(Some(waker))?.map(|()| own()),
+            (State::Elsewhere(outcome), Look::Wait) => {
+                block_on([&self.health], |waker| outcome.get(waker)).map(|()| own())
+            }
+            (State::Stream(mark, _), Look::Wait) => mark.wait().map(|()| own()),
+            (State::Stream(mark, _), Look::Test) => mark.test()?.map(|()| own()),
+            (State::Stream(mark, worker), Look::Poll(waker)) => {
+                let mark = mark.clone();
+                let outcome = worker.run(move || mark.wait());
+                let is_over = outcome.get(Some(waker));
+                *state = State::Elsewhere(outcome);
+                is_over?.map(|()| own())
+            }
+        };
+        *state = State::Over(outcome.clone());
+        Some(outcome)
+    }
+
+    fn wait(&self) -> Result<Status> {
+        self.look(Look::Wait).unwrap_or_else(|| Err(Error::usage("the call is not over")))
+    }
+
+    fn cancel(&self) -> bool {
+        if self.health.is_inherited() {
+            return false;
+        }
+        let state = &mut *lock(&self.state);
+        if matches!(state, State::Transfers { p2p, ids, earlier: Ok(()), .. } if ids.len() == 1 && p2p.cancel(ids[0]))
+        {
+            *state = State::Cancelled;
+        }
+        matches!(state, State::Cancelled)
+    }
+
+    /// Ends the loan of a host call's buffers without needing a peer's send: a receive that has not been matched is cancelled, and
+    /// any other call is waited for.
+    pub(super) fn abandon(&self) {
+        if self.health.is_inherited() {
+            return;
+        }
+        let state = &mut *lock(&self.state);
+        self.health.while_dropping(|| match std::mem::replace(state, State::Cancelled) {
+            State::Transfers { p2p, mut ids, .. } => {
+                ids.retain(|id| !p2p.cancel(*id));
+                ids.into_iter().for_each(|id| _ = p2p.finish(id));
+            }
+            State::Elsewhere(outcome) if outcome.holds_buffers => {
+                _ = block_on([&self.health], |waker| outcome.get(waker))
+            }
+            _ => {}
+        });
+    }
+
+    /// Waits for a call that its user has neither waited for nor cancelled, and returns its error.
+    pub(super) fn wait_if_untold(&self) -> Result<()> {
+        if *lock(&self.is_told) { Ok(()) } else { self.wait().map(drop) }
+    }
+
+    pub(super) fn is_told(&self) -> bool {
+        *lock(&self.is_told)
+    }
+
+    /// Its one transfer, if that is all that is left of it.
+    fn transfer(&self) -> Option<(Arc<P2p<HostPtr>>, TransferId)> {
+        match &*lock(&self.state) {
+            State::Transfers { p2p, ids, .. } if ids.len() == 1 => Some((p2p.clone(), ids[0])),
+            _ => None,
+        }
     }
 }
 
-fn one_for_each<T>(name: &str, list: &[T], ranks: usize) -> Checked<()> {
-    if list.len() != ranks {
-        return Err(format!("there are {} {name}; give one for each of {ranks} ranks", list.len()));
+impl Drop for Started {
+    fn drop(&mut self) {
+        self.abandon();
     }
-    Ok(())
 }
 
-impl raw::Call<'_> {
-    #[inline]
-    pub(crate) fn request(&self, rank: usize, ranks: usize) -> Result<Request> {
-        self.checked(rank, ranks).map_err(|why| Error::refusal(self.call, rank, why))
-    }
-
-    #[inline]
-    fn checked(&self, rank: usize, ranks: usize) -> Checked<Request> {
-        let call = self.call;
-        if call.root >= ranks {
-            let who = if call.collective.is_transfer() { "peer" } else { "root" };
-            return Err(format!("the {who} is not one of the {ranks} ranks; they count from 0"));
-        }
-        if let Some(Reducer::Builtin { op, scales, widens }) = call.op {
-            if !call.dtype.ops().contains(&op) || scales && call.dtype == DType::Bool {
-                let kinds = if call.dtype == DType::Bool { "numbers" } else { "integers" };
-                return Err(format!("that operator is for {kinds} only"));
-            }
-            if widens && !matches!(call.dtype, DType::F16 | DType::BF16) {
-                return Err("only f16 and bf16 can be reduced into f32".to_owned());
-            }
-        }
-        match (self.shards, self.operand) {
-            (Shards::Even, raw::Operand::None) if !call.collective.is_transfer() => self.even(rank, ranks),
-            _ => self.check_rarer(rank, ranks),
+/// Calls `poll` until it gives something: at first over and over, and then with a waker that ends this thread's sleep.
+fn block_on<'a, T>(
+    healths: impl IntoIterator<Item = &'a Health> + Clone,
+    mut poll: impl FnMut(Option<&Waker>) -> Option<T>,
+) -> T {
+    struct Unpark(Thread);
+    impl Wake for Unpark {
+        fn wake(self: Arc<Self>) {
+            self.0.unpark();
         }
     }
-
-    #[inline]
-    fn even(&self, rank: usize, ranks: usize) -> Checked<Request> {
-        let sizes = self.call.buffer_bytes(rank, ranks);
-        self.planned([0, 1].map(|side| Some(sizes?[side])), self.call.shard_bytes().wrapping_mul(rank as u64))
-    }
-
-    /// The request of a plan whose buffers have these sizes.
-    #[inline]
-    fn planned(&self, [input, output]: [Option<u64>; 2], own_shard: u64) -> Checked<Request> {
-        let alignment =
-            if let raw::Operand::Code(code) = self.operand { code.alignment } else { self.call.dtype.size() };
-        let input = buffer(NAMES[0], self.input, input, alignment)?;
-        let output = buffer(NAMES[1], self.output, output, alignment << u8::from(self.call.widens()))?;
-        if overlap(&input, &output) && !self.may_overlap {
-            let [input_at, output_at] = self
-                .call
-                .in_place_offsets(own_shard)
-                .ok_or("the input and output overlap, and it cannot be in place; pass separate buffers")?;
-            if input.start + output_at as usize != output.start + input_at as usize {
-                Err("the input and output partly overlap; pass separate buffers, or make the call in place")?;
-            }
+    let (mut backoff, mut waker) = (Backoff::default(), None);
+    loop {
+        if let Some(value) = poll(waker.as_ref()) {
+            return value;
         }
-        Ok(Request::new(self.call, input, output))
+        if waker.is_none() {
+            waker = (!backoff.keeps_polling()).then(|| Waker::from(Arc::new(Unpark(std::thread::current()))));
+        } else if interrupt::is_wanted() {
+            healths.clone().into_iter().for_each(Health::abort);
+        } else {
+            std::thread::park_timeout(interrupt::PERIOD);
+        }
+    }
+}
+
+/// A call that is under way, as an `MPI_Request` is. It comes from [`Scope::start`](crate::Scope::start) or
+/// [`Communicator::start_on`], and a [`Pending`](crate::Pending) holds one.
+///
+/// It can be tested, waited for, and awaited under any executor. The timeout of a send or a receive runs only while somebody waits for it.
+pub struct Request<'a> {
+    pub(super) started: Arc<Started>,
+    /// It borrows what its call does, and only one thread at a time may use it.
+    lifetime: PhantomData<(&'a (), Cell<()>)>,
+}
+
+impl std::panic::RefUnwindSafe for Request<'_> {}
+
+impl Request<'_> {
+    /// Whether [`Self::wait`] would return at once.
+    pub fn is_done(&self) -> bool {
+        self.started.look(Look::Test).is_some()
     }
 
-    #[inline(never)]
-    fn check_rarer(&self, rank: usize, ranks: usize) -> Checked<Request> {
-        let call = self.call;
-        let mut extras = Extras::default();
-        let bytes = Some(self.call.shard_bytes());
-        let request = match self.shards {
-            Shards::Even if call.collective == Collective::Send => return self.planned([bytes, Some(0)], 0),
-            Shards::Even if call.collective == Collective::Receive => {
-                return self.planned([Some(0), bytes], 0);
+    /// Waits for the call.
+    pub fn wait(self) -> Result<Status> {
+        self.outcome()
+    }
+
+    /// Takes back a receive that no message has matched, and returns whether it has. Its buffer is then as it was, and waiting
+    /// for it is an error. Any other call goes on.
+    pub fn cancel(&self) -> bool {
+        let is_cancelled = self.started.cancel();
+        *lock(&self.started.is_told) |= is_cancelled;
+        is_cancelled
+    }
+
+    /// [`Self::wait`], which leaves the request. It then gives the same again.
+    #[doc(hidden)]
+    pub fn outcome(&self) -> Result<Status> {
+        *lock(&self.started.is_told) = true;
+        self.started.wait()
+    }
+
+    fn new(comm: &Communicator, state: Result<State>) -> Self {
+        let state = Mutex::new(state.unwrap_or_else(|error| State::Over(Err(error))));
+        Self {
+            started: Arc::new(Started { state, health: comm.health(), is_told: Mutex::new(false) }),
+            lifetime: PhantomData,
+        }
+    }
+
+    /// Starts a collective, or the transfers of one call.
+    pub(super) fn on_host(comm: &Communicator, call: Result<HostCall>) -> Self {
+        let begin = |HostCall { mut requests, element_bytes }| {
+            comm.check()?;
+            if let Some(request) = requests.pop_if(|request| !request.call.collective.is_transfer()) {
+                tutti_cpu::check_operator(&request, comm.rank())?;
+                let _turn = comm.take_turn(false)?;
+                return Ok(State::Elsewhere(comm.background().start(comm.shared_host().clone(), request)));
             }
-            Shards::Even => self.even(rank, ranks)?,
-            Shards::Counts(counts) => {
-                one_for_each("counts", counts, ranks)?;
-                let size = call.element_bytes();
-                let fits = call.buffer_bytes(rank, ranks).is_some();
-                let end = |end: &mut u64, count: &usize| {
-                    *end = end.wrapping_add(size.wrapping_mul(*count as u64));
-                    Some(*end)
-                };
-                extras.ends = counts.iter().scan(0, end).collect();
-                let own = size.wrapping_mul(counts[rank] as u64);
-                let sizes = [extras.ends[ranks - 1], own << u8::from(call.widens())];
-                self.planned(sizes.map(|bytes| fits.then_some(bytes)), extras.ends[rank].wrapping_sub(own))?
+            if requests.is_empty() {
+                return Ok(State::Over(Ok(Status::of_rank(comm.rank()))));
             }
-            Shards::Gathered(shards, size) => {
-                one_for_each("shards", shards, ranks)?;
-                extras.all_to_all =
-                    Some(self.listed([&vec![0..shards[rank].len(); ranks], shards], size, rank)?);
-                Request::new(call, 0..0, 0..0)
+            let (p2p, mut ids, mut earlier) = (Arc::clone(comm.p2p()), Vec::new(), Ok(()));
+            p2p.start_progress_thread()?;
+            for request in requests {
+                earlier = earlier.and_then(|()| p2p.post(request)).map(|id| ids.push(id));
             }
-            Shards::Listed(lists, size) => {
-                one_for_each("ranges to send", lists[0], ranks)?;
-                one_for_each("ranges to receive", lists[1], ranks)?;
-                extras.all_to_all = Some(self.listed(lists, size, rank)?);
-                Request::new(call, 0..0, 0..0)
-            }
-            Shards::Counted { counts, rows } => {
-                let row = call.count.checked_mul(call.element_bytes()).filter(|row| *row > 0);
-                let row = row.ok_or("a row needs at least one element, and a size that fits in 64 bits")?;
-                let data = |side: usize, start| {
-                    buffer(NAMES[side], start, row.checked_mul(rows[side] as u64), call.dtype.size())
-                };
-                let list = |name, start| buffer(name, start, Some(8 * ranks as u64), 8);
-                let [input, output] = [data(0, self.input)?, data(1, self.output)?];
-                let [sent, received] =
-                    [list("list of counts to send", counts[0])?, list("list of counts received", counts[1])?];
-                if [&input, &sent].iter().any(|read| overlap(read, &output) || overlap(read, &received))
-                    || overlap(&output, &received)
-                {
-                    Err("its buffers overlap, and it cannot be in place; pass separate ones")?;
-                }
-                extras.all_to_all = Some(AllToAllLayout {
-                    buffers: PerDirection { send: input, receive: output },
-                    shards: None,
-                });
-                Request::new(call, sent, received)
+            p2p.keep_going();
+            match earlier {
+                Err(error) if ids.is_empty() => Err(error),
+                earlier => Ok(State::Transfers { p2p, ids, element_bytes, earlier }),
             }
         };
-        extras.operand = match self.operand {
-            raw::Operand::None => None,
-            raw::Operand::Scalar(bits) => Some(Operand::Scalar(bits)),
-            raw::Operand::ScalarAt(at) => {
-                if overlap(
-                    &buffer("scalar", at, Some(call.element_bytes()), call.dtype.size())?,
-                    &request.output,
-                ) {
-                    Err("the scalar lies in the output")?;
-                }
-                Some(Operand::ScalarAt(at))
-            }
-            raw::Operand::Code(code) => Some(Operand::Code(code.clone())),
-        };
-        Ok(Request { extras: Some(Box::new(extras)), ..request })
+        Self::new(comm, call.and_then(begin))
     }
 
-    /// The exchange of ranges of elements of `size` bytes. Its buffers are the least that hold them.
-    fn listed(&self, lists: [&[Range<usize>]; 2], size: usize, rank: usize) -> Checked<AllToAllLayout> {
-        let side = |side: usize, start: usize| {
-            if let Some((peer, range)) =
-                lists[side].iter().enumerate().find(|(_, range)| range.start > range.end)
-            {
-                return Err(format!(
-                    "the range {range:?} of the {} for rank {peer} ends before it starts",
-                    NAMES[side]
-                ));
-            }
-            let used = lists[side].iter().filter(|range| !range.is_empty());
-            let first = used.clone().map(|range| range.start).min();
-            let end = used.map(|range| range.end).max();
-            let whole = buffer(
-                NAMES[side],
-                start,
-                (end.unwrap_or(0) as u64).checked_mul(size as u64),
-                self.call.dtype.size(),
-            )?;
-            let first = first.unwrap_or(0);
-            let span = |range: &Range<usize>| {
-                let start = if range.is_empty() { 0 } else { range.start - first };
-                Span { start: (start * size) as u64, len: (range.len() * size) as u64 }
-            };
-            Ok((whole.start + first * size..whole.end, lists[side].iter().map(span).collect::<Vec<_>>()))
-        };
-        let ((input, sends), (output, receives)) = (side(0, self.input)?, side(1, self.output)?);
-        let [sent, received] = lists.map(|list| list[rank].len());
-        if sent != received {
-            return Err(format!("it sends {sent} elements to itself, but expects {received}"));
-        }
-        let is_ascending = lists[1].is_sorted_by(|before, after| before.end <= after.start);
-        if !is_ascending {
-            for (peer, range) in lists[1].iter().enumerate() {
-                if let Some(other) = lists[1][..peer].iter().position(|other| overlap(other, range)) {
-                    let ranges =
-                        format!("{:?} for rank {other} and {range:?} for rank {peer}", lists[1][other]);
-                    return Err(format!("the output's ranges {ranges} overlap"));
-                }
-            }
-        }
-        let addresses = |buffer: &Range<usize>, span: &Span| {
-            buffer.start + span.start as usize..buffer.start + (span.start + span.len) as usize
-        };
-        if overlap(&input, &output) && !self.may_overlap {
-            for (peer, span) in receives.iter().enumerate() {
-                // A shard that stays where it is, is not written.
-                let written = addresses(&output, span);
-                let stays = peer == rank && written == addresses(&input, &sends[rank]);
-                if !stays && sends.iter().any(|span| overlap(&addresses(&input, span), &written)) {
-                    return Err(format!(
-                        "the range for what rank {peer} sends overlaps the input; pass separate buffers"
-                    ));
-                }
-            }
-        }
-        Ok(AllToAllLayout {
-            buffers: PerDirection { send: input, receive: output },
-            shards: Some(PerDirection { send: sends, receive: receives }),
-        })
+    pub(super) fn on_stream(comm: &Communicator, mark: Result<StreamMark>) -> Self {
+        Self::new(comm, mark.map(|mark| State::Stream(mark, comm.background().streams.clone())))
     }
+}
+
+/// The checked parts of a host call that has yet to start.
+#[derive(Default)]
+pub(super) struct HostCall {
+    pub(super) requests: Vec<HostRequest>,
+    pub(super) element_bytes: Option<usize>,
+}
+
+impl Future for Request<'_> {
+    type Output = Result<Status>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        self.started.look(Look::Poll(context.waker())).map_or(Poll::Pending, |_| Poll::Ready(self.outcome()))
+    }
+}
+
+impl<'a> AsRef<Request<'a>> for Request<'a> {
+    fn as_ref(&self) -> &Self {
+        self
+    }
+}
+
+impl std::fmt::Debug for Request<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Request").finish_non_exhaustive()
+    }
+}
+
+/// Waits until one of these [`Request`]s or [`Pending`](crate::Pending)s is over, and returns its index, or `None` if there are none.
+/// Its own `wait` then returns at once, and says how it went.
+///
+/// ```
+/// tutti::spawn(3, |comm| {
+///     if comm.rank() > 0 {
+///         return comm.send(&[comm.rank()], 0);
+///     }
+///     let mut receives = Vec::from_iter((1..3).map(|from| comm.start([0usize], move |on, data| on.receive(data, from))));
+///     let mut sum = 0;
+///     while let Some(index) = tutti::wait_any(&receives) {
+///         sum += receives.swap_remove(index).wait()?[0];
+///     }
+///     assert_eq!(sum, 3);
+///     Ok(())
+/// })?;
+/// # Ok::<(), tutti::Error>(())
+/// ```
+pub fn wait_any<'a>(requests: &[impl AsRef<Request<'a>>]) -> Option<usize> {
+    let all = || requests.iter().map(|request| &*request.as_ref().started);
+    all().next()?;
+    if let Some(index) = all().position(|started| started.health.is_inherited()) {
+        return Some(index);
+    }
+    // One rank's transfers are waited for as one, so a peer that has left fails none while another could still end the wait.
+    if let Some(transfers) = all().map(Started::transfer).collect::<Option<Vec<_>>>()
+        && transfers.iter().all(|(p2p, _)| Arc::ptr_eq(p2p, &transfers[0].0))
+    {
+        return Some(transfers[0].0.wait_any(&Vec::from_iter(transfers.iter().map(|(_, id)| *id))));
+    }
+    let look = |started: &Started, waker: Option<&Waker>| match waker {
+        None if started.transfer().is_some() => started.look(Look::Poll(Waker::noop())),
+        _ => started.look(waker.map_or(Look::Test, Look::Poll)),
+    };
+    Some(block_on(all().map(|started| &started.health), |waker| {
+        all().position(|started| look(started, waker).is_some())
+    }))
+}
+
+/// Waits until all of these are over, and returns the first error. Each one's own `wait` then returns at once.
+pub fn wait_all<'a>(requests: &[impl AsRef<Request<'a>>]) -> Result<()> {
+    requests.iter().map(|request| request.as_ref().outcome().map(drop)).fold(Ok(()), Result::and)
 }

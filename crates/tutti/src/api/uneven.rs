@@ -1,7 +1,8 @@
-//! The safe calls whose shards differ in length: the uneven collectives, sends and receives.
+//! The safe calls whose shards differ in length.
 
 use std::ops::Range;
 
+use super::on::count_of;
 use tutti_base::Result;
 use tutti_plan::Collective;
 
@@ -62,32 +63,16 @@ impl<'a, Q: Queue> On<'_, 'a, Q> {
     }
 }
 
+/// Counts of elements, as a raw call takes them.
+fn counted<T: Element>(how: raw::Reduction<'_>, counts: &[usize]) -> Vec<usize> {
+    counts.iter().map(|count| count_of::<T>(Some(how), *count)).collect()
+}
+
 fn total(counts: &[usize]) -> usize {
     counts.iter().fold(0, |total, count| total.saturating_add(*count))
 }
 
 impl<'a, Q: Queue> On<'_, 'a, Q> {
-    /// Sends the input to rank `to`, which must [`receive`](Self::receive) as many elements of the same type.
-    ///
-    /// A pair's sends and receives are matched in order. A send completes only once its receive has begun, so
-    /// transfers that would wait for each other, as in a ring, belong in one [`Group`](crate::Group).
-    #[inline]
-    pub fn send<T: Element>(self, input: &'a (impl Input<T, Q> + ?Sized), to: usize) -> Result<()> {
-        let (input, reading) = input.lend(self.queue);
-        self.submit(raw::Call::send(input.cast(), input.len() * units::<T>(), T::DTYPE, to), reading)
-    }
-
-    /// Fills the output with the next that rank `from` [`send`](Self::send)s to this one.
-    #[inline]
-    pub fn receive<T: Element>(
-        self,
-        output: &'a mut (impl Output<T, Q> + ?Sized),
-        from: usize,
-    ) -> Result<()> {
-        let (output, writing) = output.lend_mut(self.queue);
-        self.submit(raw::Call::receive(output.cast(), output.len() * units::<T>(), T::DTYPE, from), writing)
-    }
-
     /// Copies the elements `sends[r]` of the input of rank `s` to `receives[s]` of the output of rank `r`.
     ///
     /// Ranges may be empty, lie in any order and leave gaps. Those of the input may overlap. See [`packed`].
@@ -170,6 +155,50 @@ impl<'a, Q: Queue> On<'_, 'a, Q> {
         self.gather_shards(own, data, shards, writing)
     }
 
+    /// Copies the input of rank `r` to the elements `shards[r]` of the root's output. See [`packed`].
+    ///
+    /// Only the root's output and `shards` are used.
+    #[inline]
+    pub fn gather_v<T: Element>(
+        self,
+        input: &'a (impl Input<T, Q> + ?Sized),
+        output: &'a mut (impl Output<T, Q> + ?Sized),
+        shards: &[Range<usize>],
+        root: usize,
+    ) -> Result<()> {
+        let ((input, reading), (output, writing)) = (input.lend(self.queue), output.lend_mut(self.queue));
+        if self.comm.rank() == root {
+            self.check_inside(Collective::GatherV, "output", output.len(), shards)?;
+        }
+        let call = raw::Call::gather_v((input.cast(), 0), output.cast(), shards, T::DTYPE, root);
+        self.submit(
+            raw::Call { shards: Shards::Rooted(input.len(), shards, size_of::<T>()), ..call },
+            (reading, writing),
+        )
+    }
+
+    /// Copies the elements `shards[r]` of the root's input to the output of rank `r`. See [`packed`].
+    ///
+    /// Only the root's input and `shards` are used.
+    #[inline]
+    pub fn scatter_v<T: Element>(
+        self,
+        input: &'a (impl Input<T, Q> + ?Sized),
+        shards: &[Range<usize>],
+        output: &'a mut (impl Output<T, Q> + ?Sized),
+        root: usize,
+    ) -> Result<()> {
+        let ((input, reading), (output, writing)) = (input.lend(self.queue), output.lend_mut(self.queue));
+        if self.comm.rank() == root {
+            self.check_inside(Collective::ScatterV, "input", input.len(), shards)?;
+        }
+        let call = raw::Call::scatter_v(input.cast(), shards, (output.cast(), 0), T::DTYPE, root);
+        self.submit(
+            raw::Call { shards: Shards::Rooted(output.len(), shards, size_of::<T>()), ..call },
+            (reading, writing),
+        )
+    }
+
     /// [`Self::reduce_scatter`] of an input that holds `counts[r]` elements for each rank `r`, end to end.
     #[inline]
     pub fn reduce_scatter_v<T: Element, R: Reduction<'a, T, Q>>(
@@ -188,6 +217,7 @@ impl<'a, Q: Queue> On<'_, 'a, Q> {
             counts.get(self.comm.rank()).copied(),
         )?;
         let (how, guard) = op.lend(self.queue)?;
+        let counts = &counted::<T>(how, counts);
         self.submit(
             raw::Call::reduce_scatter_v(input.cast(), output.cast(), counts, T::DTYPE, how),
             (reading, writing, guard),
@@ -205,6 +235,7 @@ impl<'a, Q: Queue> On<'_, 'a, Q> {
         let ((data, writing), (how, guard)) = (data.lend_mut(self.queue), op.lend(self.queue)?);
         self.check_len(Collective::ReduceScatterV, "buffer", data.len(), Some(total(counts)))?;
         let own = data.cast::<T>().wrapping_add(total(&counts[..self.comm.rank().min(counts.len())]));
+        let counts = &counted::<T>(how, counts);
         self.submit(
             raw::Call::reduce_scatter_v(data.cast(), own.cast(), counts, T::DTYPE, how),
             (writing, guard),

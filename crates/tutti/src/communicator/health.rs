@@ -26,6 +26,10 @@ impl Health {
         self.control.abort(self.local_rank);
     }
 
+    pub(crate) fn rank(&self) -> usize {
+        self.control.name(self.local_rank)
+    }
+
     pub(crate) fn is_inherited(&self) -> bool {
         self.control.is_inherited()
     }
@@ -43,6 +47,6 @@ impl Health {
 
 impl std::fmt::Debug for Health {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Health").field("rank", &self.control.name(self.local_rank)).finish_non_exhaustive()
+        f.debug_struct("Health").field("rank", &self.rank()).finish_non_exhaustive()
     }
 }

@@ -7,39 +7,53 @@ use std::sync::{Arc, Mutex};
 use tutti_base::error::Doing;
 use tutti_base::log::{self, log};
 use tutti_base::settings::Settings;
+use tutti_base::sync::lock;
 use tutti_base::{Error, Result};
 use tutti_control::cluster::{AddressTable, Listeners, Net};
-use tutti_control::node::{ConnectionSet, NodeGroup};
+use tutti_control::node::NodeGroup;
+use tutti_control::p2p::{Link, P2pOwner};
 use tutti_control::rendezvous::{self, Met, Rendezvous, check_size};
-use tutti_cpu::Connections;
-use tutti_net::RmaClient;
+use tutti_cpu::ShmLink;
+use tutti_net::{NetLink, RmaClient};
 
-use super::p2p::P2pEngine;
 use super::{Communicator, Engine, HostRank, Parts};
 use crate::{Config, UniqueId};
 
-/// Runs `body` on a thread for each item. Should a thread not start, the communicator of its item fails, since
-/// the others would wait for it.
-pub(crate) fn on_threads<T: Send, R: Send>(
+/// Runs `body` on a thread for each item, and returns each one's outcome. Should a thread not start, the communicator of its item
+/// fails, since the others would wait for it.
+fn outcomes_on_threads<T: Send, R: Send>(
     items: Vec<T>,
     comm_of: impl Fn(&T) -> &Communicator,
-    body: impl Fn(T) -> Result<R> + Sync,
-) -> Result<Vec<R>> {
+    body: impl Fn(T) -> R + Sync,
+) -> Vec<Result<R>> {
     let outcomes: Vec<_> = std::thread::scope(|scope| {
         let start = |item| {
-            let control = comm_of(&item).health().control;
-            let rank = comm_of(&item).rank;
-            let thread = std::thread::Builder::new().spawn_scoped(scope, || body(item));
+            let (health, body) = (comm_of(&item).health(), &body);
+            let (control, rank) = (health.control.clone(), health.rank());
+            let thread = std::thread::Builder::new().spawn_scoped(scope, move || {
+                health.control.callers.note(health.local_rank);
+                drop(health);
+                body(item)
+            });
             thread.doing("start a thread").map_err(|error| control.fail(error.on_rank(rank), 0))
         };
         let threads: Vec<_> = items.into_iter().map(start).collect();
         threads
             .into_iter()
-            .map(|thread| thread.map_or_else(|error| Ok(Err(error)), |thread| thread.join()))
+            .map(|thread| thread.map_or_else(|error| Ok(Err(error)), |thread| thread.join().map(Ok)))
             .collect()
     });
-    let finished: Result<Vec<_>, _> = outcomes.into_iter().collect();
-    let mut results = finished.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+    outcomes.into_iter().collect::<Result<_, _>>().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+/// The same, which returns all results or the most telling error.
+pub(crate) fn on_threads<T: Send, R: Send>(
+    items: Vec<T>,
+    comm_of: impl Fn(&T) -> &Communicator,
+    body: impl Fn(T) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    let mut results =
+        Vec::from_iter(outcomes_on_threads(items, comm_of, body).into_iter().map(|outcome| outcome?));
     // When one rank gives up, the others only hear that it left. Its own error says why.
     let own_error =
         results.iter().position(|result| result.as_ref().is_err_and(|error| error.ranks().is_empty()));
@@ -55,7 +69,42 @@ pub fn spawn<R: Send>(size: usize, body: impl Fn(&Communicator) -> Result<R> + S
     Config::new().spawn(size, body)
 }
 
+/// [`spawn`] for a body with an error type of its own. Of several errors it returns the first that was made, since the others
+/// may only say that its rank has left.
+///
+/// ```
+/// let sums = tutti::try_spawn(2, |comm| -> Result<u64, Box<dyn std::error::Error + Send + Sync>> {
+///     let mut count: u64 = "3".parse()?;
+///     comm.all_reduce_in_place(&mut count, tutti::Op::Sum)?;
+///     Ok(count)
+/// });
+/// assert_eq!(sums.unwrap(), [6, 6]);
+/// ```
+pub fn try_spawn<R: Send, E: From<Error> + Send>(
+    size: usize,
+    body: impl Fn(&Communicator) -> Result<R, E> + Sync,
+) -> Result<Vec<R>, E> {
+    Config::new().try_spawn(size, body)
+}
+
 impl Config {
+    /// [`try_spawn`], with these settings.
+    pub fn try_spawn<R: Send, E: From<Error> + Send>(
+        &self,
+        size: usize,
+        body: impl Fn(&Communicator) -> Result<R, E> + Sync,
+    ) -> Result<Vec<R>, E> {
+        let first_error = Mutex::new(None);
+        // A rank's error is noted before its communicator is dropped.
+        let run = |comm: Communicator| {
+            body(&comm).map_err(|error| _ = lock(&first_error).get_or_insert(error)).ok()
+        };
+        let results = outcomes_on_threads(self.local(size)?, |comm| comm, run)
+            .into_iter()
+            .collect::<Result<Vec<_>>>()?;
+        lock(&first_error).take().map_or_else(|| Ok(results.into_iter().flatten().collect()), Err)
+    }
+
     /// [`spawn`], with these settings.
     pub fn spawn<R: Send>(
         &self,
@@ -205,20 +254,22 @@ impl Communicator {
                 .and_then(|()| tutti_cpu::Collectives::new(node_group.clone(), local_rank))
                 .map(Engine::Cpu),
         };
-        let engine = engine
+        let link = match net.clone() {
+            Some(net) => Ok(NetLink::on_host(net)),
+            None => {
+                ShmLink::new(node_group.clone(), local_rank).map(|link| Box::new(link) as Box<dyn Link<_>>)
+            }
+        };
+        let p2p = link.and_then(|link| {
+            P2pOwner::new(link, (node_group.control.clone(), local_rank), net.clone(), false)
+        });
+        let (engine, p2p) = engine
+            .and_then(|engine| Ok((engine, p2p?)))
             .map_err(|error| node_group.control.fail(error.on_rank(rank), 0))
             .inspect_err(|_| node_group.control.leave(local_rank))?;
+        node_group.control.callers.note(local_rank);
         let host = HostRank::new(node_group.clone(), local_rank, size, engine);
         log!(INFO, "rank {rank} of {size} is ready, in process {}", std::process::id());
-        let p2p = match net.clone() {
-            Some(net) => P2pEngine::InterNode(Arc::new(Mutex::new(tutti_net::Transfers::on_host(net)))),
-            None => P2pEngine::IntraNode(Arc::new(Mutex::new(Connections::new(
-                node_group.clone(),
-                local_rank,
-                ConnectionSet::Transfers,
-                tutti_cpu::chosen_simd()?,
-            )))),
-        };
         let (host, (background, gpu, shrinking, predecessors, in_collective)) =
             (Arc::new(Mutex::new(host)), Default::default());
         let rma_client = net.clone().map(RmaClient::new).map(Arc::new);

@@ -5,7 +5,6 @@ mod engine;
 mod health;
 mod making;
 mod membership;
-pub(crate) mod p2p;
 mod proxy;
 mod shrink;
 mod turn;
@@ -19,22 +18,24 @@ use std::time::Duration;
 pub(crate) use engine::{Engine, HostRank};
 pub use health::Health;
 pub(crate) use making::on_threads;
-pub use making::spawn;
+pub use making::{spawn, try_spawn};
 use tutti_base::monitor::Task;
-use tutti_base::op::{DeviceRequest, HostRequest};
+use tutti_base::op::{DeviceRequest, HostPtr, HostRequest};
 use tutti_base::settings::{Network, Settings};
 use tutti_base::sync::lock;
 use tutti_base::{Error, Result, log};
 use tutti_control::bootstrap::Window;
 use tutti_control::cluster::Net;
 use tutti_control::node::NodeGroup;
+use tutti_control::p2p::{P2p, P2pOwner};
 use tutti_gpu::GpuRank;
 use tutti_hal::Stream;
 use tutti_net::RmaClient;
+use tutti_plan::p2p::Envelope;
 use tutti_plan::{Placement, Protocol};
 
 use background::Background;
-use p2p::P2pEngine;
+pub(crate) use background::{Outcome, Worker};
 use turn::InCollective;
 
 pub(crate) use turn::Turn;
@@ -48,7 +49,7 @@ pub(crate) type Kept = Mutex<Vec<Box<dyn Any + Send>>>;
 /// If they disagree, or one dies, leaves, aborts or is too
 /// late, the communicator fails: every rank gets the same [`Error`], from then on, and those that are left can
 /// [`shrink`](Self::shrink) it. Dropping it waits for this rank's GPU calls and non-blocking calls, which then
-/// have a timeout of at most ten minutes, and otherwise for no peer.
+/// have a timeout of at most ten minutes, and otherwise for no peer. Receives that no message has matched are dropped.
 pub struct Communicator {
     rank: usize,
     size: usize,
@@ -65,7 +66,7 @@ struct Parts {
     node_group: Arc<NodeGroup>,
     host: Arc<Mutex<HostRank>>,
     in_collective: InCollective,
-    p2p: P2pEngine,
+    p2p: P2pOwner<HostPtr>,
     net: Option<Arc<Net>>,
     rma_client: Option<Arc<RmaClient>>,
     background: Background,
@@ -168,11 +169,6 @@ impl Communicator {
         self.host()?.barrier()
     }
 
-    /// Whether a rank has begun a host send to this one, for which no receive is under way. It does not wait.
-    pub fn has_send_from(&self, rank: usize) -> bool {
-        rank < self.size() && !self.parts.node_group.control.is_inherited() && self.p2p().has_send_from(rank)
-    }
-
     /// Returns the communicator's error, if it has failed. A GPU call's error is set before the call completes,
     /// so check after synchronising its stream. A peer that dies between calls fails the next call that needs it.
     pub fn check(&self) -> Result<()> {
@@ -245,20 +241,19 @@ impl Communicator {
     }
 
     #[inline]
-    pub(crate) fn call_on_host(&self, request: &HostRequest) -> Result<()> {
-        let protocol = if request.call.collective.is_transfer() {
-            let _range = log::range(&request.call);
-            self.check()?;
-            self.p2p().check_self_transfers(self.rank, [&**request].into_iter())?;
-            let handle = self.p2p().post(request);
-            handle.complete()?;
-            handle.protocol()
-        } else {
-            tutti_cpu::check_operator(request, self.rank)?;
-            self.host()?.call(request)?
-        };
+    pub(crate) fn collective_on_host(&self, request: &HostRequest) -> Result<()> {
+        tutti_cpu::check_operator(request, self.rank)?;
+        let protocol = self.host()?.call(request)?;
         self.took(protocol, Placement::Host, false);
         Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn transfer_on_host(&self, request: HostRequest) -> Result<Envelope> {
+        let _range = log::range(&request.call);
+        let finished = self.p2p().call(request)?;
+        self.took(finished.protocol, Placement::Host, false);
+        Ok(finished.envelope)
     }
 
     #[inline]
@@ -285,9 +280,9 @@ impl Communicator {
 
     /// Lets host calls on a window go direct. All ranks adopt the same windows in the same order.
     pub(crate) fn adopt(&self, host: &mut HostRank, window: &Arc<Window>) {
-        if let (Engine::Cpu(engine), P2pEngine::IntraNode(connections)) = (&mut host.engine, self.p2p()) {
+        if let Engine::Cpu(engine) = &mut host.engine {
             engine.adopt(window);
-            lock(connections).adopt(window);
+            self.p2p().adopt(window);
         }
     }
 
@@ -295,7 +290,7 @@ impl Communicator {
         &self.parts.kept
     }
 
-    pub(crate) fn p2p(&self) -> &P2pEngine {
+    pub(crate) fn p2p(&self) -> &Arc<P2p<HostPtr>> {
         &self.parts.p2p
     }
 
@@ -317,7 +312,7 @@ impl Communicator {
 
     /// This rank's GPU, which is the stream's if it had none.
     #[inline]
-    fn gpu_for(&self, stream: Stream) -> Result<&Arc<GpuRank>> {
+    pub(crate) fn gpu_for(&self, stream: Stream) -> Result<&Arc<GpuRank>> {
         if self.parts.gpu.get().is_none() {
             self.check()?;
             self.attach(stream.device()?)?;
@@ -358,16 +353,18 @@ impl Drop for Communicator {
             return;
         }
         let health = self.health();
-        health.while_dropping(|| self.parts.background.finish());
+        health.while_dropping(|| {
+            self.parts.background.finish();
+            self.parts.p2p.close();
+        });
         if let Some(gpu) = self.parts.gpu.get() {
             gpu.close();
         }
         self.parts.node_group.control.leave(self.local_rank());
-        if let (Some(net), P2pEngine::InterNode(transfers)) = (self.net(), self.p2p()) {
+        if let Some(net) = self.net() {
             if let Engine::Net(engine) = &mut lock(&self.parts.host).engine {
                 engine.close();
             }
-            lock(transfers).close();
             self.rma_client().into_iter().for_each(|rma_client| rma_client.close());
             net.leave();
         }

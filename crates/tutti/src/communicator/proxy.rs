@@ -1,20 +1,20 @@
 //! The thread that makes a rank's GPU calls across hosts: the network's engine, on the memory of the GPU's.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use tutti_base::error::CallName;
 use tutti_base::op::DevicePtr;
-use tutti_base::sync::lock;
 use tutti_base::{Error, Result};
 use tutti_control::cluster::{KernelWatch, Net};
+use tutti_control::p2p::P2pOwner;
 use tutti_gpu::{ProxyOp, ProxyQueue};
-use tutti_net::{Collectives, RmaClient, Transfers};
+use tutti_net::{Collectives, NetLink, RmaClient};
 
 struct ProxyThread<'a> {
     net: &'a Net,
     queue: &'a ProxyQueue,
     collectives: Collectives<DevicePtr>,
-    transfers: Arc<Mutex<Transfers<DevicePtr>>>,
+    transfers: P2pOwner<DevicePtr>,
     rma_client: Option<&'a RmaClient>,
     /// The number of the latest collective. Each replay counts.
     calls: u64,
@@ -22,11 +22,14 @@ struct ProxyThread<'a> {
 
 /// Serves until the communicator fails or is dropped.
 pub(super) fn serve(net: &Arc<Net>, rma_client: Option<&RmaClient>, queue: &ProxyQueue) {
+    let link = NetLink::on_device(net.clone(), queue.proxy_kernel.clone());
+    let transfers = P2pOwner::new(link, (net.control.clone(), 0), Some(net.clone()), true);
+    let Ok(transfers) = transfers.map_err(|error| net.fail(error)) else { return };
     let mut proxy = ProxyThread {
         net,
         queue,
         collectives: Collectives::on_device(net.clone(), queue.proxy_kernel.clone()),
-        transfers: Arc::new(Mutex::new(Transfers::on_device(net.clone(), queue.proxy_kernel.clone()))),
+        transfers,
         rma_client,
         calls: 0,
     };
@@ -44,9 +47,9 @@ impl ProxyThread<'_> {
                 self.collectives.run(request, self.calls)
             }
             ProxyOp::Transfers(requests) => {
-                let handles: Vec<_> =
-                    requests.iter().map(|request| Transfers::post(&self.transfers, request)).collect();
-                handles.iter().try_for_each(|handle| handle.complete())
+                let posted =
+                    Vec::from_iter(requests.iter().map(|request| self.transfers.post(request.clone())));
+                posted.into_iter().map(|id| self.transfers.finish(id?).map(drop)).fold(Ok(()), Result::and)
             }
             ProxyOp::RmaOp(remote) => {
                 let rma_client =
@@ -61,7 +64,7 @@ impl ProxyThread<'_> {
 impl Drop for ProxyThread<'_> {
     /// Peers must hear why before they find their connections closed, and UCX must let go of the buffers before the queue ends the call.
     fn drop(&mut self) {
-        lock(&self.transfers).close();
+        self.transfers.close();
         self.collectives.close();
     }
 }

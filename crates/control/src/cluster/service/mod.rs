@@ -12,7 +12,7 @@ mod waits;
 
 use std::collections::{BTreeSet, HashMap};
 use std::io::{self, ErrorKind};
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::{Arc, MutexGuard, Weak};
 use std::time::{Duration, Instant};
 
@@ -27,12 +27,11 @@ use tutti_plan::hosts::InterNodeSchedule;
 
 use super::tcp::TcpSocket;
 use super::{Listeners, Liveness, Net, Purpose};
-use crate::blame::Blame;
 use accept_queue::AcceptQueue;
 use membership::{Membership, MembershipMessage};
 use mismatch::{MismatchCollector, MismatchMessage};
 use succession::Unconfirmed;
-use waits::WaitStates;
+use waits::{Answer, WaitStates};
 
 pub use accept_queue::Arrival;
 pub use survivor::Agreement;
@@ -52,7 +51,7 @@ enum ControlMessage {
     Left,
     /// Asks whom a rank waits for.
     Question,
-    Answer(Option<Blame>),
+    Answer(Answer),
     Mismatch(MismatchMessage),
     Membership(MembershipMessage),
 }
@@ -142,6 +141,12 @@ impl Net {
     /// The peers that have come for a connection, and not been given one yet.
     pub fn callers(&self, purpose: Purpose) -> Vec<usize> {
         self.service().arrivals.keys().filter(|(_, asked)| *asked == purpose).map(|(peer, _)| *peer).collect()
+    }
+
+    /// A count that has grown whenever there are new [`Self::callers`].
+    #[inline]
+    pub fn arrivals(&self) -> u64 {
+        self.arrivals.load(Relaxed)
     }
 
     /// Has the control service finish what a worker has left to send after its calls have returned.
@@ -235,7 +240,10 @@ impl ControlService {
                 self.contacts.push(contact);
             }
             _ if self.has_left => {}
-            (_, arrival) => drop(self.arrivals.insert((peer, purpose), arrival)),
+            (_, arrival) => {
+                self.arrivals.insert((peer, purpose), arrival);
+                net.arrivals.fetch_add(1, Relaxed);
+            }
         }
     }
 
@@ -387,9 +395,9 @@ impl ControlService {
             }
             ControlMessage::Left => drop(self.gone.insert(peer, (Gone::Left, Instant::now()))),
             ControlMessage::Question => {
-                self.tell(net, peer, &ControlMessage::Answer(self.wait_states.own_blame(net.me)))
+                self.tell(net, peer, &ControlMessage::Answer(self.wait_states.answer(net.me)))
             }
-            ControlMessage::Answer(blame) => self.wait_states.hear(peer, blame),
+            ControlMessage::Answer(answer) => self.wait_states.hear(peer, answer),
             ControlMessage::Mismatch(message) => self.hear_mismatch_message(net, peer, message),
             ControlMessage::Membership(message) => self.hear_membership_message(net, peer, message),
         }

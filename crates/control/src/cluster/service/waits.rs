@@ -7,8 +7,11 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::{Duration, Instant};
 
+use crate::deadlock::{self, STUCK_AFTER, SURE_AFTER};
+use serde::{Deserialize, Serialize};
 use tutti_base::error::{CallName, Numbered};
 use tutti_base::log::log;
+use tutti_base::os::threads;
 use tutti_base::wait::{Deadline, Due};
 use tutti_base::{Error, ErrorKind, Result};
 use tutti_plan::{Call, name_ranks};
@@ -34,12 +37,22 @@ pub(crate) struct Wait {
     call: String,
     peers: BTreeSet<usize>,
     since: Instant,
+    on_gpu: bool,
+    is_stuck: bool,
+}
+
+/// Where a rank's waits end up.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Answer {
+    blame: Option<Blame>,
+    /// For the host and the GPU, the same with all ranks that are not stuck there taken for late.
+    stuck: [Option<Blame>; 2],
 }
 
 struct Inquiry {
     asked: Instant,
     is_open: bool,
-    answer: Option<Blame>,
+    answer: Answer,
 }
 
 #[derive(Default)]
@@ -56,11 +69,17 @@ pub(super) struct WaitStates {
 struct Answers<'a> {
     me: usize,
     wait_states: &'a WaitStates,
+    /// If only the waits of stuck ranks count, whether those are on GPUs.
+    stuck_on_gpu: Option<bool>,
 }
 
 impl PeerStatus for Answers<'_> {
     fn state(&mut self, peer: usize) -> PeerState {
-        match self.wait_states.inquiries.get(&peer).and_then(|inquiry| inquiry.answer.as_ref()) {
+        let answer = self.wait_states.inquiries.get(&peer).map(|inquiry| &inquiry.answer);
+        let blame = answer.map(|answer| {
+            self.stuck_on_gpu.map_or(&answer.blame, |on_gpu| &answer.stuck[usize::from(on_gpu)])
+        });
+        match blame.and_then(Option::as_ref) {
             _ if self.wait_states.has_stopped(peer) => PeerState::Stopped,
             Some(theirs) => PeerState::Waiting(theirs.heard_by(self.me)),
             None => PeerState::Running,
@@ -83,19 +102,28 @@ impl WaitStates {
     }
 
     fn blame(&self, me: usize, peers: impl IntoIterator<Item = usize>) -> Blame {
-        Blame::of(peers, &mut Answers { me, wait_states: self })
+        Blame::of(peers, &mut Answers { me, wait_states: self, stuck_on_gpu: None })
     }
 
-    /// This rank's answer, if it waits.
-    pub(super) fn own_blame(&self, me: usize) -> Option<Blame> {
+    /// This rank's one wait on the host or on the GPU and its blame, if it is stuck there.
+    fn stuck(&self, me: usize, on_gpu: bool) -> Option<(&Wait, Blame)> {
+        let mut waits = self.waits.values().filter(|wait| wait.on_gpu == on_gpu);
+        let wait = waits.next().filter(|wait| wait.is_stuck && waits.next().is_none())?;
+        let mut answers = Answers { me, wait_states: self, stuck_on_gpu: Some(on_gpu) };
+        Some((wait, Blame::of(wait.peers.iter().copied(), &mut answers)))
+    }
+
+    pub(super) fn answer(&self, me: usize) -> Answer {
         let peers = self.awaited();
-        if peers.is_empty() {
-            return None;
+        let oldest = self.waits.values().next().filter(|_| !peers.is_empty());
+        let stuck = |on_gpu| self.stuck(me, on_gpu).map(|(wait, blame)| blame.through(me, wait.call.clone()));
+        Answer {
+            blame: oldest.map(|wait| self.blame(me, peers).through(me, wait.call.clone())),
+            stuck: [false, true].map(stuck),
         }
-        Some(self.blame(me, peers).through(me, self.waits.values().next()?.call.clone()))
     }
 
-    pub(super) fn hear(&mut self, peer: usize, answer: Option<Blame>) {
+    pub(super) fn hear(&mut self, peer: usize, answer: Answer) {
         self.inquiries.entry(peer).and_modify(|inquiry| (inquiry.is_open, inquiry.answer) = (false, answer));
     }
 }
@@ -109,7 +137,7 @@ impl ControlService {
         for peer in peers {
             let last = self.wait_states.inquiries.get(&peer);
             if last.is_none_or(|last| !last.is_open && last.asked.elapsed() > LONG_WAIT) {
-                let answer = last.and_then(|last| last.answer.clone());
+                let answer = last.map(|last| last.answer.clone()).unwrap_or_default();
                 self.wait_states
                     .inquiries
                     .insert(peer, Inquiry { asked: Instant::now(), is_open: true, answer });
@@ -148,6 +176,18 @@ impl ControlService {
             net.address_table.peer_addresses[*peer].address.get().ip()
         );
         Some(Error::new(ErrorKind::System, message).blaming(BTreeSet::from([net.me, *peer])))
+    }
+
+    fn has_left(&self, rank: usize) -> bool {
+        matches!(self.gone.get(&rank), Some((Gone::Left | Gone::Vanished, _)))
+    }
+
+    /// Why a wait that any of these peers could end is in vain: one is lost, or all have left.
+    fn explain_any(&mut self, net: &Net, awaited: &[Awaited]) -> Option<Error> {
+        let errors =
+            Vec::from_iter(awaited.iter().map(|one| (self.explain(net, one), self.has_left(one.peer))));
+        let all_are_lost = errors.iter().all(|(error, _)| error.is_some());
+        errors.into_iter().filter(|(_, has_left)| all_are_lost || !has_left).find_map(|(error, _)| error)
     }
 
     /// Why an awaited peer will never do its part, if that is known.
@@ -197,6 +237,19 @@ impl ControlService {
     }
 }
 
+impl Net {
+    /// Why a wait that any of these peers could end is in vain, if that is known. From now on it will become known.
+    pub fn explain_loss(&self, awaited: &[Awaited]) -> Option<Error> {
+        let mut service = self.service();
+        let contacts = service.contacts.len();
+        awaited.iter().for_each(|one| service.contact(self, one.peer));
+        if service.contacts.len() != contacts {
+            self.waker.ring();
+        }
+        service.explain_any(self, awaited)
+    }
+}
+
 /// A peer that a wait cannot end without.
 pub struct Awaited {
     pub peer: usize,
@@ -208,7 +261,7 @@ pub struct Awaited {
 }
 
 impl Awaited {
-    fn without_connection(peer: usize) -> Self {
+    pub fn without_connection(peer: usize) -> Self {
         Self { peer, has_connection: false, trouble: None, unacknowledged_for: Duration::ZERO }
     }
 }
@@ -223,6 +276,10 @@ pub struct WaitState<'a, N> {
     stranded: Option<Instant>,
     key: u64,
     deadline: Deadline,
+    /// Since the wait last moved, since its rank's threads were last looked at, and since it has seemed to be in a deadlock.
+    still: Instant,
+    looked: Instant,
+    deadlock: Option<Instant>,
 }
 
 impl<'a, N: Numbered + Copy> WaitState<'a, N> {
@@ -230,23 +287,69 @@ impl<'a, N: Numbered + Copy> WaitState<'a, N> {
         let wait_states = &mut net.service().wait_states;
         wait_states.made += 1;
         let title = blame::title(name, call);
-        wait_states
-            .waits
-            .insert(wait_states.made, Wait { call: title, peers: BTreeSet::new(), since: Instant::now() });
-        Self { net, name, call, stranded: None, key: wait_states.made, deadline: Deadline::start() }
+        let now = Instant::now();
+        let wait = Wait {
+            call: title,
+            peers: BTreeSet::new(),
+            since: now,
+            on_gpu: name.is_on_gpu(),
+            is_stuck: false,
+        };
+        wait_states.waits.insert(wait_states.made, wait);
+        let (key, deadline) = (wait_states.made, Deadline::start());
+        Self { net, name, call, stranded: None, key, deadline, still: now, looked: now, deadlock: None }
     }
 
-    /// Fails the communicator if a peer is lost that another call of this rank waits for.
-    pub fn check_on(net: &Net, awaited: &Awaited, name: N) -> Result<()> {
-        let lost = net.service().explain(net, awaited);
-        lost.map_or(Ok(()), |error| Err(net.fail_from(error.in_call(name), 0)))
+    /// Says that the wait does not stand still.
+    pub fn note_progress(&mut self) {
+        if std::mem::replace(&mut self.still, Instant::now()).elapsed() > STUCK_AFTER {
+            self.net.service().wait_states.waits.entry(self.key).and_modify(|wait| wait.is_stuck = false);
+        }
+    }
+
+    /// Notes whether its rank is stuck, and fails the communicator if a transfer is in a deadlock.
+    fn look_for_deadlock(&mut self, awaited: &[Awaited]) -> Result<()> {
+        let (net, on_gpu) = (self.net, self.name.is_on_gpu());
+        if self.still.elapsed() < STUCK_AFTER || self.looked.elapsed() < 2 * LONG_WAIT {
+            return Ok(());
+        }
+        self.looked = Instant::now();
+        // A wait on a heap has no call, and data that the network loses is another fault.
+        let is_stuck = (self.call.is_some() || self.name.is_transfer())
+            && awaited.iter().all(|one| one.unacknowledged_for.is_zero() && one.trouble.is_none())
+            && (on_gpu || net.control.callers.is_alone(threads::current(), 0));
+        let wait_states = &mut net.service().wait_states;
+        wait_states.waits.entry(self.key).and_modify(|wait| wait.is_stuck = is_stuck);
+        let found = wait_states
+            .stuck(net.me, on_gpu)
+            .filter(|(_, blame)| self.name.is_transfer() && blame.late.is_empty());
+        self.deadlock = found.as_ref().map(|_| self.deadlock.unwrap_or(self.looked));
+        match found.filter(|_| self.deadlock.is_some_and(|since| since.elapsed() >= SURE_AFTER)) {
+            Some((wait, blame)) => {
+                let peers = Vec::from_iter(wait.peers.iter().copied());
+                Err(net.fail_from(
+                    deadlock::error(net.me, (&wait.call, self.call), &peers, &blame).in_call(self.name),
+                    0,
+                ))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// [`Self::keep`] for a wait that any of these peers could end. [`Net::explain_loss`] judges those that have left.
+    pub fn keep_for_any(&mut self, mut awaited: Vec<Awaited>) -> Result<()> {
+        let service = self.net.service();
+        if !awaited.iter().all(|one| service.has_left(one.peer)) {
+            awaited.retain(|one| !service.has_left(one.peer));
+        }
+        drop(service);
+        self.time(&awaited, false)
     }
 
     /// [`Self::keep`] for a wait that any rank could end. One that has left is to blame only once all the rest wait too.
     pub fn keep_for_anybody(&mut self) -> Result<()> {
         let (net, service) = (self.net, self.net.service());
-        let has_left =
-            |rank: &usize| matches!(service.gone.get(rank), Some((Gone::Left | Gone::Vanished, _)));
+        let has_left = |rank: &usize| service.has_left(*rank);
         let (left, mut peers): (Vec<_>, Vec<_>) =
             (0..net.size()).filter(|rank| *rank != net.me).partition(has_left);
         let is_stranded =
@@ -261,6 +364,10 @@ impl<'a, N: Numbered + Copy> WaitState<'a, N> {
 
     /// Comes before each sleep, and fails the communicator if the wait is in vain.
     pub fn keep(&mut self, awaited: &[Awaited]) -> Result<()> {
+        self.time(awaited, true)
+    }
+
+    fn time(&mut self, awaited: &[Awaited], needs_all: bool) -> Result<()> {
         let (net, number) = (self.net, self.name.place());
         net.control.heed_interrupt(0);
         if net.control.abort_flag().stop_from.load(Acquire) <= number.unwrap_or(u64::MAX - 1) {
@@ -271,9 +378,10 @@ impl<'a, N: Numbered + Copy> WaitState<'a, N> {
             }
             return Err(cause);
         }
+        self.look_for_deadlock(awaited)?;
         let mut service = net.service();
         let peers = BTreeSet::from_iter(awaited.iter().map(|one| one.peer));
-        if let Some(error) = awaited.iter().find_map(|one| service.explain(net, one)) {
+        if let Some(error) = awaited.iter().filter(|_| needs_all).find_map(|one| service.explain(net, one)) {
             return Err(net.fail_in(error.in_call(self.name), self.name));
         }
         let Some(wait) = service.wait_states.waits.get_mut(&self.key) else { return Ok(()) };

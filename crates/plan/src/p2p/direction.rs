@@ -1,5 +1,7 @@
 //! The two ends of a transfer.
 
+#![expect(missing_docs, reason = "the names say it")]
+
 use std::ops::{Index, IndexMut};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,4 +1,4 @@
-//! Transfers: what one rank sends to one other, with no part for the rest.
+//! The steps of a transfer whose two ends both know that it has begun: a large message, or a part of an uneven collective.
 //!
 //! Each ordered pair of ranks has a *connection*, which carries its transfers in order. A connection has channels, rounds and two
 //! halves of scratch, just as a communicator has (see `schedule.rs`), but only its two ends take part. So each
@@ -50,14 +50,20 @@ impl P2pTuning {
     /// One channel's share of a transfer.
     #[inline]
     pub fn slice(&self, bytes: u64, channel: u64) -> Slice {
-        let share = if self.channels == 1 {
-            bytes
+        let span = if self.channels == 1 {
+            Span { start: 0, len: bytes }
         } else {
-            bytes.div_ceil(self.channels_for(bytes)).next_multiple_of(GRAIN)
+            share_of(bytes, channel, self.channels_for(bytes))
         };
-        let span = Span { start: 0, len: bytes }.part(channel * share, share);
         Slice { span, is_inline: self.is_inline(bytes), slot: self.slot.into() }
     }
+}
+
+/// One of so many shares of a transfer.
+#[inline]
+pub(super) fn share_of(bytes: u64, channel: u64, channels: u64) -> Span {
+    let share = bytes.div_ceil(channels).next_multiple_of(GRAIN);
+    Span { start: 0, len: bytes }.part(channel * share, share)
 }
 
 /// One channel's share of a transfer. It is the same at both ends.

@@ -51,6 +51,15 @@ unsafe fn pairs_avx2<T>(
 }
 
 impl Custom {
+    /// One whose elements have `size` bytes. `pairs(left, right, to, count)` combines so many, and `to` may be either operand.
+    pub fn from_pairs(
+        size: usize,
+        pairs: impl Fn(*const u8, *const u8, *mut u8, usize) + Send + Sync + 'static,
+    ) -> Self {
+        assert!((1..=MAX_ELEMENT).contains(&size));
+        Self { size, pairs: Box::new(pairs) }
+    }
+
     /// Compiles the closure into a loop of its own, which can use vector instructions.
     pub fn new<T: Copy>(combine: impl Fn(T, T) -> T + Send + Sync + 'static) -> Self {
         const { assert!(size_of::<T>() > 0 && size_of::<T>() <= MAX_ELEMENT, "an element has 1 to 256 bytes") };
@@ -67,7 +76,7 @@ impl Custom {
                 pairs(&combine, left, right, to, count);
             }
         };
-        Self { size: size_of::<T>(), pairs: Box::new(pairs) }
+        Self::from_pairs(size_of::<T>(), pairs)
     }
 
     /// From now on, others may write a reduction's sources meanwhile. A closure is compiled as if its operands could not change

@@ -9,4 +9,5 @@ pub use tutti_gpu::load_kernel;
 pub use tutti_hal::nvml::nvml_index;
 pub use tutti_hal::{KernelLaunch, context_device};
 
+pub use crate::api::RawOperator as Operator;
 pub use crate::api::call::{Call, Queue, Reduction};

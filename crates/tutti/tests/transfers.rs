@@ -56,6 +56,32 @@ fn uneven_calls_carry_a_users_type() {
 }
 
 #[test]
+fn arrays_and_lone_numbers_are_elements() {
+    spawn(3, |comm| {
+        let rank = comm.rank();
+        let (mut below, mut count) = (99, rank + 1);
+        comm.exclusive_scan(&count, &mut below, Op::Sum)?;
+        comm.all_reduce_in_place(&mut count, Op::Sum)?;
+        assert_eq!((below, count), ([99, 1, 3][rank], 6));
+
+        let (own, shards) = (vec![[rank as f64, 1.0]; rank], packed([0, 1, 2]));
+        let (mut all, mut back) = (vec![[9.0; 2]; 3 * usize::from(rank == 1)], vec![[9.0; 2]; rank]);
+        comm.gather_v(&own, &mut all, &shards, 1)?;
+        assert!(rank != 1 || all == [[1.0, 1.0], [2.0, 1.0], [2.0, 1.0]]);
+        comm.scatter_v(&all, &shards, &mut back, 1)?;
+        assert_eq!(back, own);
+        comm.reduce_scatter_v(&[[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]], &mut back, &[0, 1, 2], Op::Sum)?;
+        assert_eq!(back, [&[][..], &[[3.0, 6.0]], &[[9.0, 12.0], [15.0, 18.0]]][rank]);
+        assert_refused(comm.scan_in_place(&mut 1.0, Op::Average), "a scan has no average");
+        assert_refused(
+            comm.all_reduce_in_place(&mut back, Premultiplied([1.0; 2])),
+            "a scalar is one number",
+        );
+        Ok(())
+    });
+}
+
+#[test]
 fn scalars_wide_results_and_bools() {
     spawn(2, |comm| {
         let (rank, mut wide) = (comm.rank(), [0.0]);
@@ -93,7 +119,8 @@ fn bad_ranges_and_peers_are_named_and_write_nothing() {
             "the input has 4 elements",
         );
         assert_refused(comm.send(&input, 2), "send(u8 x 4, to rank 2) on rank");
-        assert_refused(comm.send(&input, rank), "put both ends in one group");
+        assert_refused(comm.send_synchronous(&input, rank), "put both ends in one group");
+        assert_refused(comm.receive(&mut output, rank), "put both ends in one group");
         assert_eq!(output, [7; 4]);
         comm.barrier()
     });
@@ -150,16 +177,18 @@ fn a_nested_group_starts_with_the_outer_one_or_never() {
 #[test]
 fn other_traffic_does_not_hide_a_silent_rank() {
     let outcome = Config::new().timeout(Duration::from_millis(500)).spawn(3, |comm| {
-        let silent = (comm.rank() == 0).then(|| comm.start([0u8], |on, data| on.receive(data, 2)));
-        loop {
+        let chatter = || loop {
             std::thread::sleep(Duration::from_millis(5));
             match comm.rank() {
                 0 => comm.receive(&mut [0u8], 1),
-                1 => comm.send(&[1u8], 0).map(|()| std::thread::sleep(Duration::from_millis(5))),
+                1 => comm.send(&[1u8], 0),
                 _ => comm.check(),
             }?;
-            let _still_waiting = &silent;
-        }
+        };
+        std::thread::scope(|scope| {
+            (comm.rank() == 0).then(|| scope.spawn(|| comm.receive(&mut [0u8], 2)));
+            chatter()
+        })
     });
     let error = outcome.map(|_: Vec<()>| ()).unwrap_err();
     assert_eq!((error.kind(), error.ranks()), (ErrorKind::Timeout, &[2][..]), "{error}");

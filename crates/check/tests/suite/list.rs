@@ -5,8 +5,8 @@ use tutti::Placement;
 use crate::algorithms;
 use crate::setups::*;
 use crate::{
-    arguments, drop_in, failures, gpu_memory, guest, heap, in_kernels, lateness, mapping, operators,
-    ordering, recovery, results, separate_gpus, sequences, start_up, transfers,
+    arguments, drop_in, failures, gpu_memory, guest, heap, in_kernels, lateness, mapping, messages,
+    operators, ordering, recovery, results, separate_gpus, sequences, start_up, transfers,
 };
 
 pub(crate) fn all() -> Vec<Test> {
@@ -281,6 +281,7 @@ pub(crate) fn all() -> Vec<Test> {
     add("heap::a_wait_names_the_dead_pe", heap::a_wait_names_the_absent_pe, &[&killing_far(1)[0]], &[3]);
 
     let on_gpu = |name, setup: &Setup| Setup { name, gpu: true, placement: OwnGpu, ..setup.clone() };
+    let (cpu_tcp, cpu_ucx) = (tcp, ucx);
     let (tcp, ucx) = (&on_gpu("gpu::hosts::tcp", tcp), &on_gpu("gpu::hosts::ucx", ucx));
     let pairs = &on_gpu("gpu::hosts::pairs", tcp_pairs);
     let direct = &Setup {
@@ -288,9 +289,9 @@ pub(crate) fn all() -> Vec<Test> {
         variables: vec![UCX, ("TUTTI_GPU_DIRECT", "on")],
         ..ucx.clone()
     };
-    let host_link = &Setup { name: "gpu::hosts::host_link", variables: vec![HOST_LINK], ..pairs.clone() };
+    let far_host_link = &Setup { name: "gpu::hosts::host_link", variables: vec![HOST_LINK], ..pairs.clone() };
     add!(results::the_matrix, [tcp, ucx], [2, 5]);
-    add!(results::the_matrix, [host_link], [3]);
+    add!(results::the_matrix, [far_host_link], [3]);
     add!(results::every_type_and_operator, [pairs], [3]);
     add!(results::every_collective_at_length, [pairs, ucx, direct], [3]);
     add!(results::every_variant_at_length, [pairs], [4]);
@@ -367,11 +368,24 @@ pub(crate) fn all() -> Vec<Test> {
     add!(results::the_matrix, [own_processes], [2]);
     add!(transfers::a_group_progresses_together, [own_threads], [4]);
     add!(failures::unlike_calls, [own_processes], [4]);
-    add!(failures::nobody_is_its_own_root, [cpu_threads, threads, processes, own_threads], [2]);
     let several_blocks = &Setup {
         needs_stand_in: false,
         ..posed("gpu::separate::several_blocks", Threads, "gpus=8 multiprocessors=4")
     };
+
+    let on_one_host =
+        [cpu_processes, threads, processes, host_barrier, host_link, own_processes, time_sliced];
+    for setups in [&on_one_host[..], &[cpu_tcp, cpu_ucx, tcp]] {
+        add!(in messages::small_sends_complete_alone, setups, [2]);
+        add!(in messages::a_sender_is_held_back_by_a_late_receiver, setups, [2]);
+        add!(in messages::a_message_outlives_its_sender, setups, [2]);
+        add!(in messages::a_synchronous_send_waits_for_its_receive, setups, [2]);
+        add!(in messages::a_sender_hears_of_a_mismatch_later, setups, [2]);
+    }
+    add!(in messages::small_sends_complete_alone, [cpu_threads, several_blocks, pairs], [3]);
+    add!(in messages::small_sends_may_cross_in_graphs, [threads, processes, own_threads, tcp], [2]);
+    add!(in messages::a_deadlock_is_named, [cpu_threads, cpu_processes, cpu_tcp, threads, processes, host_barrier, own_threads, tcp], [3]);
+    add!(failures::nobody_is_its_own_root, [cpu_threads, threads, processes, own_threads], [2]);
     add!(algorithms::common_reductions_end_anywhere_in_a_tile, [peer_link], [2, 3, 4, 8]);
     add!(algorithms::common_reductions_end_anywhere_in_a_tile, [several_blocks], [2, 5]);
     add!(algorithms::an_inline_all_reduce_takes_two_shots, [threads, peer_link], [3, 8]);

@@ -14,6 +14,7 @@ mod in_kernels;
 mod lateness;
 mod list;
 mod mapping;
+mod messages;
 mod operators;
 mod ordering;
 mod recovery;

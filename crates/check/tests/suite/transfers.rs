@@ -185,6 +185,7 @@ pub(crate) fn an_absent_peer_is_named(rig: &mut Rig, _: &Setup) -> Result<()> {
         rig.connect(&config_for(kind))?;
         let trial = rig.load(Case { kind: Kind::Symmetric, ..ring(count, usize::from(sends)) })?;
         let (send, receive) = trial.parts[0].arguments.calls();
+        let send = send.synchronous();
         match (rig.ranks.start, kind) {
             (0, _) => {
                 // SAFETY: the buffers are the trial's.

@@ -123,6 +123,15 @@ impl<P: Ptr> P2p<P> {
         ids.iter().position(|id| state.is_settled(*id)).unwrap_or(0)
     }
 
+    /// Waits until all of these have.
+    pub fn wait_all(&self, ids: &[TransferId]) {
+        for (at, id) in ids.iter().enumerate() {
+            if !lock(&self.state).is_settled(*id) {
+                drop(self.wait_before(Wanted::AnyOf(&[*id]), &ids[at + 1..]));
+            }
+        }
+    }
+
     /// Whether a transfer has finished or failed. It fails if its peer is lost.
     pub fn test(&self, id: TransferId) -> bool {
         self.look_once(&mut lock(&self.state), Wanted::AnyOf(&[id]))

@@ -1,8 +1,9 @@
 //! How a thread waits for transfers: it polls, then sleeps where it is timed, and fails if it waits in vain.
 
+use std::cell::Cell;
 use std::sync::MutexGuard;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tutti_base::Error;
 use tutti_base::error::{CallName, TransferName};
@@ -60,10 +61,27 @@ impl<P: Ptr> P2p<P> {
     /// Waits on a user's thread, and returns with the lock.
     #[inline]
     pub(super) fn wait(&self, wanted: Wanted<'_>) -> MutexGuard<'_, State<P>> {
+        self.wait_before(wanted, &[])
+    }
+
+    /// The same for a thread that will wait for the `rest` afterwards, and so fails as soon as one of their peers is lost.
+    #[inline]
+    pub(super) fn wait_before(&self, wanted: Wanted<'_>, rest: &[TransferId]) -> MutexGuard<'_, State<P>> {
         self.waiters.fetch_add(1, SeqCst);
         let reads_all = matches!(wanted, Wanted::Message(_));
-        let state =
-            self.wait_until(reads_all, |state| state.has(wanted), |state| self.stall(state, wanted), || ());
+        let judged = Cell::new(None::<Instant>);
+        let judge_the_rest = || {
+            let since = judged.get().unwrap_or_else(Instant::now);
+            let is_due = since.elapsed() > LONGEST_SLEEP;
+            judged.set(Some(since).filter(|_| !is_due));
+            rest.iter().filter(|_| is_due).for_each(|id| _ = self.test(*id));
+        };
+        let state = self.wait_until(
+            reads_all,
+            |state| state.has(wanted),
+            |state| self.stall(state, wanted),
+            judge_the_rest,
+        );
         self.waiters.fetch_sub(1, SeqCst);
         if !state.endpoint.is_idle() {
             self.progress_thread.unpark();

@@ -372,7 +372,10 @@ impl Memory<'_> {
             {
                 let expected = scene.expected(call, rank, self.ranks, offset);
                 let found = &self.cell(scene.addresses(call, rank, offset)[1])?.value;
-                if found.as_ref() != Some(&expected) {
+                // An exclusive scan leaves the first rank's output alone.
+                let is_untouched =
+                    expected.ranks.is_empty() && found.as_ref().is_none_or(|found| !found.folded);
+                if found.as_ref() != Some(&expected) && !is_untouched {
                     return Err(format!(
                         "byte {offset} of rank {rank}'s output holds {found:?}, not {expected:?}"
                     ));

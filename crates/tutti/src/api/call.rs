@@ -9,7 +9,7 @@ use tutti_plan::p2p::Selector;
 use tutti_plan::{Collective, DType, Fingerprint, Op, Reducer};
 
 use super::status::selector;
-use super::{Operator, Source, Tag};
+use super::{Operator, RawOperator, Source, Tag};
 
 /// Where a call runs, which also says what kind of memory its buffers are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,6 +82,12 @@ impl From<Op> for Reduction<'_> {
 
 impl<'a, T> From<&'a Operator<T>> for Reduction<'a> {
     fn from(operator: &'a Operator<T>) -> Self {
+        Self { reducer: operator.code.reducer, operand: Operand::Code(&operator.code) }
+    }
+}
+
+impl<'a> From<&'a RawOperator> for Reduction<'a> {
+    fn from(operator: &'a RawOperator) -> Self {
         Self { reducer: operator.code.reducer, operand: Operand::Code(&operator.code) }
     }
 }

@@ -158,6 +158,15 @@ impl<'a> Group<'a> {
             error.with_fatal(true)
         });
         let outcome = on_gpus.and_then(|()| run_on_host(collectives));
+        let mut ids = transfers
+            .iter()
+            .zip(&posted)
+            .filter_map(|(entry, id)| Some((entry.comm, *id.as_ref().ok()?)))
+            .peekable();
+        while let Some(&(comm, _)) = ids.peek() {
+            let own = std::iter::from_fn(|| ids.next_if(|(other, _)| std::ptr::eq(*other, comm)));
+            comm.p2p().wait_all(&Vec::from_iter(own.map(|(_, id)| id)));
+        }
         let finish = |(entry, id): (&&Entry<'_, _>, Result<_>)| {
             let finished = entry.comm.p2p().finish(id?)?;
             entry.comm.took(finished.protocol, Placement::Host, false);

@@ -23,7 +23,7 @@ mod uneven;
 pub use buffer::{Element, Host, Input, Output, Queue};
 pub use group::Group;
 pub use on::On;
-pub use operator::{Operator, Premultiplied, PremultipliedBy, Reduction, ToF32};
+pub use operator::{Operator, Premultiplied, PremultipliedBy, RawOperator, Reduction, ToF32};
 pub use pending::Pending;
 pub use request::{Request, wait_all, wait_any};
 pub use scope::Scope;

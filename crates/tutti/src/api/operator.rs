@@ -140,7 +140,7 @@ pub struct Operator<T> {
 impl<T: Element> Operator<T> {
     /// An operator for host calls. If `combine` panics, the communicator fails.
     pub fn new(name: &str, combine: impl Fn(T, T) -> T + Send + Sync + 'static) -> Self {
-        Self::of(name, Some(tutti_simd::Custom::new(combine)), None)
+        Self::of(RawOperator::new(name, Self::LAYOUT, Some(tutti_simd::Custom::new(combine)), None))
     }
 
     /// An operator for a rank's GPU calls, from CUDA C++ that includes nothing and defines these two:
@@ -156,30 +156,85 @@ impl<T: Element> Operator<T> {
     /// # Safety
     /// `combine` must return a valid `T`, and touch no memory but its own.
     pub unsafe fn from_cuda(comm: &Communicator, name: &str, source: &str) -> Result<Self> {
-        let kernels = comm.gpu()?.compile(source, size_of::<T>(), align_of::<T>());
-        let kernels = kernels
-            .map_err(|error| error.about(format_args!("operator `{name}` on rank {}", comm.rank())))?;
-        Ok(Self::of(name, None, Some(kernels)))
+        // SAFETY: passed on.
+        unsafe { RawOperator::on_gpu(comm, name, Self::LAYOUT, source) }.map(Self::of)
     }
 
-    fn of(name: &str, on_host: Option<tutti_simd::Custom>, on_gpu: Option<tutti_gpu::Kernels>) -> Self {
-        const { assert!(size_of::<T>() > 0 && size_of::<T>() <= MAX_ELEMENT, "an element has 1 to 256 bytes") };
+    const LAYOUT: (usize, usize) = {
+        assert!(size_of::<T>() > 0 && size_of::<T>() <= MAX_ELEMENT, "an element has 1 to 256 bytes");
         // Ranks know an operator only by its name and size, so a peer's could make bytes that are no `bool`.
-        const { assert!(!matches!(T::DTYPE, tutti_plan::DType::Bool), "`bool` has only Tutti's own operators") };
-        let ((reducer, fingerprint), alignment) =
-            (Reducer::custom(name, size_of::<T>()), align_of::<T>().min(16));
+        assert!(!matches!(T::DTYPE, tutti_plan::DType::Bool), "`bool` has only Tutti's own operators");
+        (size_of::<T>(), align_of::<T>())
+    };
+
+    fn of(RawOperator { code }: RawOperator) -> Self {
+        Self { code, element: PhantomData }
+    }
+}
+
+/// An [`Operator`](crate::Operator) for raw calls, whose elements are known only by their size.
+#[derive(Clone, Debug)]
+pub struct RawOperator {
+    pub(super) code: Arc<Code>,
+}
+
+impl RawOperator {
+    /// One for host calls. `pairs(left, right, result, count)` combines so many pairs of elements, and `result` may be either operand.
+    pub fn on_host(
+        name: &str,
+        bytes: usize,
+        pairs: impl Fn(*const u8, *const u8, *mut u8, usize) + Send + Sync + 'static,
+    ) -> Result<Self> {
+        check_layout((bytes, 1))?;
+        Ok(Self::new(name, (bytes, 1), Some(tutti_simd::Custom::from_pairs(bytes, pairs)), None))
+    }
+
+    /// [`Operator::from_cuda`](crate::Operator::from_cuda), for elements of this size and alignment.
+    ///
+    /// # Safety
+    /// `combine` must touch no memory but its own.
+    pub unsafe fn on_gpu(
+        comm: &Communicator,
+        name: &str,
+        layout: (usize, usize),
+        source: &str,
+    ) -> Result<Self> {
+        check_layout(layout)?;
+        let kernels = comm.gpu()?.compile(source, layout.0, layout.1);
+        let kernels = kernels
+            .map_err(|error| error.about(format_args!("operator `{name}` on rank {}", comm.rank())))?;
+        Ok(Self::new(name, layout, None, Some(kernels)))
+    }
+
+    fn new(
+        name: &str,
+        (size, alignment): (usize, usize),
+        on_host: Option<tutti_simd::Custom>,
+        on_gpu: Option<tutti_gpu::Kernels>,
+    ) -> Self {
+        let (reducer, fingerprint) = Reducer::custom(name, size);
+        let (on_host, on_gpu) =
+            (on_host.map(|code| Box::new(code) as _), on_gpu.map(|code| Box::new(code) as _));
         Self {
             code: Arc::new(Code {
                 name: name.to_owned(),
                 reducer,
                 fingerprint,
-                alignment,
-                on_host: on_host.map(|code| Box::new(code) as _),
-                on_gpu: on_gpu.map(|code| Box::new(code) as _),
+                alignment: alignment.min(16),
+                on_host,
+                on_gpu,
             }),
-            element: PhantomData,
         }
     }
+}
+
+fn check_layout((size, alignment): (usize, usize)) -> Result<()> {
+    if (1..=MAX_ELEMENT).contains(&size) && alignment.is_power_of_two() && size.is_multiple_of(alignment) {
+        return Ok(());
+    }
+    Err(Error::argument(format!(
+        "an operator's element has {size} bytes and the alignment {alignment}; it needs 1 to 256, and a power of two that divides them"
+    )))
 }
 
 // SAFETY: it was made for `T`.

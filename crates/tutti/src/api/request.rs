@@ -93,6 +93,7 @@ impl Started {
     }
 
     fn wait(&self) -> Result<Status> {
+        wait_for_transfers([self]);
         self.look(Look::Wait).unwrap_or_else(|| Err(Error::usage("the call is not over")))
     }
 
@@ -149,6 +150,21 @@ impl Drop for Started {
     fn drop(&mut self) {
         self.abandon();
     }
+}
+
+/// Waits for the transfers of some calls. Those of one rank are waited for as one, so that a late peer does not hide a lost one.
+pub(super) fn wait_for_transfers<'a>(calls: impl IntoIterator<Item = &'a Started>) {
+    let mut all = Vec::<(Arc<P2p<HostPtr>>, Vec<TransferId>)>::new();
+    for started in calls.into_iter().filter(|started| !started.health.is_inherited()) {
+        match (&*lock(&started.state), all.last_mut()) {
+            (State::Transfers { p2p, ids, .. }, Some((last, its))) if Arc::ptr_eq(p2p, last) => {
+                its.extend(ids)
+            }
+            (State::Transfers { p2p, ids, .. }, _) => all.push((p2p.clone(), ids.clone())),
+            _ => {}
+        }
+    }
+    all.iter().for_each(|(p2p, ids)| p2p.wait_all(ids));
 }
 
 /// Calls `poll` until it gives something: at first over and over, and then with a waker that ends this thread's sleep.
@@ -322,5 +338,6 @@ pub fn wait_any<'a>(requests: &[impl AsRef<Request<'a>>]) -> Option<usize> {
 
 /// Waits until all of these are over, and returns the first error. Each one's own `wait` then returns at once.
 pub fn wait_all<'a>(requests: &[impl AsRef<Request<'a>>]) -> Result<()> {
+    wait_for_transfers(requests.iter().map(|request| &*request.as_ref().started));
     requests.iter().map(|request| request.as_ref().outcome().map(drop)).fold(Ok(()), Result::and)
 }

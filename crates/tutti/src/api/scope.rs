@@ -7,7 +7,7 @@ use tutti_base::Result;
 use tutti_base::sync::lock;
 
 use super::on::Sink;
-use super::request::{HostCall, Started};
+use super::request::{HostCall, Started, wait_for_transfers};
 use super::{Host, On, Queue, Request};
 use crate::Communicator;
 
@@ -87,7 +87,9 @@ impl Communicator {
         let scope = Scope { comm: self, started: Mutex::default(), lifetimes: PhantomData };
         let ending = Ending(&scope.started);
         let value = body(&scope)?;
-        lock(ending.0).iter().try_for_each(|started| started.wait_if_untold())?;
+        let started = lock(ending.0);
+        wait_for_transfers(started.iter().map(|started| &**started));
+        started.iter().try_for_each(|started| started.wait_if_untold())?;
         Ok(value)
     }
 

@@ -49,6 +49,7 @@ impl ProxyThread<'_> {
             ProxyOp::Transfers(requests) => {
                 let posted =
                     Vec::from_iter(requests.iter().map(|request| self.transfers.post(request.clone())));
+                self.transfers.wait_all(&Vec::from_iter(posted.iter().flatten().copied()));
                 posted.into_iter().map(|id| self.transfers.finish(id?).map(drop)).fold(Ok(()), Result::and)
             }
             ProxyOp::RmaOp(remote) => {

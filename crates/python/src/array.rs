@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use crate::buffer::Buffer;
 use crate::element::Element;
 use crate::error::{bad_type, bad_value};
-use crate::{Any, dlpack, torch};
+use crate::{Any, dlpack, interface, torch};
 
 pub(crate) struct Array {
     pub(crate) name: &'static str,
@@ -56,26 +56,40 @@ pub(crate) fn place(gpu: Option<usize>) -> String {
 #[derive(Default)]
 pub(crate) struct Stream {
     pub(crate) handle: Option<usize>,
-    is_given: bool,
+    pub(crate) is_given: bool,
     /// Whether PyTorch need not be asked for its own.
     pub(crate) suits_torch: bool,
 }
 
+/// What keeps a call's memory.
+#[derive(Default)]
+pub(crate) struct Held {
+    buffers: Vec<Buffer>,
+    owners: Vec<Py<PyAny>>,
+    /// Outputs, with their copies.
+    pub(crate) copied: Vec<[Py<PyAny>; 2]>,
+}
+
+impl Held {
+    /// Gives outputs that were copied their values.
+    pub(crate) fn copy_back(py: Python<'_>, copied: &[[Py<PyAny>; 2]]) -> PyResult<()> {
+        copied.iter().try_for_each(|[object, copy]| object.bind(py).set_item(py.Ellipsis(), copy))
+    }
+}
+
 /// The arrays of one call, which stay valid while this lives.
 #[derive(Default)]
-pub(crate) struct Loan<'py> {
+pub(crate) struct Loan {
     pub(crate) stream: Stream,
     /// The first array's name and GPU.
     pub(crate) first: Option<(&'static str, Option<usize>)>,
-    buffers: Vec<Buffer<'py>>,
-    owners: Vec<Any<'py>>,
-    /// Outputs, with their copies.
-    copied: Vec<(Any<'py>, Any<'py>)>,
+    own_gpu: Option<usize>,
+    pub(crate) held: Held,
 }
 
-impl<'py> Loan<'py> {
-    pub(crate) fn on(stream: Option<&Any<'py>>) -> PyResult<Self> {
-        let handle = |stream: &Any<'py>| {
+impl Loan {
+    pub(crate) fn on(stream: Option<&Any<'_>>, own_gpu: Option<usize>) -> PyResult<Self> {
+        let handle = |stream: &Any<'_>| {
             let given = stream.call_method0("__cuda_stream__").and_then(|pair| pair.get_item(1));
             let given = given.or_else(|_| stream.getattr("cuda_stream")).or_else(|_| stream.getattr("ptr"));
             given
@@ -86,23 +100,23 @@ impl<'py> Loan<'py> {
         };
         let handle = stream.map(handle).transpose()?;
         let is_given = stream.is_some();
-        Ok(Self { stream: Stream { handle, is_given, suits_torch: is_given }, ..Self::default() })
+        Ok(Self { stream: Stream { handle, is_given, suits_torch: is_given }, own_gpu, ..Self::default() })
     }
 
-    pub(crate) fn input(&mut self, name: &'static str, object: &Any<'py>) -> PyResult<Array> {
+    pub(crate) fn input(&mut self, name: &'static str, object: &Any<'_>) -> PyResult<Array> {
         self.borrow(name, object, false)
     }
 
-    pub(crate) fn output(&mut self, name: &'static str, object: &Any<'py>) -> PyResult<Array> {
+    pub(crate) fn output(&mut self, name: &'static str, object: &Any<'_>) -> PyResult<Array> {
         self.borrow(name, object, true)
     }
 
     /// Whether it is in host memory that cannot be written.
-    pub(crate) fn is_read_only(&mut self, name: &'static str, object: &Any<'py>) -> PyResult<bool> {
+    pub(crate) fn is_read_only(&mut self, name: &'static str, object: &Any<'_>) -> PyResult<bool> {
         self.inspect(name, object).map(|array| !array.is_writable && array.gpu.is_none())
     }
 
-    fn borrow(&mut self, name: &'static str, object: &Any<'py>, is_written: bool) -> PyResult<Array> {
+    fn borrow(&mut self, name: &'static str, object: &Any<'_>, is_written: bool) -> PyResult<Array> {
         let array = self.inspect(name, object)?;
         match *self.first.get_or_insert((name, array.gpu)) {
             (first, gpu) if gpu != array.gpu => Err(bad_value(
@@ -118,7 +132,7 @@ impl<'py> Loan<'py> {
         }
     }
 
-    fn borrow_copy(&mut self, name: &'static str, object: &Any<'py>, is_written: bool) -> PyResult<Array> {
+    fn borrow_copy(&mut self, name: &'static str, object: &Any<'_>, is_written: bool) -> PyResult<Array> {
         if self.stream.is_given {
             return Err(bad_value(
                 name,
@@ -132,37 +146,39 @@ impl<'py> Loan<'py> {
         };
         let array =
             Some(self.inspect(name, &copy)?).filter(|array| array.is_contiguous).ok_or_else(no_copy)?;
-        if is_written {
-            self.copied.push((object, copy))
-        } else {
-            self.owners.push(copy)
-        }
+        self.held.copied.extend(is_written.then(|| [object.unbind(), copy.unbind()]));
         Ok(array)
     }
 
-    fn inspect(&mut self, name: &'static str, object: &Any<'py>) -> PyResult<Array> {
+    fn inspect(&mut self, name: &'static str, object: &Any<'_>) -> PyResult<Array> {
+        self.held.owners.push(object.clone().unbind());
         if let Some(array) = torch::inspect(name, object, &mut self.stream)? {
             return Ok(array);
         }
-        if let Some(buffer) = dlpack::gpu_of(name, object)?.is_none().then(|| Buffer::of(object)).flatten() {
+        let gpu = dlpack::gpu_of(name, object)?;
+        if let Some(buffer) = gpu.is_none().then(|| Buffer::of(object)).flatten() {
             let array = buffer.describe(name)?;
-            self.buffers.push(buffer);
+            self.held.buffers.push(buffer);
+            return Ok(array);
+        }
+        // DLPack names a GPU, but has fewer types.
+        if gpu.is_none()
+            && !object.is_instance_of::<crate::symmetric::Symmetric>()
+            && let Some(array) = interface::inspect(name, object, &mut self.stream, self.own_gpu)?
+        {
             return Ok(array);
         }
         if !object.hasattr(intern!(object.py(), "__dlpack__"))? {
             let class = object.get_type().name()?;
             return Err(bad_type(
                 name,
-                format_args!("is a {class} that offers neither DLPack nor the buffer protocol"),
+                format_args!(
+                    "is a {class} that offers neither DLPack nor the buffer protocol nor an array interface"
+                ),
             ));
         }
         let (array, capsule) = dlpack::inspect(name, object, &mut self.stream.handle)?;
-        self.owners.push(capsule);
+        self.held.owners.push(capsule.unbind());
         Ok(array)
-    }
-
-    /// Gives the outputs that were copied their values.
-    pub(crate) fn settle(self) -> PyResult<()> {
-        self.copied.iter().try_for_each(|(object, copy)| object.set_item(object.py().Ellipsis(), copy))
     }
 }

@@ -10,15 +10,18 @@ use crate::array::Array;
 use crate::element::Element;
 use crate::error::bad_type;
 
-/// Keeps the memory from being freed or resized. An exporter may point into the box, and dropping needs the GIL.
-pub(crate) struct Buffer<'py>(Box<ffi::Py_buffer>, Python<'py>);
+/// Keeps the memory from being freed or resized. An exporter may point into the box.
+pub(crate) struct Buffer(Box<ffi::Py_buffer>);
 
-impl<'py> Buffer<'py> {
-    pub(crate) fn of(object: &Any<'py>) -> Option<Self> {
+// SAFETY: the view is only read, and is released with the GIL.
+unsafe impl Send for Buffer {}
+
+impl Buffer {
+    pub(crate) fn of(object: &Any<'_>) -> Option<Self> {
         let mut view = Box::new(ffi::Py_buffer::new());
         // SAFETY: the GIL is held, and it fills in the view or sets an exception.
         if unsafe { ffi::PyObject_GetBuffer(object.as_ptr(), &raw mut *view, ffi::PyBUF_RECORDS_RO) } == 0 {
-            return Some(Self(view, object.py()));
+            return Some(Self(view));
         }
         PyErr::take(object.py());
         None
@@ -43,9 +46,9 @@ impl<'py> Buffer<'py> {
     }
 }
 
-impl Drop for Buffer<'_> {
+impl Drop for Buffer {
     fn drop(&mut self) {
         // SAFETY: the GIL is held, and the view has been filled in.
-        unsafe { ffi::PyBuffer_Release(&raw mut *self.0) };
+        Python::attach(|_| unsafe { ffi::PyBuffer_Release(&raw mut *self.0) });
     }
 }

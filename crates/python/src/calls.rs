@@ -2,28 +2,38 @@
 
 use std::ops::Range;
 
+use pyo3::intern;
 use pyo3::prelude::*;
 use tutti::raw::{Call, Queue, Reduction};
-use tutti::{Communicator, Group, Op};
+use tutti::{Communicator, Op};
 
 use crate::Any;
-use crate::array::{Array, Loan};
+use crate::array::{Array, Held, Loan};
 use crate::element::Element;
 use crate::error::{bad_type, bad_value, natural};
+use crate::request::{Answer, Request};
 use crate::waiting::wait;
 
 /// A call in the making.
 pub(crate) struct Making<'a, 'py> {
     pub(crate) comm: &'a Communicator,
     pub(crate) py: Python<'py>,
-    pub(crate) loan: Loan<'py>,
+    pub(crate) loan: Loan,
+    pub(crate) is_blocking: bool,
+    pub(crate) answer: Answer,
 }
 
 /// An operator's name, and the array of the scalar that a sum's input is multiplied by.
 pub(crate) type How<'a, 'py> = (&'a str, Option<&'a Any<'py>>);
 
-/// Arrays with their peers, and the names of the arguments that those are.
-type Transfers<'a, 'py> = (&'a [(Any<'py>, i64)], [&'static str; 2]);
+/// The reductions whose output has the shape of their input.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reducing {
+    ToAll,
+    To(usize),
+    Scan,
+    ExclusiveScan,
+}
 
 fn check_types(input: &Array, output: &Array) -> PyResult<()> {
     if input.element != output.element {
@@ -42,10 +52,62 @@ impl<'py> Making<'_, 'py> {
         usize::try_from(rank).ok().filter(|rank| *rank < self.comm.size()).ok_or_else(why)
     }
 
+    /// Borrows the array that the call writes and returns.
+    fn result(&mut self, name: &'static str, output: &Any<'py>) -> PyResult<Array> {
+        self.answer = match self.answer {
+            Answer::Numbers(_, take) => Answer::Numbers(output.clone().unbind(), take),
+            _ => Answer::Array(output.clone().unbind()),
+        };
+        self.loan.output(name, output)
+    }
+
+    /// If `input` is a number, an array of it. The call then returns what `take` gets from its output.
+    fn boxed(&mut self, input: &Any<'py>, take: &'static str) -> PyResult<Any<'py>> {
+        if input.hasattr(intern!(self.py, "__len__"))? {
+            return Ok(input.clone());
+        }
+        let array = crate::objects(self.py)?.call_method1(intern!(self.py, "boxed"), (input,))?;
+        if array.is_none() {
+            return Ok(input.clone());
+        }
+        self.answer = Answer::Numbers(array.clone().unbind(), take);
+        Ok(array)
+    }
+
     fn pair(&mut self, input: &Any<'py>, output: &Any<'py>) -> PyResult<(Array, Array)> {
-        let input = self.loan.input("input", input)?;
-        let output = self.loan.output("output", output)?;
+        self.pair_or_new(input, Some(output), |_, _| Ok(0))
+    }
+
+    /// Without an output, it makes one like the input, with as many rows as `rows` says.
+    fn pair_or_new(
+        &mut self,
+        given: &Any<'py>,
+        output: Option<&Any<'py>>,
+        rows: impl FnOnce(&Self, &Array) -> PyResult<usize>,
+    ) -> PyResult<(Array, Array)> {
+        let input = self.loan.input("input", given)?;
+        let output = match output {
+            Some(output) => output.clone(),
+            None if self.loan.stream.is_given => return Err(bad_value("output", "is needed with `stream`")),
+            None => {
+                let shape = Vec::from_iter(
+                    [rows(self, &input)?].into_iter().chain(input.shape.iter().skip(1).copied()),
+                );
+                crate::objects(self.py)?.call_method1(intern!(self.py, "empty_like"), (given, shape))?
+            }
+        };
+        let output = self.result("output", &output)?;
         check_types(&input, &output).map(|()| (input, output))
+    }
+
+    /// The rows of all ranks' inputs.
+    fn all_rows(&self, input: &Array, counts: Option<&[i64]>) -> PyResult<usize> {
+        let total = |counts: &[i64]| {
+            counts
+                .iter()
+                .try_fold(0usize, |total, count| Ok(total.saturating_add(natural("counts", *count)?)))
+        };
+        counts.map_or(Ok(input.rows() * self.comm.size()), total)
     }
 
     fn check_shards(&self, shard: &Array, whole: &Array) -> PyResult<()> {
@@ -132,53 +194,65 @@ impl<'py> Making<'_, 'py> {
     }
 
     /// Makes a collective on elements of this type.
-    fn make(self, element: Element, call: Call<'_>) -> PyResult<()> {
+    fn make(self, element: Element, call: Call<'_>) -> PyResult<Py<PyAny>> {
         self.make_together(&[element.name_in(call)])
     }
 
     /// Makes the calls together, where their arrays are.
-    fn make_together(self, calls: &[Call<'_>]) -> PyResult<()> {
+    pub(crate) fn make_together(mut self, calls: &[Call<'_>]) -> PyResult<Py<PyAny>> {
         let (comm, (name, gpu)) = (self.comm, self.loan.first.unwrap_or_default());
         if let Some((gpu, own)) = gpu.zip(comm.device()).filter(|(gpu, own)| gpu != own) {
             return Err(bad_value(name, format_args!("is on GPU {gpu}, but this rank has GPU {own}")));
         }
         let stream = gpu.map(|_| self.loan.stream.handle.unwrap_or(0));
         // Another stream tells its GPU by itself, unless it is capturing.
-        let newcomer =
-            if comm.device().is_none() && (stream <= Some(2) || calls.len() != 1) { gpu } else { None };
-        wait(self.py, || {
+        let newcomer = if comm.device().is_none() && stream <= Some(2) { gpu } else { None };
+        let is_blocking = self.is_blocking;
+        let (request, status) = wait(self.py, || {
             newcomer.map_or(Ok(()), |gpu| comm.attach(gpu))?;
             let queue = stream
                 .map_or(Queue::Host, |stream| Queue::Stream(std::ptr::with_exposed_provenance_mut(stream)));
-            // SAFETY: the loan holds the arrays, whose sizes have been checked. On a stream, their owner keeps them as for
+            // SAFETY: the loan or the request holds the arrays, whose sizes have been checked. On a stream, their owner keeps them as for
             // any other library's work there.
             unsafe {
-                if let [only] = calls {
-                    return comm.submit(only, queue);
+                match (calls, queue) {
+                    _ if !is_blocking => {
+                        calls.iter().try_for_each(|call| call.check(comm))?;
+                        Ok((Some(comm.submit_nonblocking(calls, queue)), None))
+                    }
+                    ([only], Queue::Host) => comm.submit_with_status(only).map(|status| (None, Some(status))),
+                    _ => comm.submit_together(calls, queue, true).map(|()| (None, None)),
                 }
-                let mut group = Group::new();
-                calls.iter().try_for_each(|call| group.submit(comm, call, queue))?;
-                group.launch()
             }
         })?;
-        self.loan.settle()
+        // On a stream, copying back is ordered after the call.
+        if is_blocking || stream.is_some() {
+            Held::copy_back(self.py, &self.loan.held.copied)?;
+            self.loan.held.copied.clear();
+        }
+        match request {
+            Some(request) => {
+                Ok(Py::new(self.py, Request::new(request, self.loan.held, self.answer))?.into_any())
+            }
+            None => self.answer.give(self.py, status),
+        }
     }
 
-    /// Without a root, it is an all-reduce.
     pub(crate) fn reduce(
         mut self,
         input: &Any<'py>,
         output: Option<&Any<'py>>,
         how: How<'_, 'py>,
-        root: Option<usize>,
-    ) -> PyResult<()> {
+        kind: Reducing,
+    ) -> PyResult<Py<PyAny>> {
+        let input = &self.boxed(input, "first")?;
         let (input, to) = match output {
-            _ if root.is_some_and(|root| root != self.comm.rank()) => {
+            _ if matches!(kind, Reducing::To(root) if root != self.comm.rank()) => {
+                self.answer = Answer::None;
                 (self.loan.input("input", input)?, std::ptr::null_mut())
             }
             None => self
-                .loan
-                .output("input", input)
+                .result("input", input)
                 .map(|both| (both.pointer(), both))
                 .map(|(to, input)| (input, to))?,
             Some(output) => {
@@ -196,19 +270,29 @@ impl<'py> Making<'_, 'py> {
         let count = input.units(input.len());
         let dtype = input.element.dtype;
         let op = self.reduction(&input, how)?;
-        self.make(
-            input.element,
-            root.map_or_else(
-                || Call::all_reduce(from, to, count, dtype, op),
-                |root| Call::reduce(from, to, count, dtype, op, root),
-            ),
-        )
+        if kind == Reducing::ExclusiveScan
+            && self.comm.rank() == 0
+            && matches!(self.answer, Answer::Numbers(..))
+        {
+            self.answer = Answer::None;
+        }
+        let call = match kind {
+            Reducing::ToAll => Call::all_reduce(from, to, count, dtype, op),
+            Reducing::To(root) => Call::reduce(from, to, count, dtype, op, root),
+            Reducing::Scan => Call::scan(from, to, count, dtype, op),
+            Reducing::ExclusiveScan => Call::exclusive_scan(from, to, count, dtype, op),
+        };
+        self.make(input.element, call)
     }
 
-    pub(crate) fn broadcast(mut self, data: &Any<'py>, root: usize) -> PyResult<()> {
+    pub(crate) fn broadcast(mut self, data: &Any<'py>, root: usize) -> PyResult<Py<PyAny>> {
+        let data = &self.boxed(data, "first")?;
         // On the host, the root's array is only read.
         let is_only_read = root == self.comm.rank() && self.loan.is_read_only("data", data)?;
-        let data = if is_only_read { self.loan.input("data", data) } else { self.loan.output("data", data) }?;
+        if is_only_read {
+            self.answer = Answer::Array(data.clone().unbind());
+        }
+        let data = if is_only_read { self.loan.input("data", data) } else { self.result("data", data) }?;
         self.make(
             data.element,
             Call::broadcast(data.pointer(), data.pointer(), data.units(data.len()), data.element.dtype, root),
@@ -218,10 +302,12 @@ impl<'py> Making<'_, 'py> {
     pub(crate) fn all_gather(
         mut self,
         input: &Any<'py>,
-        output: &Any<'py>,
+        output: Option<&Any<'py>>,
         counts: Option<Vec<i64>>,
-    ) -> PyResult<()> {
-        let (input, output) = self.pair(input, output)?;
+    ) -> PyResult<Py<PyAny>> {
+        let input = &self.boxed(input, "listed")?;
+        let (input, output) =
+            self.pair_or_new(input, output, |this, input| this.all_rows(input, counts.as_deref()))?;
         let from = input.pointer();
         let to = output.pointer();
         let dtype = input.element.dtype;
@@ -237,11 +323,15 @@ impl<'py> Making<'_, 'py> {
     pub(crate) fn reduce_scatter(
         mut self,
         input: &Any<'py>,
-        output: &Any<'py>,
+        output: Option<&Any<'py>>,
         how: How<'_, 'py>,
         counts: Option<Vec<i64>>,
-    ) -> PyResult<()> {
-        let (input, output) = self.pair(input, output)?;
+    ) -> PyResult<Py<PyAny>> {
+        let own_rows = |this: &Self, input: &Array| {
+            let own = this.shards(input, "counts", counts.clone())?[this.comm.rank()].len();
+            Ok(own.checked_div(input.units(input.row())).unwrap_or(0))
+        };
+        let (input, output) = self.pair_or_new(input, output, own_rows)?;
         let from = input.pointer();
         let to = output.pointer();
         let dtype = input.element.dtype;
@@ -259,18 +349,45 @@ impl<'py> Making<'_, 'py> {
         )
     }
 
-    pub(crate) fn gather(mut self, input: &Any<'py>, output: Option<&Any<'py>>, root: usize) -> PyResult<()> {
-        let (input, to) = if root == self.comm.rank() {
+    pub(crate) fn gather(
+        mut self,
+        input: &Any<'py>,
+        output: Option<&Any<'py>>,
+        root: usize,
+        counts: Option<Vec<i64>>,
+    ) -> PyResult<Py<PyAny>> {
+        let input = &self.boxed(input, "listed")?;
+        let (input, output) = if root == self.comm.rank() {
             let (input, output) =
-                self.pair(input, output.ok_or_else(|| bad_value("output", "is needed at the root"))?)?;
-            self.check_shards(&input, &output).map(|()| (input, output.pointer()))?
+                self.pair_or_new(input, output, |this, input| this.all_rows(input, counts.as_deref()))?;
+            (input, Some(output))
         } else {
-            (self.loan.input("input", input)?, std::ptr::null_mut())
+            self.answer = Answer::None;
+            (self.loan.input("input", input)?, None)
         };
-        self.make(
-            input.element,
-            Call::gather(input.pointer(), to, input.units(input.len()), input.element.dtype, root),
-        )
+        let (from, count, dtype) = (input.pointer(), input.units(input.len()), input.element.dtype);
+        let to = output.as_ref().map_or(std::ptr::null_mut(), Array::pointer);
+        match self.roots_shards(&input, output.as_ref(), counts)? {
+            None => self.make(input.element, Call::gather(from, to, count, dtype, root)),
+            Some(shards) => self.make(input.element, Call::gather_v((from, count), to, &shards, dtype, root)),
+        }
+    }
+
+    /// Checks the root's `whole` array against its own shard. Only a call with `counts` has a list of shards, which is empty elsewhere.
+    fn roots_shards(
+        &self,
+        own: &Array,
+        whole: Option<&Array>,
+        counts: Option<Vec<i64>>,
+    ) -> PyResult<Option<Vec<Range<usize>>>> {
+        match (whole, counts) {
+            (None, counts) => Ok(counts.map(|_| Vec::new())),
+            (Some(whole), None) => self.check_shards(own, whole).map(|()| None),
+            (Some(whole), counts) => {
+                let shards = self.shards(whole, "counts", counts)?;
+                self.check_own_shard(own, &shards).map(|()| Some(shards))
+            }
+        }
     }
 
     pub(crate) fn scatter(
@@ -278,27 +395,36 @@ impl<'py> Making<'_, 'py> {
         input: Option<&Any<'py>>,
         output: &Any<'py>,
         root: usize,
-    ) -> PyResult<()> {
-        let (from, output) = if root == self.comm.rank() {
+        counts: Option<Vec<i64>>,
+    ) -> PyResult<Py<PyAny>> {
+        let (input, output) = if root == self.comm.rank() {
             let (input, output) =
                 self.pair(input.ok_or_else(|| bad_value("input", "is needed at the root"))?, output)?;
-            self.check_shards(&output, &input).map(|()| (input.pointer(), output))?
+            (Some(input), output)
         } else {
-            (std::ptr::null_mut(), self.loan.output("output", output)?)
+            (None, self.result("output", output)?)
         };
-        self.make(
-            output.element,
-            Call::scatter(from, output.pointer(), output.units(output.len()), output.element.dtype, root),
-        )
+        let (to, count, dtype) = (output.pointer(), output.units(output.len()), output.element.dtype);
+        let from = input.as_ref().map_or(std::ptr::null_mut(), Array::pointer);
+        match self.roots_shards(&output, input.as_ref(), counts)? {
+            None => self.make(output.element, Call::scatter(from, to, count, dtype, root)),
+            Some(shards) => {
+                self.make(output.element, Call::scatter_v(from, &shards, (to, count), dtype, root))
+            }
+        }
     }
 
     pub(crate) fn all_to_all(
         mut self,
         input: &Any<'py>,
-        output: &Any<'py>,
+        output: Option<&Any<'py>>,
         [sent, received]: [Option<Vec<i64>>; 2],
-    ) -> PyResult<()> {
-        let ((input, output), is_even) = (self.pair(input, output)?, sent.is_none() && received.is_none());
+    ) -> PyResult<Py<PyAny>> {
+        let rows = |this: &Self, input: &Array| {
+            if received.is_some() { this.all_rows(input, received.as_deref()) } else { Ok(input.rows()) }
+        };
+        let ((input, output), is_even) =
+            (self.pair_or_new(input, output, rows)?, sent.is_none() && received.is_none());
         let from = input.pointer();
         let to = output.pointer();
         let dtype = input.element.dtype;
@@ -321,7 +447,7 @@ impl<'py> Making<'_, 'py> {
         input: &Any<'py>,
         output: &Any<'py>,
         [sent, received]: [&Any<'py>; 2],
-    ) -> PyResult<()> {
+    ) -> PyResult<Py<PyAny>> {
         let (input, output) = self.pair(input, output)?;
         if input.row() != output.row() {
             return Err(bad_value(
@@ -348,34 +474,5 @@ impl<'py> Making<'_, 'py> {
             input.element,
             Call::all_to_all_counted(from, to, input.units(input.row()), input.element.dtype),
         )
-    }
-
-    pub(crate) fn transfer(mut self, [sends, receives]: [Transfers<'_, 'py>; 2]) -> PyResult<()> {
-        let (mut calls, mut used) = (Vec::new(), Vec::new());
-        for (data, to) in sends.0 {
-            let data = self.loan.input(sends.1[0], data)?;
-            used.push(data.bytes());
-            calls.push(data.element.name_in(Call::send(
-                data.pointer(),
-                data.units(data.len()),
-                data.element.dtype,
-                self.rank(sends.1[1], *to)?,
-            )));
-        }
-        for (data, from) in receives.0 {
-            let data = self.loan.output(receives.1[0], data)?;
-            let own = data.bytes();
-            if used.iter().any(|other| other.start.max(own.start) < other.end.min(own.end)) {
-                return Err(bad_value(data.name, "has an array that overlaps another of the call's"));
-            }
-            used.push(own);
-            calls.push(data.element.name_in(Call::receive(
-                data.pointer(),
-                data.units(data.len()),
-                data.element.dtype,
-                self.rank(receives.1[1], *from)?,
-            )));
-        }
-        self.make_together(&calls)
     }
 }

@@ -6,14 +6,16 @@ use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use tutti::{Config, Health, UniqueId};
+use tutti::{Config, Health, Source, Tag, UniqueId};
 use tutti_base::sync::lock;
 
 use crate::Any;
 use crate::array::Loan;
-use crate::calls::Making;
+use crate::calls::{Making, Reducing};
 use crate::error::{bad_value, misuse, natural, raise};
+use crate::request::{Answer, Status};
 use crate::symmetric::Symmetric;
+use crate::transfers::Transfers;
 use crate::waiting::{has_handler_raised, wait};
 
 /// One rank's handle on the others. All ranks make the same calls in the same order.
@@ -30,6 +32,11 @@ pub(crate) struct Communicator {
     #[pyo3(get)]
     size: usize,
 }
+
+/// A call's `stream`, and whether it is `blocking`.
+type When<'a, 'py> = (Option<&'a Any<'py>>, bool);
+/// A call's result, or its request.
+type Answered = PyResult<Py<PyAny>>;
 
 fn config(timeout: Option<f64>) -> PyResult<Config> {
     match timeout {
@@ -75,24 +82,43 @@ impl Communicator {
     fn on_arrays<'py>(
         &self,
         py: Python<'py>,
-        stream: Option<&Any<'py>>,
-        call: impl FnOnce(Making<'_, 'py>) -> PyResult<()>,
-    ) -> PyResult<()> {
-        call(Making { comm: &*self.open()?, py, loan: Loan::on(stream)? })
+        (stream, is_blocking): When<'_, 'py>,
+        call: impl FnOnce(Making<'_, 'py>) -> Answered,
+    ) -> Answered {
+        let comm = self.open()?;
+        call(Making {
+            comm: &comm,
+            py,
+            loan: Loan::on(stream, comm.device())?,
+            is_blocking,
+            answer: Answer::None,
+        })
+    }
+
+    fn selector(&self, py: Python<'_>, source: Option<i64>, tag: Option<i64>) -> PyResult<(Source, Tag)> {
+        let making = Making {
+            comm: &*self.open()?,
+            py,
+            loan: Loan::default(),
+            is_blocking: true,
+            answer: Answer::None,
+        };
+        making.selector("source", source, tag)
     }
 
     fn rooted<'py>(
         &self,
         py: Python<'py>,
-        stream: Option<&Any<'py>>,
+        when: When<'_, 'py>,
         root: i64,
-        call: impl FnOnce(Making<'_, 'py>, usize) -> PyResult<()>,
-    ) -> PyResult<()> {
-        self.on_arrays(py, stream, |making| making.rank("root", root).and_then(|root| call(making, root)))
+        call: impl FnOnce(Making<'_, 'py>, usize) -> Answered,
+    ) -> Answered {
+        self.on_arrays(py, when, |making| making.rank("root", root).and_then(|root| call(making, root)))
     }
 }
 
 #[pymethods]
+#[expect(clippy::too_many_arguments, reason = "most are Python's keywords")]
 impl Communicator {
     /// Joins the job that `tutti run`, torchrun, mpirun or srun started this process in.
     #[staticmethod]
@@ -162,7 +188,7 @@ impl Communicator {
     }
 
     /// Combines all ranks' inputs into every rank's output, or in place.
-    #[pyo3(signature = (input, output=None, *, op="sum", scale=None, stream=None))]
+    #[pyo3(signature = (input, output=None, *, op="sum", scale=None, stream=None, blocking=true))]
     fn all_reduce<'py>(
         &self,
         input: &Any<'py>,
@@ -170,12 +196,15 @@ impl Communicator {
         op: &str,
         scale: Option<&Any<'py>>,
         stream: Option<&Any<'py>>,
-    ) -> PyResult<()> {
-        self.on_arrays(input.py(), stream, |call| call.reduce(input, output, (op, scale), None))
+        blocking: bool,
+    ) -> Answered {
+        self.on_arrays(input.py(), (stream, blocking), |call| {
+            call.reduce(input, output, (op, scale), Reducing::ToAll)
+        })
     }
 
     /// Combines all ranks' inputs into the root's output, or into its input.
-    #[pyo3(signature = (input, output=None, *, root, op="sum", scale=None, stream=None))]
+    #[pyo3(signature = (input, output=None, *, root, op="sum", scale=None, stream=None, blocking=true))]
     fn reduce<'py>(
         &self,
         input: &Any<'py>,
@@ -184,85 +213,105 @@ impl Communicator {
         op: &str,
         scale: Option<&Any<'py>>,
         stream: Option<&Any<'py>>,
-    ) -> PyResult<()> {
-        self.rooted(input.py(), stream, root, |call, root| {
-            call.reduce(input, output, (op, scale), Some(root))
+        blocking: bool,
+    ) -> Answered {
+        self.rooted(input.py(), (stream, blocking), root, |call, root| {
+            call.reduce(input, output, (op, scale), Reducing::To(root))
         })
     }
 
     /// Copies the root's array to every other rank's.
-    #[pyo3(signature = (data, *, root, stream=None))]
-    fn broadcast<'py>(&self, data: &Any<'py>, root: i64, stream: Option<&Any<'py>>) -> PyResult<()> {
-        self.rooted(data.py(), stream, root, |call, root| call.broadcast(data, root))
+    #[pyo3(signature = (data, *, root, stream=None, blocking=true))]
+    fn broadcast<'py>(
+        &self,
+        data: &Any<'py>,
+        root: i64,
+        stream: Option<&Any<'py>>,
+        blocking: bool,
+    ) -> Answered {
+        self.rooted(data.py(), (stream, blocking), root, |call, root| call.broadcast(data, root))
     }
 
     /// Lays all ranks' inputs end to end in every rank's output. `counts` has each rank's rows, if they differ.
-    #[pyo3(signature = (input, output, *, counts=None, stream=None))]
+    #[pyo3(signature = (input, output=None, *, counts=None, stream=None, blocking=true))]
     fn all_gather<'py>(
         &self,
         input: &Any<'py>,
-        output: &Any<'py>,
+        output: Option<&Any<'py>>,
         counts: Option<Vec<i64>>,
         stream: Option<&Any<'py>>,
-    ) -> PyResult<()> {
-        self.on_arrays(input.py(), stream, |call| call.all_gather(input, output, counts))
+        blocking: bool,
+    ) -> Answered {
+        self.on_arrays(input.py(), (stream, blocking), |call| call.all_gather(input, output, counts))
     }
 
     /// Combines shard `r` of all inputs into the output of rank `r`. `counts` has each shard's rows, if they differ.
-    #[pyo3(signature = (input, output, *, op="sum", scale=None, counts=None, stream=None))]
+    #[pyo3(signature = (input, output=None, *, op="sum", scale=None, counts=None, stream=None, blocking=true))]
     fn reduce_scatter<'py>(
         &self,
         input: &Any<'py>,
-        output: &Any<'py>,
+        output: Option<&Any<'py>>,
         op: &str,
         scale: Option<&Any<'py>>,
         counts: Option<Vec<i64>>,
         stream: Option<&Any<'py>>,
-    ) -> PyResult<()> {
-        self.on_arrays(input.py(), stream, |call| call.reduce_scatter(input, output, (op, scale), counts))
+        blocking: bool,
+    ) -> Answered {
+        self.on_arrays(input.py(), (stream, blocking), |call| {
+            call.reduce_scatter(input, output, (op, scale), counts)
+        })
     }
 
-    /// Lays all ranks' inputs end to end in the root's output.
-    #[pyo3(signature = (input, output=None, *, root, stream=None))]
+    /// Lays all ranks' inputs end to end in the root's output. If their rows differ, all pass `counts`.
+    #[pyo3(signature = (input, output=None, *, root, counts=None, stream=None, blocking=true))]
     fn gather<'py>(
         &self,
         input: &Any<'py>,
         output: Option<&Any<'py>>,
         root: i64,
+        counts: Option<Vec<i64>>,
         stream: Option<&Any<'py>>,
-    ) -> PyResult<()> {
-        self.rooted(input.py(), stream, root, |call, root| call.gather(input, output, root))
+        blocking: bool,
+    ) -> Answered {
+        self.rooted(input.py(), (stream, blocking), root, |call, root| {
+            call.gather(input, output, root, counts)
+        })
     }
 
-    /// Copies shard `r` of the root's input to the output of rank `r`.
-    #[pyo3(signature = (input, output, *, root, stream=None))]
+    /// Copies shard `r` of the root's input to the output of rank `r`. If their rows differ, all pass `counts`.
+    #[pyo3(signature = (input, output, *, root, counts=None, stream=None, blocking=true))]
     fn scatter<'py>(
         &self,
         input: Option<&Any<'py>>,
         output: &Any<'py>,
         root: i64,
+        counts: Option<Vec<i64>>,
         stream: Option<&Any<'py>>,
-    ) -> PyResult<()> {
-        self.rooted(output.py(), stream, root, |call, root| call.scatter(input, output, root))
+        blocking: bool,
+    ) -> Answered {
+        self.rooted(output.py(), (stream, blocking), root, |call, root| {
+            call.scatter(input, output, root, counts)
+        })
     }
 
     /// Copies shard `r` of the input of rank `s` to shard `s` of the output of rank `r`. Counts are of rows.
-    #[pyo3(signature = (input, output, *, send_counts=None, receive_counts=None, stream=None))]
+    #[pyo3(signature = (input, output=None, *, send_counts=None, receive_counts=None, stream=None, blocking=true))]
     fn all_to_all<'py>(
         &self,
         input: &Any<'py>,
-        output: &Any<'py>,
+        output: Option<&Any<'py>>,
         send_counts: Option<Vec<i64>>,
         receive_counts: Option<Vec<i64>>,
         stream: Option<&Any<'py>>,
-    ) -> PyResult<()> {
-        self.on_arrays(input.py(), stream, |call| {
+        blocking: bool,
+    ) -> Answered {
+        self.on_arrays(input.py(), (stream, blocking), |call| {
             call.all_to_all(input, output, [send_counts, receive_counts])
         })
     }
 
     /// An all-to-all that reads its counts from an array when it runs, and writes those that it received to another.
-    #[pyo3(signature = (input, output, *, send_counts, receive_counts, stream=None))]
+    #[pyo3(signature = (input, output, *, send_counts, receive_counts, stream=None, blocking=true))]
     fn all_to_all_counted<'py>(
         &self,
         input: &Any<'py>,
@@ -270,51 +319,209 @@ impl Communicator {
         send_counts: &Any<'py>,
         receive_counts: &Any<'py>,
         stream: Option<&Any<'py>>,
-    ) -> PyResult<()> {
-        self.on_arrays(input.py(), stream, |call| {
+        blocking: bool,
+    ) -> Answered {
+        self.on_arrays(input.py(), (stream, blocking), |call| {
             call.all_to_all_counted(input, output, [send_counts, receive_counts])
         })
     }
 
-    /// It completes only once its receive has begun.
-    #[pyo3(signature = (data, to, *, stream=None))]
-    fn send<'py>(&self, data: Any<'py>, to: i64, stream: Option<&Any<'py>>) -> PyResult<()> {
-        self.on_arrays(data.py(), stream, |call| {
-            call.transfer([(&[(data, to)], ["data", "to"]), Default::default()])
+    /// Combines the inputs of ranks 0 to `r` into the output of rank `r`, or in place.
+    #[pyo3(signature = (input, output=None, *, op="sum", scale=None, stream=None, blocking=true))]
+    fn scan<'py>(
+        &self,
+        input: &Any<'py>,
+        output: Option<&Any<'py>>,
+        op: &str,
+        scale: Option<&Any<'py>>,
+        stream: Option<&Any<'py>>,
+        blocking: bool,
+    ) -> Answered {
+        self.on_arrays(input.py(), (stream, blocking), |call| {
+            call.reduce(input, output, (op, scale), Reducing::Scan)
         })
     }
 
-    /// Takes a rank's next send.
-    #[pyo3(signature = (data, source, *, stream=None))]
-    fn receive<'py>(&self, data: Any<'py>, source: i64, stream: Option<&Any<'py>>) -> PyResult<()> {
-        self.on_arrays(data.py(), stream, |call| {
-            call.transfer([Default::default(), (&[(data, source)], ["data", "source"])])
+    /// Combines the inputs of the ranks below `r` into the output of rank `r`. That of rank 0 is left as it is.
+    #[pyo3(signature = (input, output=None, *, op="sum", scale=None, stream=None, blocking=true))]
+    fn exclusive_scan<'py>(
+        &self,
+        input: &Any<'py>,
+        output: Option<&Any<'py>>,
+        op: &str,
+        scale: Option<&Any<'py>>,
+        stream: Option<&Any<'py>>,
+        blocking: bool,
+    ) -> Answered {
+        self.on_arrays(input.py(), (stream, blocking), |call| {
+            call.reduce(input, output, (op, scale), Reducing::ExclusiveScan)
+        })
+    }
+
+    /// Up to 64 KiB complete without their receive, unless the send is `synchronous`.
+    #[pyo3(signature = (data, to, *, tag=0, synchronous=false, stream=None, blocking=true))]
+    fn send<'py>(
+        &self,
+        data: Any<'py>,
+        to: i64,
+        tag: i64,
+        synchronous: bool,
+        stream: Option<&Any<'py>>,
+        blocking: bool,
+    ) -> Answered {
+        self.on_arrays(data.py(), (stream, blocking), |call| {
+            let send = Transfers {
+                ends: &[(data, Some(to))],
+                names: ["data", "to"],
+                tag: Some(tag),
+                is_special: synchronous,
+            };
+            call.transfer(send, Transfers::default())
+        })
+    }
+
+    /// Takes the oldest message with this source and this tag, where None stands for any. With `up_to`, it may be shorter than `data`.
+    /// On the host it returns a `Status`.
+    #[pyo3(signature = (data, source=None, *, tag=Some(0), up_to=false, stream=None, blocking=true), text_signature = "($self, data, source=None, *, tag=0, up_to=False, stream=None, blocking=True)")]
+    fn receive<'py>(
+        &self,
+        data: Any<'py>,
+        source: Option<i64>,
+        tag: Option<i64>,
+        up_to: bool,
+        stream: Option<&Any<'py>>,
+        blocking: bool,
+    ) -> Answered {
+        self.on_arrays(data.py(), (stream, blocking), |call| {
+            let receive =
+                Transfers { ends: &[(data, source)], names: ["data", "source"], tag, is_special: up_to };
+            call.transfer(Transfers::default(), receive)
+        })
+    }
+
+    /// A send and a receive that progress together.
+    #[pyo3(signature = (input, to, output, source, *, tag=0, stream=None, blocking=true))]
+    fn send_receive<'py>(
+        &self,
+        input: Any<'py>,
+        to: i64,
+        output: Any<'py>,
+        source: Option<i64>,
+        tag: i64,
+        stream: Option<&Any<'py>>,
+        blocking: bool,
+    ) -> Answered {
+        self.on_arrays(input.py(), (stream, blocking), |call| {
+            let send = Transfers {
+                ends: &[(input, Some(to))],
+                names: ["input", "to"],
+                tag: Some(tag),
+                is_special: false,
+            };
+            let receive = Transfers { ends: &[(output, source)], names: ["output", "source"], ..send };
+            call.transfer(send, receive)
         })
     }
 
     /// Makes sends and receives together, each an array and a rank, so that they may wait for each other.
-    #[pyo3(signature = (sends, receives, *, stream=None))]
+    #[pyo3(signature = (sends, receives, *, tag=0, stream=None, blocking=true))]
     fn exchange<'py>(
         &self,
         py: Python<'py>,
-        sends: Vec<(Any<'py>, i64)>,
-        receives: Vec<(Any<'py>, i64)>,
+        sends: Vec<(Any<'py>, Option<i64>)>,
+        receives: Vec<(Any<'py>, Option<i64>)>,
+        tag: i64,
         stream: Option<&Any<'py>>,
-    ) -> PyResult<()> {
-        self.on_arrays(py, stream, |call| {
-            call.transfer([(&sends, ["sends"; 2]), (&receives, ["receives"; 2])])
-        })
+        blocking: bool,
+    ) -> Answered {
+        let sends = Transfers { ends: &sends, names: ["sends"; 2], tag: Some(tag), is_special: false };
+        let receives = Transfers { ends: &receives, names: ["receives"; 2], ..sends };
+        self.on_arrays(py, (stream, blocking), |call| call.transfer(sends, receives))
     }
 
-    /// Whether a rank has begun a send of a host array to this one, for which no receive is under way.
+    /// The `Status` of the host message that a receive would take, which stays. Unless it is `blocking`, it returns None if there is none.
+    #[pyo3(signature = (source=None, *, tag=None, blocking=true))]
+    fn probe(
+        &self,
+        py: Python<'_>,
+        source: Option<i64>,
+        tag: Option<i64>,
+        blocking: bool,
+    ) -> PyResult<Option<Status>> {
+        let (source, tag) = self.selector(py, source, tag)?;
+        let status = self.waiting(py, |comm| {
+            if blocking { comm.probe(source, tag).map(Some) } else { comm.try_probe(source, tag) }
+        })?;
+        Ok(status.map(Status::from))
+    }
+
+    /// Sends any object that can be pickled.
+    #[pyo3(signature = (value, to, *, tag=0, blocking=true))]
+    fn send_object(&self, value: &Any<'_>, to: i64, tag: i64, blocking: bool) -> Answered {
+        self.send(
+            value.py().import("pickle")?.call_method1("dumps", (value,))?,
+            to,
+            tag,
+            false,
+            None,
+            blocking,
+        )
+    }
+
+    /// Returns the next such object with this source and this tag.
+    #[pyo3(signature = (source=None, *, tag=Some(0)), text_signature = "($self, source=None, *, tag=0)")]
+    fn receive_object<'py>(
+        &self,
+        py: Python<'py>,
+        source: Option<i64>,
+        tag: Option<i64>,
+    ) -> PyResult<Any<'py>> {
+        let (source, tag) = self.selector(py, source, tag)?;
+        let (bytes, _) = self.waiting(py, |comm| comm.receive_vec::<u8>(source, tag))?;
+        py.import("pickle")?.call_method1("loads", (bytes,))
+    }
+
+    /// Returns the root's object.
+    #[pyo3(signature = (value=None, *, root))]
+    fn broadcast_object<'py>(
+        this: &Bound<'py, Self>,
+        value: Option<&Any<'py>>,
+        root: i64,
+    ) -> PyResult<Any<'py>> {
+        crate::objects(this.py())?.call_method1("broadcast", (this, value, root))
+    }
+
+    /// Returns a list of all ranks' objects.
+    fn all_gather_object<'py>(this: &Bound<'py, Self>, value: &Any<'py>) -> PyResult<Any<'py>> {
+        crate::objects(this.py())?.call_method1("all_gather", (this, value))
+    }
+
+    /// Returns a list of all ranks' objects at the root, and None elsewhere.
+    #[pyo3(signature = (value, *, root))]
+    fn gather_object<'py>(this: &Bound<'py, Self>, value: &Any<'py>, root: i64) -> PyResult<Any<'py>> {
+        crate::objects(this.py())?.call_method1("gather", (this, value, root))
+    }
+
+    /// Returns this rank's entry of the root's list.
+    #[pyo3(signature = (values=None, *, root))]
+    fn scatter_object<'py>(
+        this: &Bound<'py, Self>,
+        values: Option<&Any<'py>>,
+        root: i64,
+    ) -> PyResult<Any<'py>> {
+        crate::objects(this.py())?.call_method1("scatter", (this, values, root))
+    }
+
+    /// Whether a rank has sent this one a host message that no receive has matched.
     fn has_send_from(&self, py: Python<'_>, rank: i64) -> PyResult<bool> {
         let rank = natural("rank", rank)?;
         self.waiting(py, |comm| Ok(comm.has_send_from(rank)))
     }
 
     /// Waits until every rank has called it. It does not wait for any stream.
-    fn barrier(&self, py: Python<'_>) -> PyResult<()> {
-        self.waiting(py, tutti::Communicator::barrier)
+    #[pyo3(signature = (*, blocking=true))]
+    fn barrier(&self, py: Python<'_>, blocking: bool) -> Answered {
+        self.on_arrays(py, (None, blocking), |call| call.make_together(&[tutti::raw::Call::barrier()]))
     }
 
     /// Allocates zeros on every rank, which all can reach. `gpu` asks for the memory of the attached GPU.

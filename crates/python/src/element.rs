@@ -12,6 +12,8 @@ const UINT: u8 = 1;
 const FLOAT: u8 = 2;
 const COMPLEX: u8 = 5;
 const BOOL: u8 = 6;
+/// Their letters in an array interface.
+const KINDS: [(u8, &str); 5] = [(INT, "i"), (UINT, "u"), (FLOAT, "f"), (COMPLEX, "c"), (BOOL, "b")];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Element {
@@ -79,6 +81,22 @@ impl Element {
             .into_iter()
             .find(|known| (known.code, known.bytes) == (code, bytes))
             .unwrap_or_else(|| Self::opaque(code, bytes))
+    }
+
+    /// From an array interface's type and its list of fields. There is none for references to objects.
+    pub(crate) fn of_typestr(typestr: &str, fields: &str) -> Option<Self> {
+        let (order, kind, size) = (typestr.get(..1)?, typestr.get(1..2)?, typestr.get(2..)?);
+        let bytes = size.split('[').next()?.parse::<usize>().ok()? * if kind == "U" { 4 } else { 1 };
+        let code = KINDS.iter().find(|(_, letter)| *letter == kind && order != ">").map(|(code, _)| *code);
+        let element =
+            code.map_or_else(|| Self::opaque((typestr, fields), bytes), |code| Self::of_code(code, bytes));
+        (kind != "O" && !fields.contains("'|O'")).then_some(element)
+    }
+
+    /// NumPy knows some floats only as bytes.
+    pub(crate) fn typestr(self) -> String {
+        let kind = KINDS.iter().find(|(code, _)| *code == self.code && self.name != "complex32");
+        format!("<{}{}", kind.map_or("V", |(_, letter)| letter), self.bytes)
     }
 
     /// From the buffer protocol. There is none for references to objects.

@@ -1,7 +1,7 @@
 //! `tutti._native`, over the public API. `python/tutti/_native.pyi` has its types.
 //!
-//! - `communicator` is the class, and `calls` its calls on arrays.
-//! - `array` borrows arrays: `torch`'s directly, and others through `buffer` or `dlpack`.
+//! - `communicator` is the class, `calls` and `transfers` its calls on arrays, and `request` those that do not block.
+//! - `array` borrows arrays: `torch`'s directly, and others through `buffer`, `dlpack` or `interface`.
 //! - `waiting` releases the GIL and answers signals, and `error` raises exceptions.
 
 mod array;
@@ -11,8 +11,11 @@ mod communicator;
 mod dlpack;
 mod element;
 mod error;
+mod interface;
+mod request;
 mod symmetric;
 mod torch;
+mod transfers;
 mod waiting;
 
 use pyo3::prelude::*;
@@ -22,7 +25,11 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::{communicator::Communicator, symmetric::Symmetric};
+    use crate::{
+        communicator::Communicator,
+        request::{Request, Status, wait_all, wait_any},
+        symmetric::Symmetric,
+    };
 
     /// Makes the id of a new job. Give it to every rank, for `Communicator.join`.
     #[pyfunction]
@@ -37,3 +44,8 @@ mod _native {
 }
 
 type Any<'py> = Bound<'py, PyAny>;
+
+/// The part of the communicator that is simpler in Python.
+fn objects(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
+    py.import(pyo3::intern!(py, "tutti._objects"))
+}

@@ -2,18 +2,18 @@
 
 use std::sync::Arc;
 
-use pyo3::exceptions::PyBufferError;
+use pyo3::exceptions::{PyAttributeError, PyBufferError};
 use pyo3::prelude::*;
-use pyo3::types::{PyCapsule, PyTuple};
+use pyo3::types::{PyCapsule, PyDict, PyTuple};
 use tutti::raw::{Allocation, Memory};
 
 use crate::array::Array;
 use crate::element::KNOWN;
 use crate::error::{bad_type, bad_value, natural};
 use crate::waiting::wait;
-use crate::{Any, dlpack};
+use crate::{Any, dlpack, interface};
 
-/// One rank's part of an allocation that all ranks can reach. It is used through DLPack.
+/// One rank's part of an allocation that all ranks can reach. It is used through DLPack or an array interface.
 #[pyclass(frozen, module = "tutti")]
 pub(crate) struct Symmetric {
     allocation: Arc<Allocation>,
@@ -79,6 +79,22 @@ impl Symmetric {
         let array =
             Array { address: start.expose_provenance(), shape: self.array.shape.clone(), ..self.array };
         Ok(Self { allocation: self.allocation.clone(), array })
+    }
+
+    #[getter(__array_interface__)]
+    fn array_interface<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        self.array.gpu.map_or_else(
+            || interface::export(py, &self.array),
+            |_| Err(PyAttributeError::new_err("it is GPU memory")),
+        )
+    }
+
+    #[getter(__cuda_array_interface__)]
+    fn cuda_array_interface<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        self.array.gpu.map_or_else(
+            || Err(PyAttributeError::new_err("it is host memory")),
+            |_| interface::export(py, &self.array),
+        )
     }
 
     fn __dlpack_device__(&self) -> (i32, i32) {

@@ -11,7 +11,7 @@
 For `torch.distributed`, pass "tutti" to `init_process_group`. That needs no import.
 """
 
-from tutti._native import Communicator, Symmetric, __version__, unique_id
+from tutti._native import Communicator, Request, Status, Symmetric, __version__, unique_id, wait_all, wait_any
 from tutti._spawn import spawn
 from tutti.errors import (
     AbortedError,
@@ -43,6 +43,8 @@ __all__ = [
     "RankDiedError",
     "RankLeftError",
     "RankTimeoutError",
+    "Request",
+    "Status",
     "Symmetric",
     "TuttiError",
     "UnavailableError",
@@ -50,4 +52,6 @@ __all__ = [
     "__version__",
     "spawn",
     "unique_id",
+    "wait_all",
+    "wait_any",
 ]

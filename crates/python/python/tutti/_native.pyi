@@ -1,14 +1,24 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, Literal, Protocol, Self, TypeAlias, final
 
 from typing_extensions import Buffer
 
-__all__ = ["Communicator", "Symmetric", "__version__", "unique_id"]
+__all__ = ["Communicator", "Request", "Status", "Symmetric", "__version__", "unique_id", "wait_all", "wait_any"]
 
 class _HasDLPack(Protocol):
     def __dlpack_device__(self) -> Any: ...
 
-_Array: TypeAlias = _HasDLPack | Buffer
+class _HasCudaInterface(Protocol):
+    @property
+    def __cuda_array_interface__(self) -> Any: ...
+
+class _HasInterface(Protocol):
+    @property
+    def __array_interface__(self) -> Any: ...
+
+_Array: TypeAlias = _HasDLPack | _HasCudaInterface | _HasInterface | Buffer
+# The output, or for a number what has become of it. With `blocking=False`, a request whose `wait` returns that.
+_Result: TypeAlias = Any
 _Op: TypeAlias = Literal["sum", "product", "prod", "min", "max", "average", "avg", "mean", "and", "or", "xor"]
 _Counts: TypeAlias = Sequence[int] | None
 # A stream of PyTorch or CuPy, anything with `__cuda_stream__`, or a raw handle.
@@ -17,6 +27,26 @@ _Stream: TypeAlias = object
 __version__: str
 
 def unique_id() -> bytes: ...
+def wait_any(requests: Sequence[Request]) -> int | None: ...
+def wait_all(requests: Sequence[Request]) -> list[Any]: ...
+
+@final
+class Status:
+    @property
+    def source(self) -> int: ...
+    @property
+    def tag(self) -> int: ...
+    @property
+    def count(self) -> int: ...
+    def __eq__(self, other: object, /) -> bool: ...
+
+@final
+class Request:
+    def is_done(self) -> bool: ...
+    def _poll(self) -> bool: ...
+    def wait(self) -> Any: ...
+    def cancel(self) -> bool: ...
+    def __await__(self) -> Generator[Any, None, Any]: ...
 
 @final
 class Symmetric:
@@ -26,6 +56,10 @@ class Symmetric:
     def dtype(self) -> str: ...
     @property
     def pointers(self) -> list[int]: ...
+    @property
+    def __array_interface__(self) -> dict[str, Any]: ...
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]: ...
     def peer(self, rank: int) -> Symmetric: ...
     def __dlpack_device__(self) -> tuple[int, int]: ...
     def __dlpack__(
@@ -58,56 +92,155 @@ class Communicator:
     def attach(self, device: int) -> None: ...
     def all_reduce(
         self,
-        input: _Array,
+        input: _Array | float,
         output: _Array | None = None,
         *,
         op: _Op = "sum",
         scale: _Array | None = None,
         stream: _Stream = None,
-    ) -> None: ...
+        blocking: bool = True,
+    ) -> _Result: ...
     def reduce(
         self,
-        input: _Array,
+        input: _Array | float,
         output: _Array | None = None,
         *,
         root: int,
         op: _Op = "sum",
         scale: _Array | None = None,
         stream: _Stream = None,
-    ) -> None: ...
-    def broadcast(self, data: _Array, *, root: int, stream: _Stream = None) -> None: ...
-    def all_gather(self, input: _Array, output: _Array, *, counts: _Counts = None, stream: _Stream = None) -> None: ...
+        blocking: bool = True,
+    ) -> _Result: ...
+    def scan(
+        self,
+        input: _Array | float,
+        output: _Array | None = None,
+        *,
+        op: _Op = "sum",
+        scale: _Array | None = None,
+        stream: _Stream = None,
+        blocking: bool = True,
+    ) -> _Result: ...
+    def exclusive_scan(
+        self,
+        input: _Array | float,
+        output: _Array | None = None,
+        *,
+        op: _Op = "sum",
+        scale: _Array | None = None,
+        stream: _Stream = None,
+        blocking: bool = True,
+    ) -> _Result: ...
+    def broadcast(self, data: _Array | float, *, root: int, stream: _Stream = None, blocking: bool = True) -> _Result: ...
+    def all_gather(
+        self,
+        input: _Array | float,
+        output: _Array | None = None,
+        *,
+        counts: _Counts = None,
+        stream: _Stream = None,
+        blocking: bool = True,
+    ) -> _Result: ...
     def reduce_scatter(
         self,
         input: _Array,
-        output: _Array,
+        output: _Array | None = None,
         *,
         op: _Op = "sum",
         scale: _Array | None = None,
         counts: _Counts = None,
         stream: _Stream = None,
-    ) -> None: ...
-    def gather(self, input: _Array, output: _Array | None = None, *, root: int, stream: _Stream = None) -> None: ...
-    def scatter(self, input: _Array | None, output: _Array, *, root: int, stream: _Stream = None) -> None: ...
+        blocking: bool = True,
+    ) -> _Result: ...
+    def gather(
+        self,
+        input: _Array | float,
+        output: _Array | None = None,
+        *,
+        root: int,
+        counts: _Counts = None,
+        stream: _Stream = None,
+        blocking: bool = True,
+    ) -> _Result: ...
+    def scatter(
+        self,
+        input: _Array | None,
+        output: _Array,
+        *,
+        root: int,
+        counts: _Counts = None,
+        stream: _Stream = None,
+        blocking: bool = True,
+    ) -> _Result: ...
     def all_to_all(
         self,
         input: _Array,
-        output: _Array,
+        output: _Array | None = None,
         *,
         send_counts: _Counts = None,
         receive_counts: _Counts = None,
         stream: _Stream = None,
-    ) -> None: ...
+        blocking: bool = True,
+    ) -> _Result: ...
     def all_to_all_counted(
-        self, input: _Array, output: _Array, *, send_counts: _Array, receive_counts: _Array, stream: _Stream = None
-    ) -> None: ...
-    def send(self, data: _Array, to: int, *, stream: _Stream = None) -> None: ...
-    def receive(self, data: _Array, source: int, *, stream: _Stream = None) -> None: ...
+        self,
+        input: _Array,
+        output: _Array,
+        *,
+        send_counts: _Array,
+        receive_counts: _Array,
+        stream: _Stream = None,
+        blocking: bool = True,
+    ) -> _Result: ...
+    def send(
+        self,
+        data: _Array,
+        to: int,
+        *,
+        tag: int = 0,
+        synchronous: bool = False,
+        stream: _Stream = None,
+        blocking: bool = True,
+    ) -> _Result: ...
+    def receive(
+        self,
+        data: _Array,
+        source: int | None = None,
+        *,
+        tag: int | None = 0,
+        up_to: bool = False,
+        stream: _Stream = None,
+        blocking: bool = True,
+    ) -> _Result: ...
+    def send_receive(
+        self,
+        input: _Array,
+        to: int,
+        output: _Array,
+        source: int | None,
+        *,
+        tag: int = 0,
+        stream: _Stream = None,
+        blocking: bool = True,
+    ) -> _Result: ...
     def exchange(
-        self, sends: Sequence[tuple[_Array, int]], receives: Sequence[tuple[_Array, int]], *, stream: _Stream = None
-    ) -> None: ...
+        self,
+        sends: Sequence[tuple[_Array, int]],
+        receives: Sequence[tuple[_Array, int | None]],
+        *,
+        tag: int = 0,
+        stream: _Stream = None,
+        blocking: bool = True,
+    ) -> _Result: ...
+    def send_object(self, value: object, to: int, *, tag: int = 0, blocking: bool = True) -> _Result: ...
+    def probe(self, source: int | None = None, *, tag: int | None = None, blocking: bool = True) -> Status | None: ...
+    def receive_object(self, source: int | None = None, *, tag: int | None = 0) -> Any: ...
+    def broadcast_object(self, value: object = None, *, root: int) -> Any: ...
+    def all_gather_object(self, value: object) -> list[Any]: ...
+    def gather_object(self, value: object, *, root: int) -> list[Any] | None: ...
+    def scatter_object(self, values: Sequence[object] | None = None, *, root: int) -> Any: ...
     def has_send_from(self, rank: int) -> bool: ...
-    def barrier(self) -> None: ...
+    def barrier(self, *, blocking: bool = True) -> _Result: ...
     def symmetric(self, shape: int | Sequence[int], dtype: object, *, gpu: bool = False) -> Symmetric: ...
     def split(self, colour: int | None, /, key: int = 0) -> Communicator | None: ...
     def duplicate(self) -> Communicator: ...

@@ -19,7 +19,7 @@ from tutti.distributed._lists import joined, only, room_for, sizes_if_uneven, sp
 from tutti.distributed._mail import Mail
 from tutti.distributed._meeting import meet
 from tutti.distributed._runner import Runner
-from tutti.distributed._work import Done, OnThread, Several
+from tutti.distributed._work import Done, Several
 
 SUM = dist.ReduceOp.SUM
 # By the numbers of PyTorch's operators.
@@ -52,7 +52,7 @@ class ProcessGroup(dist.ProcessGroup):
         super().__init__(rank, len(global_ranks))
         self.comm = meet(store, rank, len(global_ranks), timeout)
         self._runner = Runner(self.comm, global_ranks)
-        self._mail = Mail(self.comm, timeout.total_seconds(), self._runner)
+        self._mail = Mail(self.comm, self._runner)
         self._store, self._name, self._description, self._process = store, "", "", os.getpid()
         # The calls since `_start_coalescing`.
         self._coalesced: list[Done] | None = None
@@ -151,7 +151,8 @@ class ProcessGroup(dist.ProcessGroup):
 
         def call() -> None:
             if shards is None:
-                return self.comm.gather(own, root=opts.rootRank)
+                self.comm.gather(own, root=opts.rootRank)
+                return
             whole = room_for("gather_list", shards, self.comm.size, own, are_even=True)
             self.comm.gather(own, whole, root=opts.rootRank)
             spread(whole, shards)
@@ -201,12 +202,10 @@ class ProcessGroup(dist.ProcessGroup):
         return self._run(call, [], (), opts)
 
     def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> Done:
-        return self._noted(OnThread(tensors, self._mail.send(only("tensors", tensors), dstRank, tag), self._runner.callbacks))
+        return self._noted(self._mail.send(only("tensors", tensors), dstRank, tag))
 
     def recv(self, tensors: list[Tensor], srcRank: int | None, tag: int) -> Done:
-        return self._noted(
-            OnThread(tensors, self._mail.receive(only("tensors", tensors), srcRank, tag), self._runner.callbacks)
-        )
+        return self._noted(self._mail.receive(only("tensors", tensors), srcRank, tag))
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Done:
         return self.recv(tensors, None, tag)
@@ -235,13 +234,13 @@ class ProcessGroup(dist.ProcessGroup):
         self.shutdown()
 
     def shutdown(self, grace: float | None = None) -> None:
-        """Waits for the collectives and sends that are under way, and leaves. A receive that is still waiting aborts."""
+        """Waits for the collectives and sends that are under way, and leaves. Receives that nothing has matched are cancelled."""
         if self not in LIVE or os.getpid() != self._process:
             return
         LIVE.remove(self)
-        mail = self._mail
-        busy, waiting = [self._runner.worker, *mail.senders], [mail.scout, *mail.receivers]
-        for workers, seconds in [(busy, grace), (waiting, GRACE), (self._runner.callbacks.all, GRACE)]:
+        if not self._mail.finish(grace):
+            self.comm.abort()
+        for workers, seconds in [([self._runner.worker, self._mail.sender], grace), (self._runner.callbacks.all, GRACE)]:
             for worker in workers:
                 if not worker.finish(seconds):
                     self.comm.abort()

@@ -43,7 +43,7 @@ class Runner:
             error.args = (f"{error} ({'; '.join(names)})",)
         return error
 
-    def settle(self, outcome: Outcome, result: int | None, call: Callable[[], None]) -> None:
+    def settle(self, outcome: Outcome, call: Callable[[], None]) -> None:
         """Makes a call for somebody who waits elsewhere."""
         try:
             # Only so may it write the caller's tensors, whatever mode they were made in.
@@ -52,7 +52,7 @@ class Runner:
         except Exception as error:  # noqa: BLE001
             outcome.set_exception(self.translate(error))
         else:
-            outcome.set_result(result)
+            outcome.set_result(None)
 
     def _catch_up(self) -> None:
         latest = self._latest
@@ -61,7 +61,7 @@ class Runner:
 
     def _on_worker(self, call: Callable[[], None], outputs: list[torch.Tensor]) -> Done:
         outcome = self._latest = Outcome()
-        self.worker.submit(partial(self.settle, outcome, None, call))
+        self.worker.submit(partial(self.settle, outcome, call))
         return OnThread(outputs, outcome, self.callbacks)
 
     def _on_gpu(

@@ -11,8 +11,7 @@ import torch.distributed as dist
 from tutti.distributed._worker import CallbackPool
 from tutti.errors import RankTimeoutError
 
-# Its result is a receive's sender.
-Outcome = concurrent.futures.Future[int | None]
+Outcome = concurrent.futures.Future[None]
 
 
 class Done(dist.Work):
@@ -74,13 +73,6 @@ class OnThread(Done):
     def exception(self) -> BaseException | None:
         return self._outcome.exception() if self._outcome.done() else None
 
-    def _source_rank(self) -> int:
-        source = self._outcome.result()
-        return -1 if source is None else source
-
-    def source_rank(self) -> int:
-        return self._source_rank()
-
     def get_future(self) -> torch.futures.Future[Any]:
         signal, tensors, outcome, callbacks = self._new_future(), self._tensors, self._outcome, self._callback_pool
         outcome.add_done_callback(lambda _: callbacks.submit(lambda: signal.set_result(None)))
@@ -134,7 +126,7 @@ class Several(Done):
         return next(filter(None, (work.exception() for work in self._works)), None)
 
     def get_future(self) -> torch.futures.Future[Any]:
-        if not any(isinstance(work, OnThread) for work in self._works):
+        if all(type(work) in (Done, OnStream) for work in self._works):
             self.wait()
             return super().get_future()
         together = torch.futures.collect_all([work.get_future() for work in self._works])

@@ -36,8 +36,8 @@ unsafe fn roots_shards(
     counts: List,
     offsets: List,
 ) -> Outcome<Vec<Range<usize>>> {
-    // SAFETY: passed on.
     if needed(comm, "comm")?.rank() == root {
+        // SAFETY: passed on.
         unsafe { shards(comm, counts, offsets) }
     } else {
         Ok(Vec::new())

@@ -22,10 +22,10 @@ pub(crate) fn dtype(code: c_int) -> Outcome<DType> {
 /// # Safety
 /// Unless it is null, it must have so many entries.
 pub(crate) unsafe fn list<'a, T>(start: *const T, len: usize, name: &str) -> Outcome<&'a [T]> {
-    // SAFETY: passed on.
     if len == 0 {
         Ok(&[])
     } else {
+        // SAFETY: passed on.
         needed((!start.is_null()).then(|| unsafe { std::slice::from_raw_parts(start, len) }), name)
     }
 }
@@ -33,10 +33,10 @@ pub(crate) unsafe fn list<'a, T>(start: *const T, len: usize, name: &str) -> Out
 /// # Safety
 /// As for [`list`].
 pub(crate) unsafe fn list_mut<'a, T>(start: *mut T, len: usize, name: &str) -> Outcome<&'a mut [T]> {
-    // SAFETY: passed on.
     if len == 0 {
         Ok(&mut [])
     } else {
+        // SAFETY: passed on.
         needed((!start.is_null()).then(|| unsafe { std::slice::from_raw_parts_mut(start, len) }), name)
     }
 }

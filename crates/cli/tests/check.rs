@@ -18,7 +18,7 @@ fn assert_passes(flags: &str, cases: usize) {
 #[test]
 fn the_default_selection_passes() {
     // Numbers of ranks and layouts; then protocols, collectives and samples, and the fixed skewed cases. Then the heap's.
-    assert_passes("", 8 * 3 * (4 * 14 * 6 + 9) + 8 * 2 * (4 * 16 * 2));
+    assert_passes("", 8 * 3 * (4 * 18 * 6 + 9) + 8 * 2 * (4 * 20 * 2));
 }
 
 #[test]
@@ -32,7 +32,7 @@ fn full_takes_every_combination_that_the_filters_leave() {
 
 #[test]
 fn posing_hosts_take_every_case() {
-    assert_passes("--hosts a,b,b,a,c", 4 * 14 * 6 + 9 + 4 * 16 * 2);
+    assert_passes("--hosts a,b,b,a,c", 4 * 18 * 6 + 9 + 4 * 20 * 2);
     assert_refused("run -n 3 --hosts a,b -- true", "a host for each of the 3 ranks");
 }
 

@@ -4,13 +4,13 @@ use tutti_base::op::HostRequest;
 use tutti_base::op::{RegistrationKey, Request};
 use tutti_base::{Error, Result};
 use tutti_control::node::Mailbox;
-use tutti_plan::{Collective, Executor, Exposed, Place, Protocol, Schedule, Signature, Span};
+use tutti_plan::{Collective, Executor, Exposed, Place, Protocol, Schedule, Span};
 use tutti_simd::{Simd, Store};
 
 use crate::Collectives;
 use crate::reduce_copy::{Ends, ReduceCopy, store_for};
 use crate::rounds::{Interrupt, Rounds};
-use crate::shared::Shared;
+use crate::shared::{Shared, prefetch_short};
 
 pub(crate) struct HostExecutor<'a> {
     shared: Shared<'a>,
@@ -63,22 +63,32 @@ impl<'a> HostExecutor<'a> {
     fn address(&self, place: Place, len: usize, writing: bool) -> *mut u8 {
         let shared = &self.shared;
         let round = self.rounds.last + u64::from(writing);
-        let lent = |peer, which: usize, base: usize, offset| {
-            // SAFETY: only the reduce-copy right after the header exchange asks, and the peer's header stays until we signal.
-            base + unsafe { (*shared.mailbox(peer, shared.me, self.rounds.last)).body[which] }
-                + offset as usize
+        // SAFETY: only the reduce-copy right after the header exchange asks, and the peer's header stays until we signal.
+        let lent = |peer, which: usize| unsafe { (*shared.mailbox(peer, self.rounds.last)).body[which] };
+        // All ranks cut their buffers alike.
+        let within = |start: usize, base: usize, span: Span, offset: u64| {
+            start.wrapping_add(base).wrapping_add((span.start + offset) as usize)
         };
+        let direct = &self.schedule.direct;
         let address = match place {
             Place::Input(offset) => self.request.input.start + offset as usize,
             Place::Output(offset) => self.request.output.start + offset as usize,
-            Place::PeerInput(peer, offset) => lent(peer, Mailbox::INPUT, self.key.input_base, offset),
-            Place::PeerOutput(peer, offset) => lent(peer, Mailbox::OUTPUT, self.key.output_base, offset),
+            Place::PeerInput(peer, offset) => within(
+                lent(peer, Mailbox::INPUT),
+                self.key.input_base,
+                direct.send_span(shared.me, self.request.ends()),
+                offset,
+            ),
+            Place::PeerOutput(peer, offset) => within(
+                lent(peer, Mailbox::OUTPUT),
+                self.key.output_base,
+                direct.receive_spans.of(shared.me),
+                offset,
+            ),
             Place::Scratch(rank, offset) => {
                 return shared.at(shared.node_group.layout.scratch(rank, round) + offset as usize);
             }
-            Place::Inline(from, to) => {
-                return shared.mailbox(from, to, round).cast::<u8>().wrapping_add(Mailbox::inline_at(len));
-            }
+            Place::Inline(from, to) => return inline_place(*shared, self.schedule, (from, to), round, len),
         };
         std::ptr::with_exposed_provenance_mut(address)
     }
@@ -107,22 +117,18 @@ impl<'a> HostExecutor<'a> {
     fn tell_scalar(&mut self) {
         let own = self.request.scalar();
         self.scalars.resize(self.shared.node_group.size(), own);
-        for peer in self.rounds.peers() {
-            // SAFETY: as in `exchange_headers`.
-            unsafe {
-                (*self.shared.mailbox(self.shared.me, peer, self.rounds.last + 1)).body[Mailbox::SCALAR] =
-                    own as usize
-            };
-        }
+        // SAFETY: as in `exchange_headers`.
+        unsafe {
+            (*self.shared.mailbox(self.shared.me, self.rounds.last + 1)).body[Mailbox::SCALAR] = own as usize
+        };
     }
 
     #[inline(never)]
     fn hear_scalars(&mut self) {
         for peer in self.rounds.peers() {
             // SAFETY: as in `exchange_headers`.
-            self.scalars[peer] = unsafe {
-                (*self.shared.mailbox(peer, self.shared.me, self.rounds.last)).body[Mailbox::SCALAR]
-            } as u64;
+            self.scalars[peer] =
+                unsafe { (*self.shared.mailbox(peer, self.rounds.last)).body[Mailbox::SCALAR] } as u64;
         }
     }
 
@@ -132,15 +138,23 @@ impl<'a> HostExecutor<'a> {
         let Request { call, input, output, .. } = &**self.request;
         call.collective == Collective::Broadcast && call.root == self.shared.me && input == output
     }
+}
 
-    #[cold]
-    fn mismatch(&self, own: Signature) -> Error {
-        let Shared { node_group, me, .. } = self.shared;
-        // SAFETY: every peer has signalled this round, and none writes this half again before we signal.
-        let sent = |rank| unsafe { (*self.shared.mailbox(rank, me, self.rounds.last)).signature };
-        let signatures = (0..node_group.size()).map(|rank| (rank, if rank == me { own } else { sent(rank) }));
-        node_group.control.fail_mismatch(signatures, self.shared.name())
-    }
+/// Where `len` bytes from one rank to another lie in the sender's mailbox: once for all readers, or else end to end.
+#[inline(always)]
+fn inline_place(
+    shared: Shared<'_>,
+    schedule: &Schedule,
+    (from, to): (usize, usize),
+    round: u64,
+    len: usize,
+) -> *mut u8 {
+    let (index, shards) = if schedule.plan.sends_alike {
+        (0, 1)
+    } else {
+        (to - usize::from(to > from), shared.node_group.size() - 1)
+    };
+    shared.mailbox(from, round).cast::<u8>().wrapping_add(Mailbox::inline_at(shards * len) + index * len)
 }
 
 impl Executor for HostExecutor<'_> {
@@ -152,6 +166,13 @@ impl Executor for HostExecutor<'_> {
         let store = match to {
             Place::Output(_) if self.is_broadcasting_in_place() => return,
             Place::Output(_) => store_for(self.request.output.len(), Store::Streaming),
+            // One copy serves all readers.
+            Place::Inline(me, reader)
+                if self.schedule.plan.sends_alike
+                    && Some(reader) != self.schedule.plan.sends_to.others(me).next() =>
+            {
+                return;
+            }
             _ => Store::Cached,
         };
         // SAFETY: the simulator shows that a schedule's places are in bounds and free of races.
@@ -183,42 +204,28 @@ impl Executor for HostExecutor<'_> {
 
     #[inline(always)]
     fn exchange_headers(&mut self) -> Result<Exposed> {
-        let me = self.shared.me;
-        let key = self.key;
-        let signature = self.request.call.signature(self.shared.call);
-        // A buffer that the call does not use may point anywhere.
-        let lent =
-            |start: usize, base, span: Span| start.wrapping_sub(base).wrapping_add(span.start as usize);
-        for peer in self.rounds.peers() {
-            let mailbox = self.shared.mailbox(me, peer, self.rounds.last + 1);
-            // SAFETY: the peer reads this half only after our next signal.
-            unsafe {
-                ((*mailbox).signature, (*mailbox).key) = (signature, key.id);
-                if key.id != 0 {
-                    let (Request { input, output, .. }, plan) = (&**self.request, &self.schedule.direct);
-                    (*mailbox).body[Mailbox::INPUT] =
-                        lent(input.start, key.input_base, plan.send_span(peer, self.request.ends()));
-                    (*mailbox).body[Mailbox::OUTPUT] =
-                        lent(output.start, key.output_base, plan.receive_spans.of(peer));
-                }
-            }
+        let (shared, key, round) = (self.shared, self.key, self.rounds.last + 1);
+        let me = shared.me;
+        if key.id != 0 {
+            // SAFETY: peers read this half only after our next signal.
+            let body = unsafe { &mut (*shared.mailbox(me, round)).body };
+            // A buffer that the call does not use may point anywhere.
+            body[Mailbox::INPUT] = self.request.input.start.wrapping_sub(key.input_base);
+            body[Mailbox::OUTPUT] = self.request.output.start.wrapping_sub(key.output_base);
         }
         let scales = self.request.call.scales();
         if scales {
             self.tell_scalar();
         }
-        self.round()?;
-        let mut exposed = if key.id == 0 { Exposed::None } else { Exposed::All };
-        for peer in self.rounds.peers() {
-            // SAFETY: the peer has signalled this round, and writes this half again only after our next signal.
-            let mailbox = unsafe { &*self.shared.mailbox(peer, me, self.rounds.last) };
-            if mailbox.signature != signature {
-                return Err(self.mismatch(signature));
+        self.interrupted.map_err(|why| shared.explain(why))?;
+        let Schedule { plan, protocol, .. } = self.schedule;
+        let bytes = if *protocol == Protocol::Inline { plan.longest() as usize } else { 0 };
+        let schedule = self.schedule;
+        let exposed = shared.exchange_headers(self.rounds, &self.request.call, key.id, |peer| {
+            if plan.sources.has(peer) {
+                prefetch_short(inline_place(shared, schedule, (peer, me), round, bytes), bytes);
             }
-            if mailbox.key != key.id {
-                exposed = Exposed::Some;
-            }
-        }
+        })?;
         if scales {
             self.hear_scalars();
         }
@@ -228,7 +235,8 @@ impl Executor for HostExecutor<'_> {
 
     #[inline(always)]
     fn round(&mut self) -> Result<()> {
-        let outcome = self.interrupted.and_then(|()| self.rounds.round(&self.shared, self.shared.call));
+        let outcome =
+            self.interrupted.and_then(|()| self.rounds.round(&self.shared, self.shared.call, |_| {}));
         outcome.map_err(|interrupt| self.shared.explain(interrupt))
     }
 }

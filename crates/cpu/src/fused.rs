@@ -6,12 +6,11 @@ use std::ptr::with_exposed_provenance_mut;
 use tutti_base::Result;
 use tutti_base::op::Direction;
 use tutti_base::op::HostRequest;
-use tutti_control::node::unequal_ends;
 use tutti_plan::{Plan, Shots};
 use tutti_simd::Store;
 
 use crate::Collectives;
-use crate::all_to_all::shards_of;
+use crate::all_to_all::{check_pair, shards_of};
 use crate::p2p::copy_between;
 use crate::reduce_copy::{Ends, ReduceCopy, store_for};
 use crate::shared::Shared;
@@ -29,15 +28,6 @@ pub fn run_fused(calls: &[(&Collectives, &HostRequest)], numbers: &[u64]) -> Res
     if signatures.iter().any(|signature| *signature != signatures[0]) {
         return Err(control.fail_mismatch(signatures.into_iter().enumerate(), shared(0).name()));
     }
-    let check_pair = |from: usize, sent: u64, to: usize, expected: u64| {
-        let ([sent, expected], name) =
-            ([sent, expected].map(|bytes| call.transfer_signature(bytes)), shared(0).name());
-        if sent == expected {
-            Ok(())
-        } else {
-            Err(control.fail_in(unequal_ends((from, sent), (to, expected), name), name))
-        }
-    };
     let pairs = || (0..ranks).flat_map(|from| (0..ranks).map(move |to| (from, to)));
 
     let grain = first.node_group.layout.tuning.grain_for(&call);
@@ -86,7 +76,12 @@ pub fn run_fused(calls: &[(&Collectives, &HostRequest)], numbers: &[u64]) -> Res
     let received = shards(Direction::Receive)?;
     let store = store_for(all_to_all.buffers.receive.len(), Store::Streaming);
     pairs().try_for_each(|(from, to)| {
-        check_pair(from, sent[from](to).len() as u64, to, received[to](from).len() as u64)
+        check_pair(
+            shared(0),
+            &call,
+            (from, sent[from](to).len() as u64),
+            (to, received[to](from).len() as u64),
+        )
     })?;
     // SAFETY: the shards lie in the buffers, and each pair agrees on its length.
     pairs().for_each(|(from, to)| unsafe {

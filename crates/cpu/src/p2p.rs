@@ -14,7 +14,7 @@ use tutti_base::op::{RegistrationKey, Registry};
 use tutti_base::os::futex;
 use tutti_control::bootstrap::Window;
 use tutti_control::node::{ConnectionSet, Mailbox, NodeGroup, P2pPlaces, WaitSite, unequal_ends};
-use tutti_plan::{Call, P2pPlace, P2pProtocol, Protocol, Signature};
+use tutti_plan::{Call, P2pPlace, P2pProtocol, P2pTuning, Protocol, Signature};
 use tutti_simd::{Simd, Store};
 
 use crate::reduce_copy::store_for;
@@ -229,7 +229,9 @@ impl Connections {
         let inbox = shared.at(theirs[last]).cast::<Mailbox>();
         let outbox = shared.at(own[next]).cast::<Mailbox>();
         let key = transfer.key.id;
-        let slice = self.node_group.layout.tuning.p2p.slice(transfer.buffer.len() as u64, 0);
+        // Short messages and shards take other ways.
+        let tuning = P2pTuning { inline_up_to: 0, ..self.node_group.layout.tuning.p2p };
+        let slice = tuning.slice(transfer.buffer.len() as u64, 0);
 
         // SAFETY: the mailbox lies in the shared memory, and its flag is only ever used as an atomic.
         let has_signalled = || unsafe { &(*inbox).flag }.load(Acquire) == end.round;
@@ -262,14 +264,12 @@ impl Connections {
         let step = slice.step(sends, end.protocol, end.signals);
         let data = with_exposed_provenance_mut::<u8>(transfer.buffer.start + step.span.start as usize);
         let len = step.span.len as usize;
-        let inline = |mailbox: *mut Mailbox| mailbox.cast::<u8>().wrapping_add(Mailbox::inline_at(len));
         // SAFETY: the buffer is lent, and the simulator shows that each step has its place in the shared memory to itself. The
         // receiver's header has exposed its buffer, and `access` shows that it still does.
         unsafe {
             match (step.place, sends) {
                 _ if len == 0 => {}
-                (P2pPlace::Inline, true) => self.simd.copy(data, inline(outbox), len, Store::Cached),
-                (P2pPlace::Inline, false) => self.simd.copy(inline(inbox), data, len, Store::Cached),
+                (P2pPlace::Inline, _) => unreachable!("only an empty transfer is inline"),
                 (P2pPlace::Slot, true) => {
                     self.simd.copy(data, shared.at(places.slot[next]), len, Store::Cached)
                 }

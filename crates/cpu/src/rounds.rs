@@ -11,8 +11,8 @@ pub(crate) const RUNG: u32 = u32::MAX;
 ///
 /// The control plane's `failure.rs` lowers `stop_from` and sets `gone`.
 pub(crate) trait SyncBackend {
-    /// The flag of the half that `round` uses. It holds that round's number once the sender's writes are done.
-    fn flag(&self, from: usize, to: usize, round: u64) -> &AtomicU64;
+    /// The flag of the half that `round` uses. It holds that round's number once the rank's writes are done, and all its peers read it.
+    fn flag(&self, rank: usize, round: u64) -> &AtomicU64;
     /// One more than the peer whose signal `rank` sleeps for, or `RUNG`, or 0.
     fn futex(&self, rank: usize) -> &AtomicU32;
     /// The threads of `rank` that use its peers' buffers.
@@ -56,17 +56,20 @@ impl Rounds {
 
     /// Starts from the next rank, so that ranks do not all go for the same cache line.
     #[inline(always)]
-    pub(crate) fn peers(&self) -> impl Iterator<Item = usize> + use<> {
+    pub(crate) fn peers(&self) -> impl Iterator<Item = usize> + Clone + use<> {
         (self.me + 1..self.ranks).chain(0..self.me)
     }
 
-    /// Publishes this rank's writes to every peer, and waits for theirs.
+    /// Publishes this rank's writes to every peer, and waits for theirs. `prefetch` comes before each look at a peer's flag.
     #[inline(always)]
-    pub(crate) fn round(&mut self, backend: &impl SyncBackend, call: u64) -> Result<(), Interrupt> {
+    pub(crate) fn round(
+        &mut self,
+        backend: &impl SyncBackend,
+        call: u64,
+        prefetch: impl Fn(usize),
+    ) -> Result<(), Interrupt> {
         self.last += 1;
-        for peer in self.peers() {
-            backend.flag(self.me, peer, self.last).store(self.last, Release);
-        }
+        backend.flag(self.me, self.last).store(self.last, Release);
         // Pairs with the fence in `sleep_for`: either the sleeper sees our flag, or we see its futex word.
         fence(SeqCst);
         let for_me = self.me as u32 + 1;
@@ -77,17 +80,24 @@ impl Rounds {
                 backend.wake(peer);
             }
         }
-        for peer in self.peers() {
-            if !backend.spin(|| self.has_signalled(backend, peer)) {
-                self.sleep_for(backend, peer, call)?;
-            }
+        // Each look reads every flag, so that their cache misses overlap.
+        let have_all = || {
+            self.peers().fold(true, |all, peer| {
+                prefetch(peer);
+                all & self.has_signalled(backend, peer)
+            })
+        };
+        while !backend.spin(have_all)
+            && let Some(late) = self.peers().find(|peer| !self.has_signalled(backend, *peer))
+        {
+            self.sleep_for(backend, late, call)?;
         }
         Ok(())
     }
 
     #[inline(always)]
     fn has_signalled(&self, backend: &impl SyncBackend, peer: usize) -> bool {
-        backend.flag(peer, self.me, self.last).load(Acquire) == self.last
+        backend.flag(peer, self.last).load(Acquire) == self.last
     }
 
     #[cold]

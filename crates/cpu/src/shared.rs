@@ -3,11 +3,12 @@
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use tutti_base::Error;
 use tutti_base::error::CallName;
 use tutti_base::os::futex;
 use tutti_base::wait::{Backoff, interrupt};
-use tutti_control::node::{Mailbox, NodeGroup, Wait, WaitSite};
+use tutti_base::{Error, Result};
+use tutti_control::node::{Mailbox, NodeGroup, ShardSlot, Wait, WaitSite};
+use tutti_plan::{Call, Exposed};
 
 use crate::rounds::{Interrupt, RUNG, Rounds, SyncBackend};
 
@@ -26,8 +27,48 @@ impl Shared<'_> {
     }
 
     #[inline(always)]
-    pub(crate) fn mailbox(&self, from: usize, to: usize, round: u64) -> *mut Mailbox {
-        self.at(self.node_group.layout.mailbox(from, to, round)).cast()
+    pub(crate) fn mailbox(&self, rank: usize, round: u64) -> *mut Mailbox {
+        self.at(self.node_group.layout.mailbox(rank, round)).cast()
+    }
+
+    #[inline(always)]
+    pub(crate) fn shard_slot(&self, from: usize, to: usize, round: u64) -> *mut ShardSlot {
+        self.at(self.node_group.layout.shard_slot(from, to, round)).cast()
+    }
+
+    /// A call's first round, in which all ranks compare their signatures and their registration keys.
+    #[inline(always)]
+    pub(crate) fn exchange_headers(
+        &self,
+        rounds: &mut Rounds,
+        call: &Call,
+        key: u64,
+        prefetch: impl Fn(usize),
+    ) -> Result<Exposed> {
+        let (signature, round) = (call.signature(self.call), rounds.last + 1);
+        let own = self.mailbox(self.me, round);
+        // SAFETY: peers read this half only after our next signal.
+        unsafe { ((*own).signature, (*own).key) = (signature, key) };
+        rounds.round(self, self.call, prefetch).map_err(|why| self.explain(why))?;
+        let mut exposed = if key == 0 { Exposed::None } else { Exposed::All };
+        for peer in rounds.peers() {
+            // SAFETY: the peer has signalled this round, and writes this half again only after our next signal.
+            let theirs = unsafe { &*self.mailbox(peer, round) };
+            if theirs.signature != signature {
+                return Err(self.mismatch(round));
+            }
+            if theirs.key != key {
+                exposed = Exposed::Some;
+            }
+        }
+        Ok(exposed)
+    }
+
+    #[cold]
+    fn mismatch(&self, round: u64) -> Error {
+        // SAFETY: every rank has signalled this round, and none writes this half again before we signal.
+        let sent = |rank| (rank, unsafe { (*self.mailbox(rank, round)).signature });
+        self.node_group.control.fail_mismatch((0..self.node_group.size()).map(sent), self.name())
     }
 
     pub(crate) fn name(&self) -> CallName {
@@ -86,11 +127,20 @@ impl Shared<'_> {
     }
 }
 
+/// Loads a short message beside its flag, so that the two cache misses overlap. A longer one would be taken from under its writer.
+#[inline(always)]
+pub(crate) fn prefetch_short(start: *const u8, bytes: usize) {
+    if (1..=128).contains(&bytes) {
+        tutti_simd::prefetch(start);
+        tutti_simd::prefetch(start.wrapping_add(bytes - 1));
+    }
+}
+
 impl SyncBackend for Shared<'_> {
     #[inline(always)]
-    fn flag(&self, from: usize, to: usize, round: u64) -> &AtomicU64 {
+    fn flag(&self, rank: usize, round: u64) -> &AtomicU64 {
         // SAFETY: the mailbox lies in the node group's mapping, and its flag is only ever used as an atomic.
-        unsafe { &(*self.mailbox(from, to, round)).flag }
+        unsafe { &(*self.mailbox(rank, round)).flag }
     }
 
     #[inline(always)]

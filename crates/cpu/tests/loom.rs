@@ -20,11 +20,10 @@ use sync::Ordering::{Acquire, Relaxed};
 use sync::{AtomicU32, AtomicU64};
 
 const CALL: u64 = 1;
-const MOST_RANKS: usize = 3;
 
 #[derive(Default)]
 struct RankStatus {
-    flags: [[AtomicU64; 2]; MOST_RANKS],
+    flags: [AtomicU64; 2],
     futex: AtomicU32,
     p2p_futex: AtomicU32,
     doorbell: AtomicU32,
@@ -48,8 +47,8 @@ struct NodeGroup {
 }
 
 impl SyncBackend for NodeGroup {
-    fn flag(&self, from: usize, to: usize, round: u64) -> &AtomicU64 {
-        &self.statuses[from].flags[to][round as usize % 2]
+    fn flag(&self, rank: usize, round: u64) -> &AtomicU64 {
+        &self.statuses[rank].flags[round as usize % 2]
     }
 
     fn futex(&self, rank: usize) -> &AtomicU32 {
@@ -155,7 +154,7 @@ fn all_to_all<const ROUNDS: u64>(node_group: &NodeGroup, me: usize) {
     for round in 1..=ROUNDS {
         let half = |owner: usize| &node_group.statuses[owner].halves[round as usize % 2];
         half(me).set(round);
-        assert_eq!(rank.round(node_group, CALL), Ok(()));
+        assert_eq!(rank.round(node_group, CALL, |_| {}), Ok(()));
         rank.peers().for_each(|peer| assert_eq!(half(peer).get(), round));
     }
 }
@@ -179,7 +178,7 @@ fn no_wake_up_is_lost() {
 #[test]
 fn a_stop_ends_a_sleeper() {
     model(2, 2, None, |node_group, me| match me {
-        0 => assert_eq!(node_group.rank(0).round(node_group, CALL), Err(Interrupt::Stopped)),
+        0 => assert_eq!(node_group.rank(0).round(node_group, CALL, |_| {}), Err(Interrupt::Stopped)),
         _ => failure::stop(node_group, CALL),
     });
 }
@@ -212,7 +211,9 @@ fn leaving_before_the_signal_is_named() {
     // Of three ranks, rank 0 sleeps for rank 1, which never comes.
     for ranks in [2, 3] {
         model(ranks, 2, None, |node_group, me| match (me, node_group.statuses.len() - 1) {
-            (0, last) => assert_eq!(node_group.rank(0).round(node_group, CALL), Err(Interrupt::Gone(last))),
+            (0, last) => {
+                assert_eq!(node_group.rank(0).round(node_group, CALL, |_| {}), Err(Interrupt::Gone(last)))
+            }
             (_, last) => failure::leave(node_group, last),
         });
     }
@@ -222,7 +223,7 @@ fn leaving_before_the_signal_is_named() {
 fn a_rank_killed_before_its_wake_up_strands_nobody() {
     model(2, 2, None, |node_group, me| {
         assert_eq!(
-            node_group.rank(me).round(&NodeGroup { doomed: me == 1, ..node_group.clone() }, CALL),
+            node_group.rank(me).round(&NodeGroup { doomed: me == 1, ..node_group.clone() }, CALL, |_| {}),
             Ok(())
         );
         if me == 1 {
@@ -242,10 +243,11 @@ fn a_buffer_is_its_owners_again_however_the_call_ends() {
         }
         let (mut rank, buffer) = (node_group.rank(me), &node_group.statuses[0].halves[0]);
         if me == 1 {
-            let _ =
-                rank.access(node_group, CALL, || buffer.set(1)).and_then(|()| rank.round(node_group, CALL));
+            let _ = rank
+                .access(node_group, CALL, || buffer.set(1))
+                .and_then(|()| rank.round(node_group, CALL, |_| {}));
         } else {
-            match rank.round(node_group, CALL) {
+            match rank.round(node_group, CALL, |_| {}) {
                 Ok(()) => assert_eq!(buffer.get(), 1),
                 Err(_) => rank.revoke(node_group, |_| true),
             }
@@ -258,7 +260,7 @@ fn a_buffer_is_its_owners_again_however_the_call_ends() {
 #[test]
 fn no_sleeper_on_a_connection_is_missed() {
     model(2, 3, Some(3), |node_group, thread| {
-        let flag = |connection| node_group.flag(1, 0, connection as u64);
+        let flag = |connection| node_group.flag(1, connection as u64);
         if thread == 2 {
             for connection in 0..2 {
                 flag(connection).store(1, Relaxed);
@@ -294,7 +296,7 @@ fn a_stop_ends_a_sleeper_on_a_connection() {
 fn whoever_is_stopped_finds_a_whole_cause() {
     model(3, 3, Some(2), |node_group, me| {
         if me == 0 {
-            assert_eq!(node_group.rank(0).round(node_group, CALL), Err(Interrupt::Stopped));
+            assert_eq!(node_group.rank(0).round(node_group, CALL, |_| {}), Err(Interrupt::Stopped));
         } else {
             failure::report(node_group, me, || node_group.statuses[me].cause.set(me as u64));
             failure::stop(node_group, 0);

@@ -84,7 +84,7 @@ impl Row {
                 one_shot_up_to: if is_pair { 256 * KIB } else { 128 * KIB / n },
                 channels: 1,
                 scratch: if is_pair { 512 * KIB } else { (128 * KIB * n).min(2 * MIB) },
-                p2p_inline_up_to: if is_pair { 8 * KIB } else { 2 * KIB / n },
+                p2p_inline_up_to: 64 * KIB / n.max(4),
                 p2p_scratch: (256 * KIB * (n - 1)).min(MIB),
             },
             Placement::OwnGpu if link == LinkClass::NvLink => Self {

@@ -277,11 +277,12 @@ def test_bad_input_names_its_argument():
             with pytest.raises(tutti.InvalidArgumentError, match=words):
                 call()
         if rank == 0:
-            dist.send(torch.ones(3), 1)
+            with pytest.raises(tutti.MismatchError, match="rank 0 sends f32 x 3 .* f32 x 4"):
+                dist.send(torch.ones(3), 1)
+                dist.barrier()
         else:
-            with pytest.raises(tutti.MismatchError, match="rank 0 sent 3 of torch.float32 .* `tensor` has 4"):
+            with pytest.raises(tutti.MismatchError, match="rank 0 sends f32 x 3 .* f32 x 4"):
                 dist.recv(torch.ones(4), 0)
-        dist.barrier()
 
     in_group(2, body)
 
@@ -329,11 +330,14 @@ def test_the_timeout_names_a_rank_that_stops_calling(call):
 
 
 def test_a_receive_from_anybody_has_the_timeout_too():
-    def body(_):
-        with pytest.raises(tutti.RankTimeoutError, match="no rank sent anything with the tag 4"):
-            dist.recv(torch.ones(1), tag=4)
+    def body(rank):
+        brief = dist.new_group(timeout=timedelta(seconds=1))
+        if rank == 0:
+            with pytest.raises(tutti.RankTimeoutError, match="from any rank: timed out .* rank 1"):
+                dist.recv(torch.ones(1), group=brief, tag=4)
+        dist.barrier()
 
-    in_group(1, body, timeout=0.3)
+    in_group(2, body)
 
 
 def test_groups_can_be_made_again_and_leave_no_thread(tmp_path):

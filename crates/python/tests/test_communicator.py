@@ -272,7 +272,7 @@ BAD_VALUES = {
     "`send_counts` must have an int64": lambda c: c.all_to_all_counted(
         ones(2), ones(2), send_counts=ones(2), receive_counts=ones(2, dtype="int64")
     ),
-    "`output` is needed at the root": lambda c: c.gather(ones(2), root=0),
+    "`output` is needed, since Tutti cannot make a bytes": lambda c: c.gather(b"ab", root=0),
     "`root` is 2, but the ranks are 0 to 1": lambda c: c.broadcast(ones(2), root=2),
     "`to` is -1": lambda c: c.send(ones(2), -1),
     "`op` is wrong: .*product": lambda c: c.all_reduce(ones(2), op="times"),
@@ -295,7 +295,7 @@ BAD_TYPES = {
     "`output` has int32, but `input` has float32": lambda c: c.all_reduce(ones(2), ones(2, dtype="int32")),
     "`input` has no plain memory": lambda c: c.all_reduce(torch.ones(2).to_sparse()),
     "`output` has no plain memory": lambda c: c.all_reduce(ones(2), freed_view()),
-    "`input` cannot be shared": lambda c: c.all_reduce(ones(2, dtype="datetime64[s]")),
+    "for which there is no sum": lambda c: c.all_reduce(ones(2, dtype="datetime64[s]")),
     "`stream` is neither": lambda c: c.all_reduce(ones(2), stream="fast"),
     "`dtype` is text": lambda c: c.symmetric(1, "text"),
 }
@@ -401,6 +401,8 @@ def test_types_that_differ_mismatch_although_their_bytes_agree(arrays):
 
     def transfer(comm, data):
         (comm.receive if comm.rank else comm.send)(data, 1 - comm.rank)
+        # A small send hears of a mismatch only now.
+        comm.barrier()
 
     def body(comm, call):
         call(comm, arrays[1].clone() if torch.is_tensor(arrays[1]) else arrays[1].copy())

@@ -168,3 +168,14 @@ impl fmt::Debug for Simd {
         fmt::Display::fmt(self, f)
     }
 }
+
+/// Starts loading the cache line at any address, where the CPU has a way to.
+#[inline(always)]
+pub fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has SSE, and a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    let _ = address;
+}

@@ -189,7 +189,10 @@ fn a_scope_ends_its_calls_however_it_ends() {
             wait_all(&requests)
         })?;
         assert!(halo == data(peer, LARGE) && sum == [2, 4]);
-        let unseen = comm.scope(|scope| Ok(drop(scope.start(|on| on.send(&own, 2)))));
+        let unseen = comm.scope(|scope| {
+            scope.start(|on| on.send(&own, 2));
+            Ok(())
+        });
         assert_eq!(unseen.unwrap_err().kind(), ErrorKind::InvalidArgument);
         Ok(())
     });

@@ -69,11 +69,12 @@ static void collectives(void) {
   if (me == 2) SAME(out, 600);
 
   tutti_op op;
-  int calls = 0;
+  int calls = 0, all_calls = 0;
   digits own = {me + 1, 10};
   OK(tutti_op_create("join", sizeof own, join, &calls, &op));
   OK(tutti_all_reduce(comm, &own, &own, 1, TUTTI_UINT8, op, NOW));
-  CHECK(own.value == 123 && calls > 0);
+  OK(tutti_all_reduce(comm, &calls, &all_calls, 1, I32, TUTTI_SUM, NOW));
+  CHECK(own.value == 123 && all_calls >= 2);
   tutti_op_destroy(op);
   double scalar = me, half = 0.5;
   OK(tutti_op_create_premultiplied(&scalar, &op));

@@ -130,10 +130,10 @@ pub(crate) fn a_sender_hears_of_a_mismatch_later(rig: &mut Rig, _: &Setup) -> Re
             rig.finish()?;
         }
         rig.meet()?;
-        // SAFETY: the part lies in the trial's buffers.
         let error = match rig.ranks.start {
             0 => rig.meet().map(|()| rig.comms[0].barrier())?.err(),
             _ => {
+                // SAFETY: the part lies in the trial's buffers.
                 Some(error_of(rig, unsafe { rig.submit(|_| received[0][1]) })?).filter(|_| rig.meet().is_ok())
             }
         };

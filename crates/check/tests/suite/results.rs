@@ -63,10 +63,10 @@ pub(crate) fn every_collective_at_length(rig: &mut Rig, setup: &Setup) -> Result
             let case =
                 Case { collective, in_place, root, pattern: Pattern::Skewed, ..reachable(DType::F32, count) };
             let route = rig.check(case)?;
-            // These cannot be inline, or are not known to be, or always are.
+            // These cannot be inline, or are not known to be, or always are, or are wherever a rank's shard is empty.
             let is_free = protocol == Protocol::Inline
                 && matches!(collective, Collective::ReduceScatterV | Collective::AllToAllCounted)
-                || matches!(collective, Collective::Barrier);
+                || matches!(collective, Collective::Barrier | Collective::GatherV | Collective::ScatterV);
             assert!(is_free || route.protocol == protocol, "{route:?} for {case:?}");
         }
         Ok(())

@@ -150,7 +150,7 @@ pub(crate) fn unequal_ends(rig: &mut Rig, setup: &Setup) -> Result<()> {
                     (Collective::AllToAllV, _) => {
                         Some(Call::all_to_all_v(input, &lists[rank][0], output, &lists[rank][1], DType::I32))
                     }
-                    (_, 1) => Some(Call::send(input, sent, DType::I32, 2)),
+                    (_, 1) => Some(Call::send(input, sent, DType::I32, 2).synchronous()),
                     (_, 2) => Some(Call::receive(output, expected, DType::I32, 1)),
                     _ => None,
                 }

@@ -5,7 +5,11 @@ use std::sync::atomic::AtomicU64;
 
 use tutti_plan::{Signature, Tuning};
 
-/// What one rank sends another in a round. It is one cache line, and more inline data may follow it.
+/// What different writers keep apart by: a pair of cache lines, since some CPUs fetch both at once.
+const LINES: usize = 128;
+
+/// What a rank sends in a round: to all its peers in a collective, or to one over a connection. It is one cache line, and more
+/// inline data may follow it.
 #[repr(C, align(64))]
 pub struct Mailbox {
     /// The round that the rest belongs to. The sender stores it last.
@@ -18,7 +22,7 @@ pub struct Mailbox {
 }
 
 impl Mailbox {
-    /// In a direct call, the addresses of the sender's send span and receive span.
+    /// In a direct call, the addresses of the sender's buffers.
     pub const INPUT: usize = 0;
     pub const OUTPUT: usize = 1;
     /// In a premultiplied sum, its scalar.
@@ -30,6 +34,14 @@ impl Mailbox {
         let body = std::mem::offset_of!(Self, body);
         if len <= size_of::<Self>() - body { body } else { size_of::<Self>() }
     }
+}
+
+/// What a rank tells one peer in an uneven collective, in bytes. A short shard's data follows it.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct ShardSlot {
+    pub sends: u64,
+    pub expects: u64,
 }
 
 /// Each pair of ranks has two sets of connections, since sends and receives are in no order with collectives.
@@ -55,7 +67,7 @@ pub struct Layout {
     mailbox_bytes: usize,
     scratch_at: usize,
     p2p_at: usize,
-    p2p_bytes: usize,
+    shard_slot_bytes: usize,
     slots_at: usize,
     frames_at: usize,
     pub(crate) end: usize,
@@ -63,13 +75,15 @@ pub struct Layout {
 
 impl Layout {
     pub(crate) fn new(ranks: usize, tuning: Tuning, start: usize) -> Self {
-        // Pairs of lines, since some CPUs fetch both at once.
-        let mailbox_bytes = (size_of::<Mailbox>() + tuning.inline_room() as usize).next_multiple_of(128);
-        let scratch_at = (start + 2 * ranks * ranks * mailbox_bytes).next_multiple_of(1 << 16);
+        let shard_slot_bytes =
+            (size_of::<ShardSlot>() + tuning.p2p.inline_up_to as usize).next_multiple_of(64);
+        let room = (ranks - 1) * shard_slot_bytes.max(tuning.inline_room() as usize);
+        let mailbox_bytes = (size_of::<Mailbox>() + room).next_multiple_of(LINES);
+        let scratch_at = (start + 2 * ranks * mailbox_bytes).next_multiple_of(1 << 16);
         let p2p_at = scratch_at + 2 * ranks * tuning.half as usize;
         let connections = 2 * ranks * (ranks - 1);
-        let p2p_bytes = 2 * (256 + tuning.p2p.inline_room as usize);
-        let slots_at = (p2p_at + connections * p2p_bytes).next_multiple_of(1 << 12);
+
+        let slots_at = (p2p_at + connections * 4 * LINES).next_multiple_of(1 << 12);
         let frames_at = slots_at + connections * 2 * tuning.p2p.slot as usize;
         let end = frames_at + ranks * ranks * tuning.frames as usize;
         Self {
@@ -79,7 +93,7 @@ impl Layout {
             mailbox_bytes,
             scratch_at,
             p2p_at,
-            p2p_bytes,
+            shard_slot_bytes,
             slots_at,
             frames_at,
             end,
@@ -89,10 +103,9 @@ impl Layout {
     /// The connection between two different ranks.
     pub fn connection(&self, set: ConnectionSet, from: usize, to: usize) -> P2pPlaces {
         let index = (set as usize * self.ranks + from) * (self.ranks - 1) + to - usize::from(to > from);
-        let from_receiver =
-            [0, 1].map(|half| self.p2p_at + index * self.p2p_bytes + half * self.p2p_bytes / 2);
+        let from_receiver = [0, 1].map(|half| self.p2p_at + (2 * index + half) * 2 * LINES);
         let slot = [0, 1].map(|half| self.slots_at + (2 * index + half) * self.tuning.p2p.slot as usize);
-        P2pPlaces { from_sender: from_receiver.map(|at| at + 128), from_receiver, slot }
+        P2pPlaces { from_sender: from_receiver.map(|at| at + LINES), from_receiver, slot }
     }
 
     /// The memory for the frames from one rank to another, or to itself.
@@ -102,8 +115,16 @@ impl Layout {
     }
 
     #[inline]
-    pub fn mailbox(&self, from: usize, to: usize, round: u64) -> usize {
-        self.mailboxes_at + ((from * self.ranks + to) * 2 + (round % 2) as usize) * self.mailbox_bytes
+    pub fn mailbox(&self, rank: usize, round: u64) -> usize {
+        self.mailboxes_at + (2 * rank + (round % 2) as usize) * self.mailbox_bytes
+    }
+
+    /// The [`ShardSlot`] from one rank to another. It takes the place of inline data.
+    #[inline]
+    pub fn shard_slot(&self, from: usize, to: usize, round: u64) -> usize {
+        self.mailbox(from, round)
+            + size_of::<Mailbox>()
+            + (to - usize::from(to > from)) * self.shard_slot_bytes
     }
 
     #[inline]

@@ -122,7 +122,9 @@ impl<P: Ptr> P2p<P> {
         stall_of: impl Fn(&State<P>) -> Option<Stall>,
         between: impl Fn(),
     ) -> MutexGuard<'_, State<P>> {
-        let spins = if self.net.is_some() || self.control.member_list.is_crowded() { 0 } else { 256 };
+        // Taking the lock costs as much as a look, so a rank with a core of its own makes several under it.
+        let (spins, looks) =
+            if self.net.is_some() || self.control.member_list.is_crowded() { (0, 1) } else { (32, 8) };
         let mut watch = None;
         let mut slept = Backoff::default();
         let mut moves = 0;
@@ -131,7 +133,7 @@ impl<P: Ptr> P2p<P> {
             let mut over = None;
             let mut has_news = || {
                 let mut state = lock(&self.state);
-                let moved = self.progress(&mut state, reads_all);
+                let moved = (0..looks).any(|_| self.progress(&mut state, reads_all));
                 over = is_over(&state).then_some(state);
                 moved || over.is_some()
             };

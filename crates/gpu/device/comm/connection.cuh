@@ -47,6 +47,8 @@ struct Item {
   bool must_conclude;
   // Whether it receives, and its rank has a stale mapping.
   bool is_stale;
+  // Whether it has yet to leave its channel. A register for this would spill.
+  bool is_open;
 };
 
 struct Connection {

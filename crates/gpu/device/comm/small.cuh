@@ -44,26 +44,27 @@ struct SmallRows {
   }
 
   // Waits for the other end's signature, and a receiver for its packets too. Returns false if the transfer has failed.
-  template <class Place>
-  TUTTI_INLINE bool hear(Connection connection, Address count_at, Address kind_at, Place place, u32 flag) {
+  template <class Header, class Place>
+  TUTTI_INLINE bool hear(Connection connection, Header header, Place place, u32 flag) {
     const bool sends = connection.sends();
-    const u64 bytes = item.bytes, kind = connection.transfer.kind;
     bool differs;
     bool heard = wait_until(connection.caller(), [&] {
-      Packet count = peek(count_at), their_kind = peek(kind_at), packet[SMALL_ROWS];
+      Packet count = peek(header(COUNT)), their_kind = peek(header(KIND)), packet[SMALL_ROWS];
       bool has_all = true;
 #pragma unroll
       for (int row = 0; row < SMALL_ROWS; ++row)
         packet[row] = !sends && has(row) ? peek(place(row)) : Packet::of(0, flag);
 #pragma unroll
       for (int row = 0; row < SMALL_ROWS; ++row) payload[row] = packet[row].data(), has_all &= packet[row].is_of(flag);
-      differs = count.data() != bytes || their_kind.data() != kind;
+      differs =
+          count.data() != const_cast<const volatile u64&>(item.bytes) || their_kind.data() != connection.transfer.kind;
       bool is_signed = count.is_of(flag) & their_kind.is_of(flag);
       return is_signed && (has_all || differs) ? NOBODY : connection.transfer.peer;
     });
     heard = warp_all(heard);
     if (heard && !differs) return true;
-    if (FullWarp::rank() == 0 && (!heard || agrees(connection, peek(count_at), peek(kind_at)))) abandon(connection);
+    if (FullWarp::rank() == 0 && (!heard || agrees(connection, peek(header(COUNT)), peek(header(KIND)))))
+      abandon(connection);
     return false;
   }
 
@@ -107,7 +108,7 @@ TUTTI_INLINE void run_small_transfer(Connection connection, Admit admit) {
   Item& item = connection.item;
   const bool sends = connection.sends(), leads = FullWarp::rank() == 0;
   SmallRows rows = {item};
-  const Address inbox = connection.inbox(0) + 2 * rows.mine, own_end = item.own_end, other_end = item.other_end;
+  const Address inbox = connection.inbox(0) + 2 * rows.mine, other_end = item.other_end;
   const u32 inbox_half = 2 * connection.comm.p2p.inline_room;
   // COUNT, KIND, an empty KEY, and what nobody reads.
   const Field field = Field(min(FullWarp::rank(), u32(OUTPUT)));
@@ -123,8 +124,10 @@ TUTTI_INLINE void run_small_transfer(Connection connection, Admit admit) {
   auto place = [packets = inbox + round % 2 * inbox_half](int row) { return packets + 2 * row * SMALL_ROW; };
   if (FullWarp::rank() <= OUTPUT) send(Connection::header(other_end, round, field), Packet::of(value, round));
   if (sends) rows.pack(place, round);
-  if (!rows.hear(connection, Connection::header(own_end, round, COUNT), Connection::header(own_end, round, KIND), place,
-                 round))
+  if (!rows.hear(
+          connection,
+          [&](Field field) { return Connection::header(const_cast<volatile Address&>(item.own_end), round, field); },
+          place, round))
     return;
   if (leads) admit(), connection.word()[0] = bit_cast<u64>(P2pWord{0, 0, 0, round});
   if (!sends) rows.unpack();
@@ -149,7 +152,11 @@ TUTTI_INLINE void run_small_message(Connection connection, Admit admit) {
       }))
     return;
   const u32 flag = Ring::flag(position), end = position + packets;
-  auto place = [=](int row) { return ring.at(position + Ring::HEADER + row * WARP_THREADS + FullWarp::rank()); };
+  // A poll reads its position from shared memory, or the addresses of all its packets would take registers.
+  if (leads) item.position = position, item.round = word.round;
+  warp_sync();
+  auto at = [&](u32 packet) { return ring.at(const_cast<volatile u32&>(item.position) + packet); };
+  auto place = [&](int row) { return at(Ring::HEADER + row * WARP_THREADS + FullWarp::rank()); };
   auto leaves_unread = [&](u32 most) {
     bool has_come = warp_all(wait_until(
         connection.caller(), [&] { return unread(own_end, end) <= most ? NOBODY : connection.transfer.peer; }));
@@ -161,13 +168,15 @@ TUTTI_INLINE void run_small_message(Connection connection, Admit admit) {
     if (FullWarp::rank() < Ring::HEADER) send(ring.at(position + FullWarp::rank()), Packet::of(value, flag));
     rows.pack(place, flag);
     if (connection.transfer.is_synchronous && !leaves_unread(0)) return;
-  } else if (!rows.hear(connection, ring.at(position + COUNT), ring.at(position + KIND), place, flag)) {
+  } else if (!rows.hear(
+                 connection, [&](Field field) { return at(field); }, place, flag)) {
     return;
   }
   if (leads) {
     admit();
-    if (!sends) send(credit_at(item.other_end), Packet::of(end, 0));
-    connection.word()[1] = u64(end) << 32, connection.word()[0] = bit_cast<u64>(word);
+    const u32 next = item.position + Ring::packets_for(item.len);
+    if (!sends) send(credit_at(item.other_end), Packet::of(next, 0));
+    connection.word()[1] = u64(next) << 32, connection.word()[0] = bit_cast<u64>(P2pWord{0, 0, 0, item.round});
   }
   if (!sends) rows.unpack();
 }

@@ -273,12 +273,12 @@ struct Transfers {
       item.is_unsure = false;
       admit();
     };
-    bool is_live = has_item && item.state == Item::Live;
-    if (has_item) note_progress(false);
+    auto is_open = [&] { return threadIdx.x < item_count && item.is_open; };
+    if (has_item) item.is_open = item.state == Item::Live, note_progress(false);
 #pragma unroll 1
     for (;;) {
       bool has_copy_request = false;
-      if (is_live) {
+      if (is_open()) {
         CopyRequest copy_request = advance(item);
         has_copy_request = copy_request.copy.bytes;
         if (has_copy_request) copy_requests[atomicAdd(&listed, 1)] = copy_request;
@@ -290,10 +290,10 @@ struct Transfers {
         run_copy_requests(copy_requests, count, has_packets);
         __syncthreads();
         if (threadIdx.x == 0) listed = 0, has_packets = false;
-        if (is_live && item.must_conclude) conclude(item);
+        if (is_open() && item.must_conclude) conclude(item);
       }
-      if (is_live && item.state != Item::Live) leave(item), is_live = false;
-      if (!__syncthreads_or(is_live)) break;
+      if (is_open() && item.state != Item::Live) leave(item), item.is_open = false;
+      if (!__syncthreads_or(is_open())) break;
     }
     if (has_item && item.state == Item::Lending) take_back(connection(item));
     if (!launch.split.pauses()) return;

@@ -124,13 +124,18 @@ impl<B> Endpoint<B> {
         }
         let is_eager = may_be_eager && self.has_credit(to, bytes);
         let envelope = Envelope { source: self.me, tag, signature, number: self.count(Direction::Send, to) };
+        let eager = Frame::of(FrameKind::Eager, envelope);
+        // The books are kept while the message is on its way.
+        let is_done = is_eager && self.peer(to).outbox.is_empty() && wire.write(to, &eager, Some(&buffer));
         let stage = if is_eager { Stage::InFrames } else { Stage::Unmatched };
         let progress = Progress { stage, direction: Direction::Send, peer: Some(to), envelope };
         let id = self.insert(Transfer { buffer, progress, unit: 0 });
         let peer = self.peer(to);
-        if is_eager {
-            peer.spent += cost(bytes);
-            peer.outbox.push_back((Frame::of(FrameKind::Eager, envelope), Some(id)));
+        peer.spent += if is_eager { cost(bytes) } else { 0 };
+        if is_done {
+            self.finish(id);
+        } else if is_eager {
+            peer.outbox.push_back((eager, Some(id)));
         } else {
             peer.announced.insert(envelope.number, id);
             peer.deferred.extend(may_be_eager.then_some(envelope.number));

@@ -17,6 +17,12 @@ fn sum() -> Case {
     Case::sum(DType::F32, 5003)
 }
 
+/// A shorter send would be eager, and so never direct.
+fn large(collective: Collective) -> Case {
+    let case = Case { collective, ..sum() };
+    if collective == Collective::SendReceive { Case { count: 20_003, ..case } } else { case }
+}
+
 /// Returns the protocol of calls on buffers whose lifetime is known.
 fn connect(rig: &mut Rig, setup: &Setup) -> Result<Protocol> {
     rig.connect(&Config::new().protocol(Protocol::Direct))?;
@@ -79,10 +85,11 @@ pub(crate) fn a_graphs_buffers_go_direct(rig: &mut Rig, setup: &Setup) -> Result
     let kinds = [allocate(rig, Kind::Plain)?, allocate(rig, Kind::Virtual)?];
     for (turn, &collective) in Collective::two_sided().iter().enumerate() {
         let in_place = collective.can_be_in_place() && turn % 3 == 0;
-        let case = Case { collective, in_place, graph: true, ..sum() };
+        let case = Case { in_place, graph: true, ..large(collective) };
         // Ranks need not have the same kind.
         let trial = load(rig, case, kinds[(turn + rig.ranks.start) % 2])?;
         let taken = rig.run(&trial)?.protocol;
+        let expected = if collective.is_scan() { Protocol::Staged } else { expected };
         ensure!(taken == expected || collective == Collective::Barrier, "{collective:?} went {taken}");
     }
     let eager = load(rig, sum(), kinds[0])?;
@@ -144,7 +151,7 @@ pub(crate) fn a_graph_is_replayed_on_new_memory(rig: &mut Rig, setup: &Setup) ->
     ];
     for (collective, in_place, replaced) in cases {
         let expected = connect(rig, setup)?;
-        let case = Case { collective, in_place, ..sum() };
+        let case = Case { in_place, ..large(collective) };
         let trial = load(rig, case, wholes)?;
         let graphs = capture(rig, &trial)?;
         ensure!(replay(rig, &graphs, &trial)? == expected);

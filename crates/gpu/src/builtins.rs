@@ -25,6 +25,7 @@ pub(crate) struct Builtins {
     pub(crate) arrival_barrier: Function,
     pub(crate) alias_check: Function,
     pub(crate) p2p: [Function; P2P_CAPACITIES.len()],
+    pub(crate) wide_p2p: Option<Function>,
 }
 
 impl Builtins {
@@ -33,7 +34,7 @@ impl Builtins {
         // The probe is loaded now, since a later load could wait for this communicator's kernels.
         let plain = [Inline, WideInline, Batch, ArrivalBarrier, AliasCheck, Probe, P2p(0), P2p(1), P2p(2)];
         let reducing = [Rank].into_iter().chain(fit.wide.then_some(Wide));
-        let kernels = plain.map(|kernel| (kernel, Plain)).into_iter();
+        let kernels = plain.into_iter().chain(fit.wide.then_some(WideP2p)).map(|kernel| (kernel, Plain));
         let kernels = Vec::from_iter(
             kernels.chain(reducing.flat_map(|kernel| [(kernel, Plain), (kernel, Converting)])),
         );
@@ -52,6 +53,7 @@ impl Builtins {
             arrival_barrier: one(ArrivalBarrier),
             alias_check: one(AliasCheck),
             p2p: std::array::from_fn(|size| one(P2p(size))),
+            wide_p2p: fit.wide.then(|| one(WideP2p)),
         })
     }
 

@@ -8,17 +8,19 @@ use tutti_base::op::Direction;
 use tutti_base::op::{AllToAllLayout, RegistrationKey};
 use tutti_base::op::{DevicePtr, Ptr};
 use tutti_hal::Stream;
-use tutti_plan::{P2pProtocol, Protocol, Tuning};
+use tutti_plan::{P2pProtocol, Placement, Protocol, Tuning};
 
 use crate::GpuRank;
 use crate::abi::{Comm, Launch, P2pLaunch, Role, Split, Transfer};
 use crate::attach::SharedResources;
-use crate::compile::{ITEMS_PER_BLOCK, P2P_CAPACITIES};
+use crate::compile::{ITEMS_PER_BLOCK, P2P_CAPACITIES, WIDE_P2P_SIZE};
 use crate::launch::{EnqueuedOp, PASS_THROUGH_FROM};
 use crate::shared_gpu::split_launch;
 
 /// The most communicators whose transfers can progress together.
 pub(crate) const MOST_COMMS: usize = P2P_CAPACITIES[P2P_CAPACITIES.len() - 1].1;
+/// A transfer from this size on is worth wide blocks.
+const WIDE_FROM: u64 = 2 << 20;
 
 /// What a launch is asked to do. The copies need no connection, since both ends are in the launch.
 #[derive(Default)]
@@ -242,6 +244,13 @@ fn launch_once(
     let count = connected.len() + 2 * copies.len();
     let fits = |(transfers, comms): &(usize, usize)| count <= *transfers && resources.len() <= *comms;
     let (Some(size), 1..) = (P2P_CAPACITIES.iter().position(fits), count) else { return Ok(()) };
+    let is_wide = size <= WIDE_P2P_SIZE
+        && connected.iter().any(|end| end.bytes >= WIDE_FROM)
+        && resources.iter().all(|shared| shared.placement == Placement::OwnGpu);
+    let (size, kernel) = match rank.kernels.wide_p2p {
+        Some(wide) if is_wide => (WIDE_P2P_SIZE, wide),
+        _ => (size, rank.kernels.p2p[size]),
+    };
     let mut table = Vec::with_capacity(P2P_CAPACITIES[size].0);
     let mut items = 0;
     let mut enter = |queue: &[Transfer], queued: usize, channels: u64| {
@@ -319,7 +328,7 @@ fn launch_once(
             if split.has_next {
                 stream.clear_word(rank.device, doorbell)?;
             }
-            tutti_hal::launch(rank.device, rank.kernels.p2p[size], [blocks as u32, 1], stream, arguments)
+            tutti_hal::launch(rank.device, kernel, [blocks as u32, 1], stream, arguments)
         }
     };
     // SAFETY: the status blocks are pinned for as long as the scratch is mapped.

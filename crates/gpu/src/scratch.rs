@@ -16,7 +16,7 @@ use crate::window::{Sizes, Window};
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum PeerAccess {
     None,
-    /// It works, but all-pairs traffic would cross a host bridge. So it serves only heaps, and calls go through host memory.
+    /// It works, but all-pairs traffic would cross a host bridge, or the user has ruled it out. So it serves only heaps, and calls go through host memory.
     Distant,
     LoadsAndStores,
     Atomics,
@@ -60,7 +60,11 @@ pub(crate) fn make_scratch(
         log!(INFO, "GPU calls will go through host memory, because {variable} asks for that");
     }
     let device = topology.device_of(bootstrap.rank)?;
-    Ok((Window::on_host(bootstrap, device, sizes_for(LinkClass::HostMemory)?.bytes)?, PeerAccess::None))
+    // NCCL's variables do not take a heap from ranks that share a GPU.
+    let has_heaps =
+        settings.link == Link::Auto && topology.link(settings) == Link::Host && !topology.spans_gpus();
+    let access = if has_heaps { PeerAccess::Distant } else { PeerAccess::None };
+    Ok((Window::on_host(bootstrap, device, sizes_for(LinkClass::HostMemory)?.bytes)?, access))
 }
 
 /// Whether an error of mapping memory for peers says only that they cannot have it. Lack of memory does not.

@@ -93,9 +93,9 @@ impl Topology {
         self.info.iter().map(|info| &info.uuid)
     }
 
-    /// What `TUTTI_GPU_LINK` asks for, or else any rank's NCCL variables. As in NCCL, those do not apply within one GPU.
+    /// What `TUTTI_GPU_LINK` asks for, or else any rank's NCCL variables.
     pub(crate) fn link(&self, settings: &Settings) -> Link {
-        let is_shunned = self.spans_gpus() && self.info.iter().any(|info| info.shuns_peer_access != 0);
+        let is_shunned = self.info.len() > 1 && self.info.iter().any(|info| info.shuns_peer_access != 0);
         if is_shunned && settings.link == Link::Auto { Link::Host } else { settings.link }
     }
 

@@ -10,7 +10,7 @@ fn compiles(arch: u32, ranks: &[usize], names: &[&str], count: usize) {
 
 #[test]
 fn all_for_a_pair() {
-    compiles(90, &[2], &[], 26);
+    compiles(90, &[2], &[], 27);
 }
 
 /// Eight ranks need the most registers.

@@ -142,3 +142,15 @@ pub(crate) fn calls_on_windows_use_the_switch(rig: &mut Rig, setup: &Setup) -> R
     }
     Ok(())
 }
+
+/// They end within a tile, and take several rounds where they are staged.
+pub(crate) fn long_transfers_take_wide_blocks(rig: &mut Rig, _: &Setup) -> Result<()> {
+    for protocol in [Protocol::Staged, Protocol::Direct] {
+        rig.connect(&Config::new().protocol(protocol))?;
+        for collective in [Collective::SendReceive, Collective::AllToAllV] {
+            let route = rig.check(Case { collective, ..Case::sum(DType::U8, (5 << 20) + 4099) })?;
+            ensure!(route.protocol == protocol, "{collective:?} went {}", route.protocol);
+        }
+    }
+    Ok(())
+}

@@ -388,6 +388,7 @@ pub(crate) fn all() -> Vec<Test> {
     add!(failures::nobody_is_its_own_root, [cpu_threads, threads, processes, own_threads], [2]);
     add!(algorithms::common_reductions_end_anywhere_in_a_tile, [peer_link], [2, 3, 4, 8]);
     add!(algorithms::common_reductions_end_anywhere_in_a_tile, [several_blocks], [2, 5]);
+    add!(algorithms::long_transfers_take_wide_blocks, [peer_link, several_blocks], [2]);
     add!(algorithms::an_inline_all_reduce_takes_two_shots, [threads, peer_link], [3, 8]);
     add!(algorithms::an_inline_all_reduce_takes_two_shots, [several_blocks], [4]);
     add!(failures::an_absent_rank_is_named, [own_threads], [3]);

@@ -67,6 +67,14 @@ pub(crate) fn every_collective_at_length(rig: &mut Rig, setup: &Setup) -> Result
             let is_free = protocol == Protocol::Inline
                 && matches!(collective, Collective::ReduceScatterV | Collective::AllToAllCounted)
                 || matches!(collective, Collective::Barrier | Collective::GatherV | Collective::ScatterV);
+            let protocol = if collective.is_scan()
+                && protocol == Protocol::Direct
+                && route.placement != Placement::Fused
+            {
+                Protocol::Staged
+            } else {
+                protocol
+            };
             assert!(is_free || route.protocol == protocol, "{route:?} for {case:?}");
         }
         Ok(())

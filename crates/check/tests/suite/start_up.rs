@@ -29,8 +29,14 @@ pub(crate) fn one_rank_cannot_allocate(rig: &mut Rig, _: &Setup) -> Result<()> {
         comm.map_or_else(|| Ok(join(rig, &Config::new())?.map(drop)), |comm| anyhow::Ok(comm.attach(0)))?;
     setrlimit(Resource::As, usual)?;
     let error = outcome.err().context("set-up succeeded")?;
-    assert_eq!((error.raw_os_error(), error.is_fatal()), (Some(libc::ENOMEM), false));
-    expect(&error, ErrorKind::OutOfMemory, 3, &["rank 3: could not", "shared memory"])?;
+    ensure!(!error.is_fatal(), "{error}");
+    if rig.on_gpu() {
+        // It is the driver that finds no addresses.
+        expect(&error, ErrorKind::OutOfMemory, 3, &["rank 3: "])?;
+    } else {
+        assert_eq!(error.raw_os_error(), Some(libc::ENOMEM));
+        expect(&error, ErrorKind::OutOfMemory, 3, &["rank 3: could not", "shared memory"])?;
+    }
     recover(rig, &Config::new())
 }
 

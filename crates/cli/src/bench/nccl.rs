@@ -15,6 +15,7 @@ use tutti_check::memory::{Buffers, Span};
 use tutti_check::{Arguments, Case, Collective, Team, Variant};
 
 use crate::process::set_if_unset;
+use clap::ValueEnum;
 
 type Status = c_int;
 type Handle = *mut c_void;
@@ -23,23 +24,22 @@ type Handle = *mut c_void;
 #[repr(C)]
 struct UniqueId([u8; 128]);
 
-/// What each `Collective` is made of. Uneven ones are groups, as NCCL's users write them.
-const FUNCTIONS: [&str; 14] = [
-    "ncclAllReduce",
-    "ncclReduce",
-    "ncclBroadcast",
-    "ncclReduceScatter",
-    "ncclAllGather",
-    "ncclGather",
-    "ncclScatter",
-    "ncclAlltoAll",
-    "ncclReduce",
-    "ncclBroadcast",
-    "ncclSend",
-    "ncclSend",
-    "ncclSend",
-    "ncclBarrier",
-];
+/// The function that a collective is made of, if NCCL is timed on it. Uneven ones are groups, as NCCL's users write them.
+fn function_of(collective: Collective) -> Option<&'static str> {
+    use Collective::*;
+    Some(match collective {
+        AllReduce => "ncclAllReduce",
+        Reduce | ReduceScatterV => "ncclReduce",
+        Broadcast | AllGatherV => "ncclBroadcast",
+        ReduceScatter => "ncclReduceScatter",
+        AllGather => "ncclAllGather",
+        Gather => "ncclGather",
+        Scatter => "ncclScatter",
+        AllToAll => "ncclAlltoAll",
+        AllToAllV | SendReceive => "ncclSend",
+        AllToAllCounted | GatherV | ScatterV | Scan | ExclusiveScan | Barrier | Put | Get => return None,
+    })
+}
 const SYMMETRIC_WINDOW: c_int = 1;
 const FIRST_WITH_FP8: c_int = 22400;
 const FIRST_WITH_SHARED_GPUS: c_int = 23000;
@@ -51,7 +51,7 @@ pub(super) struct Nccl {
     group_start: unsafe extern "C" fn() -> Status,
     group_end: unsafe extern "C" fn() -> Status,
     /// By the order of `Collective`. Old versions lack some.
-    collectives: [Option<unsafe extern "C" fn()>; FUNCTIONS.len()],
+    collectives: Vec<Option<unsafe extern "C" fn()>>,
     receive: unsafe extern "C" fn(),
 }
 
@@ -100,7 +100,10 @@ impl Nccl {
                 group_start: function(library, "ncclGroupStart")?,
                 group_end: function(library, "ncclGroupEnd")?,
                 receive: function(library, "ncclRecv")?,
-                collectives: FUNCTIONS.map(|name| function(library, name).ok()),
+                collectives: Collective::value_variants()
+                    .iter()
+                    .map(|one| function(library, function_of(*one)?).ok())
+                    .collect(),
             }
         };
         ensure!(
@@ -255,20 +258,11 @@ impl Nccl {
 
     /// Why NCCL cannot run this case on the member's GPU, if it cannot.
     pub(super) fn lacks(&self, case: &Case, member: &Member) -> Result<Option<String>> {
-        if case.variant != Variant::Plain
-            || matches!(
-                case.collective,
-                Collective::AllToAllCounted
-                    | Collective::GatherV
-                    | Collective::ScatterV
-                    | Collective::Barrier
-            )
-            || case.collective.is_scan()
-        {
+        let Some(name) = function_of(case.collective).filter(|_| case.variant == Variant::Plain) else {
             return Ok(Some("NCCL is not timed on such a call".to_owned()));
-        }
+        };
         if self.collectives[case.collective as usize].is_none() {
-            return Ok(Some(format!("this NCCL has no {}", FUNCTIONS[case.collective as usize])));
+            return Ok(Some(format!("this NCCL has no {name}")));
         }
         let fp8 = matches!(case.dtype, DType::F8E4M3 | DType::F8E5M2);
         if fp8 && (self.version < FIRST_WITH_FP8 || member.context.major_capability()? < 9) {

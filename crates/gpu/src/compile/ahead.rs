@@ -1,12 +1,14 @@
 //! Compiling all kernels of an architecture with no GPU: for an installation, and for the tests.
 
 use std::path::Path;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use tutti_base::Result;
 use tutti_base::error::Doing;
 use tutti_hal::nvrtc;
 
-use super::{Build, Fit, Kernel, P2P_CAPACITIES, Variant, cache, image, images};
+use super::{Build, Fit, Kernel, P2P_CAPACITIES, Variant, cache, image};
 
 /// Compiles the kernels for communicators of these sizes and one architecture into the cache, and returns the size
 /// of each. With an operator's source and element size, they are that operator's. Unless `names` is empty, they are
@@ -37,9 +39,20 @@ pub fn ship_kernels(folder: &Path, arch: u32, sizes: &[usize]) -> Result<()> {
 
 /// Returns their images, which it compiles on all cores.
 fn compile_all(builds: &[Build<'_>], image: fn(&Build<'_>) -> Result<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let batches = builds.chunks(cores).map(|batch| images(batch, image));
-    Ok(batches.collect::<Result<Vec<_>>>()?.concat())
+    let next = AtomicUsize::new(0);
+    let images = Vec::from_iter(builds.iter().map(|_| OnceLock::new()));
+    let compile = || {
+        while let Some((build, place)) = builds.iter().zip(&images).nth(next.fetch_add(1, Relaxed)) {
+            place.get_or_init(|| image(build));
+        }
+    };
+    std::thread::scope(|scope| {
+        for _ in 1..std::thread::available_parallelism().map_or(1, usize::from) {
+            let _ = std::thread::Builder::new().spawn_scoped(scope, compile);
+        }
+        compile();
+    });
+    images.into_iter().filter_map(OnceLock::into_inner).collect()
 }
 
 fn all_builds<'a>(arch: u32, sizes: &[usize], operator: Option<(&'a str, usize)>) -> Vec<Build<'a>> {
@@ -60,6 +73,7 @@ fn all_builds<'a>(arch: u32, sizes: &[usize], operator: Option<(&'a str, usize)>
                     [
                         Inline,
                         WideInline,
+                        WideP2p,
                         Batch,
                         ArrivalBarrier,
                         AliasCheck,
@@ -100,7 +114,7 @@ fn image_without_spills(build: &Build<'_>) -> Result<Vec<u8>> {
         Kernel::Wide => build.capacity <= 8 && (build.variant == Variant::Plain || build.arch >= 90),
         // These have half the registers, and are fitted to one architecture.
         Kernel::Inline | Kernel::WideInline | Kernel::Batch => build.capacity <= 8 && build.arch == 90,
-        Kernel::P2p(_) => build.arch == 90,
+        Kernel::P2p(_) | Kernel::WideP2p => build.arch == 90,
         _ => false,
     };
     if !must_not_spill || build.time_slicing {

@@ -38,6 +38,7 @@ pub(super) const ITEMS_PER_BLOCK: usize = 128;
 /// The transfers and the communicators that each kernel for transfers has room for. A launch costs more the larger its
 /// argument is.
 pub(super) const P2P_CAPACITIES: [(usize, usize); 3] = [(16, 1), (128, 4), (352, 32)];
+pub(super) const WIDE_P2P_SIZE: usize = 1;
 
 /// The entry points in `device/kernels`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,6 +57,8 @@ pub(super) enum Kernel {
     ArrivalBarrier,
     /// With an index into [`P2P_CAPACITIES`].
     P2p(usize),
+    /// The same in wide blocks, with the capacity [`WIDE_P2P_SIZE`].
+    WideP2p,
     Proxy,
     Probe,
     Rma,
@@ -159,7 +162,7 @@ impl<'a> Build<'a> {
             Kernel::Fused => "fused",
             Kernel::Batch => "batch",
             Kernel::ArrivalBarrier => "arrival_barrier",
-            Kernel::P2p(_) => "p2p",
+            Kernel::P2p(_) | Kernel::WideP2p => "p2p",
             Kernel::Proxy => "proxy",
             Kernel::Probe => "probe",
             Kernel::Rma => "rma",
@@ -171,7 +174,7 @@ impl<'a> Build<'a> {
 
     fn threads(self) -> u32 {
         match self.kernel {
-            Kernel::Wide => WIDE_THREADS,
+            Kernel::Wide | Kernel::WideP2p => WIDE_THREADS,
             Kernel::WideInline => WIDE_INLINE_THREADS,
             _ => THREADS,
         }
@@ -183,11 +186,15 @@ impl<'a> Build<'a> {
         if self.kernel == Kernel::User {
             return common.to_vec();
         }
-        let (transfers, comms) = P2P_CAPACITIES[if let Kernel::P2p(index) = self.kernel { index } else { 0 }];
+        let (transfers, comms) = P2P_CAPACITIES[match self.kernel {
+            Kernel::P2p(index) => index,
+            Kernel::WideP2p => WIDE_P2P_SIZE,
+            _ => 0,
+        }];
         let macros = [
             ("MAX_RANKS", self.capacity),
             ("THREADS", self.threads() as usize),
-            ("WIDE", usize::from(self.kernel == Kernel::Wide)),
+            ("WIDE", usize::from(matches!(self.kernel, Kernel::Wide | Kernel::WideP2p))),
             ("TIME_SLICED", self.time_slicing.into()),
             ("ALIAS_CHECKS", ALIAS_CHECKS),
             ("MULTICAST", usize::from(self.variant == Variant::Multicast)),
@@ -298,7 +305,7 @@ fn image(build: &Build<'_>) -> Result<Vec<u8>> {
 }
 
 /// The images of some builds, which are compiled side by side.
-fn images(builds: &[Build<'_>], image: fn(&Build<'_>) -> Result<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
+fn images(builds: &[Build<'_>]) -> Result<Vec<Vec<u8>>> {
     std::thread::scope(|scope| {
         let start = |build| (build, std::thread::Builder::new().spawn_scoped(scope, move || image(build)));
         let threads: Vec<_> = builds.iter().map(start).collect();
@@ -331,7 +338,7 @@ pub(super) fn load(device: &Device, kernels: &[(Kernel, Variant<'_>)], fit: Fit)
     let (builds, mut loaded): (Vec<_>, _) = (kernels.iter().map(build).collect(), lock(&device.kernels));
     let missing: Vec<_> =
         builds.iter().copied().filter(|build| find(&loaded, key(build)).is_none()).collect();
-    for (build, image) in missing.iter().zip(images(&missing, image)?) {
+    for (build, image) in missing.iter().zip(images(&missing)?) {
         // SAFETY: the image is NVRTC's output, and the cache has checked that it is whole.
         loaded.push((key(build), unsafe {
             device.load(&image, build.entry(), build.threads(), build.arch >= 90)

@@ -81,7 +81,7 @@ impl HeapMemory {
             ranks: pes as u8,
             spans_gpus: shared.comm.spans_gpus,
             spans_hosts,
-            has_atomics: (shared.access == PeerAccess::Atomics).into(),
+            has_atomics: (shared.access == PeerAccess::Atomics || !shared.topology.spans_gpus()).into(),
         };
         Ok(Self {
             handle,

@@ -8,7 +8,7 @@ use tutti_plan::{ParseError, parse_bytes};
 
 use crate::{Error, Result};
 
-const NAMES: [&str; 23] = [
+const NAMES: [&str; 24] = [
     "TUTTI_CACHE_DIR",
     "TUTTI_GPU_ARCH",
     "TUTTI_GPU_DIRECT",
@@ -27,6 +27,7 @@ const NAMES: [&str; 23] = [
     "TUTTI_PROTOCOL",
     "TUTTI_RUN_ID",
     "TUTTI_SIMD",
+    "TUTTI_SOCKETS",
     "TUTTI_TABLE",
     "TUTTI_TIMEOUT",
     "TUTTI_TOKEN",
@@ -57,6 +58,21 @@ impl FromStr for Bytes {
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
         parse_bytes(text).map(|bytes| Self(bytes as usize))
+    }
+}
+
+/// How many TCP connections carry a pair's long messages.
+pub(crate) struct Sockets(pub(super) u8);
+
+impl FromStr for Sockets {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        text.parse()
+            .ok()
+            .filter(|count| (1..=16).contains(count))
+            .map(Self)
+            .ok_or("use a number from 1 to 16")
     }
 }
 

@@ -265,7 +265,7 @@ impl Matrix {
     }
 
     /// The cases for a job, by protocol. Jobs with different `seed`s get different samples. `callers` are those who can
-    /// use a heap in this job: none if one thread calls for all ranks, and no kernels across hosts.
+    /// use a heap in this job: none if one thread calls for all ranks.
     pub fn cases(
         &self,
         ranks: usize,

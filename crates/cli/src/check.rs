@@ -141,12 +141,8 @@ fn announce(cases: usize, gpus: &[usize]) {
 
 impl Job<'_> {
     fn cases(&self) -> Vec<(matrix::Choice, Vec<tutti_check::Case>)> {
-        let callers = match self.layout {
-            Layout::Group => &[],
-            _ if !self.has_heap => &[],
-            _ if self.hosts.is_empty() => Scope::value_variants(),
-            _ => &[Scope::Stream],
-        };
+        let callers =
+            if self.has_heap && self.layout != Layout::Group { Scope::value_variants() } else { &[] };
         self.matrix.cases(self.ranks, !self.gpus.is_empty(), callers, self.layout)
     }
 

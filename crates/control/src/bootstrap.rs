@@ -37,10 +37,15 @@ impl Window {
     }
 }
 
-/// What makes a rank's collectives on host memory: the CPU's engine, or across hosts the network's.
+/// What makes a rank's collectives on host memory.
 pub trait HostEngine {
     /// Makes call `number`, or a further part of it, and returns the protocol that it took.
     fn run(&mut self, request: &HostRequest, number: u64) -> Result<Protocol>;
+
+    /// The same among the ranks of this host alone.
+    fn run_within_host(&mut self, request: &HostRequest, number: u64) -> Result<Protocol> {
+        self.run(request, number)
+    }
 }
 
 pub struct HostCalls<E: ?Sized> {
@@ -68,8 +73,20 @@ impl<E: HostEngine + ?Sized> HostCalls<E> {
         self.calls
     }
 
+    #[inline]
     pub fn spans_hosts(&self) -> bool {
         self.size > self.node_group.size()
+    }
+
+    /// Has the ranks of each host take a `step` among themselves, as a part of the latest call. If it fails on any host it fails on all.
+    pub fn within_host<T>(&mut self, step: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        if !self.spans_hosts() {
+            return step(self);
+        }
+        let all = std::mem::replace(&mut self.size, self.node_group.size());
+        let outcome = step(self);
+        self.size = all;
+        self.agree(outcome)
     }
 
     /// Counts a call, and returns its number.
@@ -92,7 +109,11 @@ impl<E: HostEngine + ?Sized> HostCalls<E> {
     #[inline]
     fn run(&mut self, request: &HostRequest) -> Result<Protocol> {
         self.node_group.control.check()?;
-        self.engine.run(request, self.calls)
+        if self.spans_hosts() {
+            self.engine.run(request, self.calls)
+        } else {
+            self.engine.run_within_host(request, self.calls)
+        }
     }
 
     pub fn barrier(&mut self) -> Result<()> {
@@ -248,7 +269,6 @@ impl<E: HostEngine + ?Sized> HostCalls<E> {
     /// Allocates symmetric host memory, zeroed.
     pub fn allocate(&mut self, bytes: usize) -> Result<Arc<Window>> {
         self.begin_with(SetupStep::AllocateHost, format_args!("{bytes} bytes"))?;
-        let window = self.map_window(bytes)?;
-        self.share(Ok(window))
+        self.within_host(|host| host.map_window(bytes).and_then(|window| host.share(Ok(window))))
     }
 }

@@ -76,12 +76,3 @@ pub fn wait(waiter: Waiter<'_>, mut is_ready: impl FnMut() -> Result<bool>) -> R
     let is_ready = || Ok(is_ready()? || waiter.node_group.control.check().map(|()| false)?);
     waiter.wait_posted(WaitSite::Connection, looks(waiter.me, is_ready))
 }
-
-/// The same on one host of several, whose monitor cannot judge the wait. `keep` does, before each sleep.
-pub fn wait_unwatched(
-    waiter: Waiter<'_>,
-    is_ready: impl FnMut() -> Result<bool>,
-    mut keep: impl FnMut() -> Result<()>,
-) -> Result<()> {
-    waiter.wait(looks(waiter.me, is_ready), |stall| stall.map_or(Ok(()), |_| keep()))
-}

@@ -98,6 +98,12 @@ impl Collectives {
         self.connections.adopt(window);
     }
 
+    /// The registration key of a call across hosts. There, only windows go direct, since nothing takes a lease on a peer's buffer.
+    pub fn window_key(&self, request: &HostRequest) -> RegistrationKey {
+        let key = self.connections.windows.key(&request.input, &request.output);
+        key.filter(|_| self.node_group.layout.tuning.direct).unwrap_or_default()
+    }
+
     #[inline]
     fn run_plan(&mut self, request: &HostRequest) -> Result<Protocol> {
         let schedule =

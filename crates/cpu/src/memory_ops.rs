@@ -1,35 +1,48 @@
 //! The copies and reductions of a call across hosts on host memory. The calling thread makes them.
 
-use std::sync::Mutex;
+use std::sync::Arc;
 
 use tutti_base::op::HostRequest;
 use tutti_base::op::{Direction, HostPtr, Ptr};
-use tutti_base::op::{MemoryOps, Operand, Sequence};
-use tutti_base::sync::lock;
+use tutti_base::op::{MemoryOps, Operand, Scratch, Sequence};
 use tutti_base::{Error, ErrorKind, Result, unwind};
 use tutti_plan::hosts::Branch;
-use tutti_simd::{Simd, Tree};
+use tutti_simd::{Simd, Store, Tree};
 
 use crate::chosen_simd;
-use crate::reduce_copy::closure_of;
+use crate::p2p::copy_between;
+use crate::reduce_copy::{closure_of, store_for};
+use tutti_control::node::NodeGroup;
 
 pub struct HostMemory {
     simd: Simd,
-    /// They are only ever used through pointers.
-    scratch: Mutex<Vec<Vec<u128>>>,
+    node_group: Arc<NodeGroup>,
 }
 
 impl HostMemory {
-    pub fn new() -> Result<Self> {
-        Ok(Self { simd: chosen_simd()?, scratch: Mutex::default() })
+    pub fn new(node_group: Arc<NodeGroup>) -> Result<Self> {
+        Ok(Self { simd: chosen_simd()?, node_group })
     }
 }
 
 impl MemoryOps<HostPtr> for HostMemory {
     unsafe fn copy(&self, from: HostPtr, to: HostPtr, bytes: usize) -> Result<Sequence> {
         // SAFETY: the caller has lent both places.
-        unsafe { from.as_ptr().copy_to(to.as_ptr(), bytes) };
+        unsafe { copy_between(self.simd, from.addr(), &(to.addr()..to.addr() + bytes), Store::Cached) };
         Ok(Sequence::default())
+    }
+
+    unsafe fn copy_to_output(
+        &self,
+        request: &HostRequest,
+        from: HostPtr,
+        to: HostPtr,
+        bytes: usize,
+    ) -> Result<()> {
+        let store = store_for(request.output.len(), Store::Streaming);
+        // SAFETY: the caller has lent both places.
+        unsafe { copy_between(self.simd, from.addr(), &(to.addr()..to.addr() + bytes), store) };
+        Ok(())
     }
 
     unsafe fn reduce(
@@ -67,13 +80,9 @@ impl MemoryOps<HostPtr> for HostMemory {
         Ok(HostPtr::new(list.as_mut_ptr().expose_provenance()))
     }
 
-    fn scratch(&self, index: usize, bytes: usize) -> Result<HostPtr> {
-        let mut buffers = lock(&self.scratch);
-        if buffers.len() <= index {
-            buffers.resize_with(index + 1, Vec::new);
-        }
-        let reserved = buffers[index].try_reserve_exact((bytes + 64).div_ceil(size_of::<u128>()));
-        reserved.map_err(|why| Error::out_of_memory(format!("no scratch memory: {why}")))?;
-        Ok(HostPtr::new(buffers[index].as_mut_ptr().expose_provenance().next_multiple_of(64)))
+    fn scratch(&self) -> Scratch<HostPtr> {
+        let first = self.node_group.layout.inter_node_scratch();
+        let start = HostPtr::new(self.node_group.control.at(first.start).expose_provenance());
+        Scratch { first: start, stride: first.len(), bytes: first.len() }
     }
 }

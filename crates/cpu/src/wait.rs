@@ -26,12 +26,12 @@ pub struct Waiter<'a> {
 }
 
 impl Waiter<'_> {
-    /// Calls `advance(is_last_look)` until it is done or has failed. `watch` hears of a stall before each sleep, and then of its end.
+    /// Calls `advance(is_last_look)` until it is done or has failed, and posts each stall for the monitor to time.
     #[inline]
-    pub(crate) fn wait(
+    pub(crate) fn wait_posted(
         self,
+        site: WaitSite,
         mut advance: impl FnMut(bool) -> Result<Progress>,
-        mut watch: impl FnMut(Option<Stall>) -> Result<()>,
     ) -> Result<()> {
         let Self { node_group, me, longest_sleep } = self;
         let word = &node_group.control.statuses()[me].p2p_futex.0;
@@ -41,42 +41,21 @@ impl Waiter<'_> {
                 progress = advance(false);
                 !matches!(progress, Ok(Progress::Stalled(..)))
             });
-            let mut has_stalled = false;
+            let mut posted = None;
             while let Ok(Progress::Stalled(..)) = progress {
                 let value = P2pFutex(word).set();
                 progress = advance(true);
                 let Ok(Progress::Stalled(stall, others_moved)) = progress else { break };
-                has_stalled = true;
-                watch(Some(stall))?;
+                posted
+                    .get_or_insert_with(|| HostWait::new(&node_group.control, me, site))
+                    .keep(stall.name, stall.peer, false);
                 if !others_moved {
                     futex::sleep_for(word, value, longest_sleep);
                 }
-            }
-            if has_stalled {
-                watch(None)?;
             }
             if let Progress::Done = progress? {
                 return Ok(());
             }
         }
-    }
-
-    /// [`Self::wait`], which posts each stall for the monitor to time.
-    #[inline]
-    pub(crate) fn wait_posted(
-        self,
-        site: WaitSite,
-        advance: impl FnMut(bool) -> Result<Progress>,
-    ) -> Result<()> {
-        let mut posted = None;
-        self.wait(advance, |stall| {
-            match stall {
-                Some(Stall { peer, name, .. }) => posted
-                    .get_or_insert_with(|| HostWait::new(&self.node_group.control, self.me, site))
-                    .keep(name, peer, false),
-                None => posted = None,
-            }
-            Ok(())
-        })
     }
 }

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 pub(crate) use crate::scratch::{PeerAccess, make_scratch};
-use bytemuck::Zeroable;
 use tutti_base::Result;
 use tutti_base::env::Link;
 use tutti_base::log::log;
@@ -13,7 +12,7 @@ use tutti_control::bootstrap::Bootstrap;
 use tutti_control::node::{Control, NodeGroup, RankStatus};
 use tutti_hal::Device;
 use tutti_plan::LinkClass;
-use tutti_plan::{Overrides, Placement, SetupStep, Tuning};
+use tutti_plan::{Placement, Tuning};
 
 use crate::abi::{CHANNEL_ROUND_AT, CHANNEL_WORD_STRIDE, Comm, FIRST_ROUND, P2P_END_STRIDE, P2P_ROUND_AT};
 use crate::compile::Fit;
@@ -79,14 +78,15 @@ impl SharedResources {
 }
 
 impl GpuRank {
-    /// All ranks call this together. The kernels are those for at least `least_ranks`.
+    /// The ranks of one host call this together. The kernels are those for at least `least_ranks`. Across hosts, the proxy makes all
+    /// collectives, and `proxy_scratch` bytes for it take the place of their scratch.
     pub fn attach(
         bootstrap: &mut Bootstrap,
         ordinal: usize,
         least_ranks: usize,
+        proxy_scratch: Option<usize>,
         settings: &Settings,
     ) -> Result<Arc<Self>> {
-        bootstrap.begin(SetupStep::Attach)?;
         let node_group = bootstrap.node_group.clone();
         let rank = bootstrap.rank;
         let least = compile::capacity_for(node_group.size().max(least_ranks));
@@ -96,15 +96,20 @@ impl GpuRank {
         let kernels = bootstrap.agree(Builtins::load(device, fit))?;
         let (topology, tuner) = discover(bootstrap, device, &kernels, settings)?;
         let placement = tuner.placement;
+        let choose = |link| {
+            let tuning = tuner.choose(&node_group, &topology, link)?;
+            let half_for = |bytes: usize| (bytes as u64).div_ceil(2 * tuning.channels).next_multiple_of(128);
+            Ok::<_, tutti_base::Error>(Tuning { half: proxy_scratch.map_or(tuning.half, half_for), ..tuning })
+        };
         let sizes_for = |link| {
-            let (comm, bytes) =
-                Comm::lay_out(node_group.size(), &tuner.choose(&node_group, &topology, link)?);
+            let (comm, bytes) = Comm::lay_out(node_group.size(), &choose(link)?);
             Ok(Sizes { bytes, kept: comm.staging_at as usize })
         };
         let (scratch, access) = make_scratch(bootstrap, &topology, sizes_for, settings)?;
-        let tuning = tuner.choose(&node_group, &topology, access.link_class())?;
+        let tuning = choose(access.link_class())?;
         let (comm, _) = Comm::lay_out(node_group.size(), &tuning);
         let has_multicast = settings.multicast
+            && proxy_scratch.is_none()
             && node_group.size() > 1
             && multicast::is_usable(bootstrap, &topology, settings.timeout)?;
         let kernels = if has_multicast {
@@ -206,17 +211,15 @@ fn choose_fit(bootstrap: &mut Bootstrap, device: &Device, least: usize, settings
     loaded.iter_mut().for_each(|fits| fits.retain(|fit| fit.time_slicing || !is_time_sliced));
     // Capacities are powers of two, so a set of them is their sum.
     let own = loaded.as_ref().map_or(usize::MAX, |fits| fits.iter().fold(0, |set, fit| set | fit.ranks));
-    let all = if bootstrap.spans_hosts() { vec![own] } else { bootstrap.all_gather(Ok(own))? };
+    let all = bootstrap.all_gather(Ok(own))?;
     let is_common = |capacity: &usize| *capacity >= least && all.iter().all(|set| set & capacity != 0);
     let ranks = compile::CAPACITIES.into_iter().find(is_common).unwrap_or(least);
     let reused = loaded.into_iter().flatten().filter(|fit| fit.ranks == ranks).max_by_key(|fit| fit.wide);
     Ok(reused.unwrap_or(Fit { ranks, time_slicing: is_time_sliced, wide }))
 }
 
-/// Across hosts, it has only this rank.
 fn gather_topology(bootstrap: &mut Bootstrap, own: Result<PeerInfo>) -> Result<Topology> {
-    let info =
-        if bootstrap.spans_hosts() { vec![bootstrap.agree(own)?] } else { bootstrap.all_gather(own)? };
+    let info = bootstrap.all_gather(own)?;
     Ok(Topology { info, member_list: bootstrap.node_group.member_list.clone(), here: bootstrap.rank })
 }
 
@@ -235,15 +238,10 @@ fn discover(
     if placement == Placement::OwnGpu {
         topology.count_wide_blocks();
     }
-    let (tuned, overrides) = if bootstrap.spans_hosts() {
-        // Calls then use only the word that opens this scratch.
-        (Tuned::zeroed(), Overrides { channels: Some(1), scratch: Some(1), ..Overrides::default() })
-    } else {
-        // Rank 0's table counts for all.
-        let subject = || Some(topology.member_list.subject(topology.only_model()?, placement));
-        (bootstrap.all_gather(Ok(settings.table.find(subject)))?[0], settings.overrides)
-    };
-    Ok((topology, Tuner { placement, tuned, settings: Settings { overrides, ..*settings } }))
+    // The table of the host's first rank counts for all.
+    let subject = || Some(topology.member_list.subject(topology.only_model()?, placement));
+    let tuned = bootstrap.all_gather(Ok(settings.table.find(subject)))?[0];
+    Ok((topology, Tuner { placement, tuned, settings: *settings }))
 }
 
 /// All that a communicator's tuning depends on, but for its links.

@@ -133,9 +133,9 @@ impl EnqueuedOp<'_> {
         self.follow().and_then(|()| self.prepare()).map_err(|error| self.fail(error))
     }
 
-    /// The same for a send or a receive.
-    pub(crate) fn number_transfer(&mut self) -> Result<()> {
-        let (me, peer) = (self.op.rank.rank, self.op.request.call.root);
+    /// The same for a send or a receive with a rank of this host.
+    pub(crate) fn number_transfer(&mut self, peer: usize) -> Result<()> {
+        let me = self.op.rank.rank;
         let direction = self.op.request.direction();
         let ordinal = &mut self.state.transfers[peer][direction];
         *ordinal += 1;
@@ -231,11 +231,12 @@ impl EnqueuedOp<'_> {
         self.last_event().events.joint.clone()
     }
 
-    /// A stream of the rank's own, for this call's capture or for none.
-    pub(crate) fn side_stream(&mut self) -> Result<Stream> {
-        let device = self.op.rank.device;
-        let stream = self.last_event().events.side_stream.get_or_init(|| OwnStream::new(device));
-        stream.as_ref().map(OwnStream::handle).map_err(Error::clone)
+    /// A stream of the rank's own, for this call's capture or for none, which follows the work of `stream` so far.
+    pub(crate) fn fork(&mut self, stream: Stream) -> Result<Stream> {
+        let (device, events) = (self.op.rank.device, self.last_event().events.clone());
+        let side = events.side_stream.get_or_init(|| OwnStream::new(device));
+        let side = side.as_ref().map(OwnStream::handle).map_err(Error::clone)?;
+        events.spare.record(stream).and_then(|()| side.wait(&events.spare)).map(|()| side)
     }
 
     /// Notes that the call is over at `event`, which its stream follows.

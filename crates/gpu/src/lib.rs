@@ -64,11 +64,11 @@ pub use compile::{
 };
 pub use diagnose::diagnose;
 pub use group::launch_group;
-pub use heap::{HeapMemory, TeamMemory};
+pub use heap::{HeapMemory, RemoteQueue, TeamMemory};
 pub use ipc::Registration;
 pub use mark::StreamMark;
 pub use memory::{Part, Shareable};
-pub use proxy::{ProxyOp, ProxyQueue};
+pub use proxy::{LoopBack, ProxyOp, ProxyQueue};
 pub use validate::ValidatedOp;
 
 /// How long aborted kernels get to end.
@@ -88,7 +88,7 @@ pub struct GpuRank {
     graphs: Arc<()>,
     state: Mutex<State>,
     rma_events: heap::RmaEvents,
-    /// Across hosts, this makes every call instead.
+    /// Across hosts, this makes the collectives, and the transfers with other hosts.
     proxy: OnceLock<Proxy>,
 }
 
@@ -204,7 +204,7 @@ impl GpuRank {
     }
 
     pub fn shares_gpu(&self) -> bool {
-        self.proxy.get().map_or_else(|| self.shared.topology.shares_gpu(), |proxy| proxy.shares_gpu)
+        self.shared.topology.shares_gpu()
     }
 
     pub fn scratch_bytes(&self) -> usize {

@@ -38,6 +38,10 @@ impl GpuRank {
     pub fn allocate(self: &Arc<Self>, bootstrap: &mut Bootstrap, bytes: usize) -> Result<Part> {
         self.retire(None);
         bootstrap.begin_with(SetupStep::AllocateGpu, format_args!("{bytes} bytes"))?;
+        bootstrap.within_host(|bootstrap| self.allocate_within_host(bootstrap, bytes))
+    }
+
+    fn allocate_within_host(self: &Arc<Self>, bootstrap: &mut Bootstrap, bytes: usize) -> Result<Part> {
         let open = self.shared.access != PeerAccess::None;
         let mut window =
             Window::on_devices(bootstrap, &self.shared.topology, Sizes::kept_whole(bytes), open)?;
@@ -63,7 +67,16 @@ impl GpuRank {
         buffer: Range<usize>,
     ) -> Result<Box<dyn Send + Sync>> {
         bootstrap.begin(SetupStep::Register)?;
-        let needs_window = !self.shared.is_one_process || self.shared.has_multicast;
+        bootstrap.within_host(|bootstrap| self.register_within_host(bootstrap, buffer))
+    }
+
+    fn register_within_host(
+        self: &Arc<Self>,
+        bootstrap: &mut Bootstrap,
+        buffer: Range<usize>,
+    ) -> Result<Box<dyn Send + Sync>> {
+        let needs_window =
+            !self.shared.is_one_process || self.shared.has_multicast || self.proxy.get().is_some();
         if needs_window && self.shared.access != PeerAccess::None {
             match self.map_for_peers(bootstrap, buffer.clone()) {
                 Err(error) if denies_peer_access(&error) => {

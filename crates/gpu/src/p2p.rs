@@ -87,13 +87,13 @@ impl EnqueuedOp<'_> {
         }
     }
 
-    /// Counts the present call, which is a send or a receive, and describes it.
-    pub(crate) fn transfer(&mut self) -> Result<Transfer> {
-        self.number_transfer()?;
+    /// Counts the present call, which is a send or a receive with this local rank, and describes it.
+    pub(crate) fn transfer(&mut self, peer: usize) -> Result<Transfer> {
+        self.number_transfer(peer)?;
         let request = &self.op.request;
         let buffer = request.buffer(request.direction());
         let key = self.p2p_key(buffer, buffer).map_err(|error| self.fail(error))?;
-        let end = self.end(request.direction(), request.call.root, buffer, key, buffer.len());
+        let end = self.end(request.direction(), peer, buffer, key, buffer.len());
         self.note_alias_check(&end);
         Ok(end)
     }

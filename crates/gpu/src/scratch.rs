@@ -93,7 +93,7 @@ fn make_scratch_on_gpus(
         if access.reaches_buffers() { sizes } else { Sizes::kept_whole(1) },
         true,
     )?;
-    if topology.spans_gpus() || is_asked_for && !bootstrap.spans_hosts() {
+    if topology.spans_gpus() || is_asked_for {
         interconnect::prove(bootstrap, topology, window.as_ref(), settings.timeout)?;
     }
     if !access.reaches_buffers() {

@@ -12,25 +12,16 @@ use tutti_plan::SetupStep;
 
 use crate::GpuRank;
 use crate::abi::Condition;
-use crate::window::Window;
 
 impl GpuRank {
-    /// Those that have memory to give back.
-    fn scratch_windows(&self) -> impl Iterator<Item = &Window> {
-        [&self.shared.scratch]
-            .into_iter()
-            .chain(self.proxy.get().map(|proxy| &proxy.proxy_kernel.scratch_buffers))
-    }
-
     pub fn is_suspended(&self) -> bool {
         lock(&self.state).is_suspended
     }
 
     /// The bytes that it holds on its GPU while it works, and those of them that suspending releases.
     pub fn gpu_bytes(&self) -> (usize, usize) {
-        let rings = self.proxy.get().map(|proxy| &*proxy.proxy_kernel.rings);
-        let all = self.scratch_windows().chain(rings).map(Window::bytes_on_gpu).sum();
-        (all, self.scratch_windows().map(|window| window.releasable.len()).sum())
+        let direct = self.proxy.get().map_or(0, |proxy| proxy.proxy_kernel.bytes_on_gpu());
+        (self.shared.scratch.bytes_on_gpu() + direct, self.shared.scratch.releasable.len())
     }
 
     /// All ranks call this together.
@@ -56,9 +47,9 @@ impl GpuRank {
             return Err(Error::usage("the communicator is not suspended"));
         }
         let topology = &self.shared.topology;
-        let restored = self
-            .scratch_windows()
-            .try_for_each(|window| window.extend(bootstrap, topology, window.releasable.clone()));
+        let scratch = &self.shared.scratch;
+        let restored = bootstrap
+            .within_host(|bootstrap| scratch.extend(bootstrap, topology, scratch.releasable.clone()));
         restored.inspect_err(|_| self.release_scratch(bootstrap))?;
         bootstrap
             .agree(self.set_condition(Condition::Working))
@@ -69,7 +60,7 @@ impl GpuRank {
 
     fn release_scratch(&self, bootstrap: &Bootstrap) {
         if bootstrap.is_leader() {
-            self.scratch_windows().for_each(|window| window.release(window.releasable.clone()));
+            self.shared.scratch.release(self.shared.scratch.releasable.clone());
         }
     }
 

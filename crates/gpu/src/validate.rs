@@ -124,6 +124,12 @@ impl ValidatedOp<'_> {
         self.request.call.collective.is_transfer()
     }
 
+    /// The local rank of a transfer's other end, unless that is on another host.
+    #[inline]
+    pub(crate) fn local_peer(&self) -> Option<usize> {
+        self.rank.control().local_rank(self.request.call.root)
+    }
+
     /// The capture that it would be in, unless it may not be.
     #[inline]
     pub(crate) fn capture(&self) -> Result<Option<Capture>> {

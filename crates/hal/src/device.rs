@@ -11,6 +11,9 @@ use tutti_base::{Error, Result};
 use crate::cuda::{Driver, Handle, cuda, driver};
 
 const MULTIPROCESSOR_COUNT: c_int = 16;
+const PCI_BUS_ID: c_int = 33;
+const PCI_DEVICE_ID: c_int = 34;
+const PCI_DOMAIN_ID: c_int = 50;
 const COMPUTE_CAPABILITY_MAJOR: c_int = 75;
 const COMPUTE_CAPABILITY_MINOR: c_int = 76;
 const VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: c_int = 102;
@@ -80,6 +83,8 @@ pub struct Device {
     /// As in sm_90.
     pub arch: u32,
     pub multiprocessors: u64,
+    /// Its domain, bus and number, if the driver tells.
+    pub pci_address: Option<[u32; 3]>,
     pub under_mps: bool,
     pub has_multicast: bool,
     /// Some virtual GPUs have none.
@@ -158,6 +163,9 @@ impl Device {
         // SAFETY: it writes one handle.
         unsafe { cuda!(driver, cuDevicePrimaryCtxRetain(&raw mut context, ordinal as c_int)) }?;
         let has = |which| attribute(which).is_ok_and(|has| has != 0);
+        let [domain, bus, number] =
+            [PCI_DOMAIN_ID, PCI_BUS_ID, PCI_DEVICE_ID].map(|which| attribute(which).ok());
+        let pci_address = domain.zip(bus).zip(number).map(|((domain, bus), number)| [domain, bus, number]);
         let name = name.clone();
         let uuid = *uuid;
         let kernels = Mutex::default();
@@ -169,6 +177,7 @@ impl Device {
             uuid,
             arch,
             multiprocessors,
+            pci_address,
             under_mps,
             has_multicast: has(MULTICAST_SUPPORTED),
             has_virtual_memory: has(VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED),

@@ -17,7 +17,7 @@ use crate::transport::{Bytes, Transport};
 /// The most that is packed together.
 const PACKET: usize = 8 << 10;
 /// The largest body that is packed.
-const SMALL: usize = PACKET - size_of::<FrameHeader>();
+pub(crate) const SMALL: usize = PACKET - size_of::<FrameHeader>();
 
 /// What ranks compare before they take each other's data.
 #[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
@@ -28,6 +28,8 @@ pub(crate) struct FrameHeader {
     pub(crate) root: u64,
     /// The bytes of the body.
     pub(crate) len: u64,
+    /// The bytes of the whole shard that it is a part of, where only its two ends know that.
+    pub(crate) total: u64,
     /// What else the two must agree on, or what the frame is for.
     pub(crate) note: u64,
 }
@@ -70,6 +72,12 @@ pub(crate) struct Connection {
     /// Counts of frames.
     posted: u64,
     pub(crate) sent: u64,
+    /// Those whose part of the stream has been sent, and the numbers of those whose bodies are open in bulk.
+    streamed: u64,
+    in_bulk: VecDeque<u64>,
+    /// Whether the body that follows the latest header is in bulk and has not begun, and whether a reader waits for it.
+    has_bulk_body: bool,
+    awaits_bulk: bool,
     /// Why it has ended, and when.
     trouble: Option<(String, Instant)>,
     /// Whether a transport's error has ended its reading, and its writing.
@@ -89,6 +97,10 @@ impl Connection {
             incoming: Packet::new(),
             posted: 0,
             sent: 0,
+            streamed: 0,
+            in_bulk: VecDeque::new(),
+            has_bulk_body: false,
+            awaits_bulk: false,
             trouble: None,
             has_ended: PerDirection::default(),
             moves: 0,
@@ -128,9 +140,40 @@ impl Connection {
         self.trouble.get_or_insert_with(|| (why.to_owned(), Instant::now()));
     }
 
-    /// Sends as much as the transport takes.
+    fn open_bulk(&self, direction: Direction) -> usize {
+        self.transport.as_ref().map_or(0, |transport| transport.open_bulk(direction))
+    }
+
+    fn is_bulk(&self, len: usize) -> bool {
+        self.transport.as_ref().is_some_and(|transport| transport.is_bulk(len))
+    }
+
+    fn has_bulk(&self) -> bool {
+        Direction::BOTH.into_iter().any(|direction| self.open_bulk(direction) > 0)
+    }
+
+    /// Whether every body that has begun to come is whole.
+    pub(crate) fn has_received_all(&self) -> bool {
+        self.open_bulk(Direction::Receive) == 0
+    }
+
+    /// Sends as much as the transport takes, and moves the bodies in bulk both ways.
     pub(crate) fn flush(&mut self) {
-        while !self.is_flushed() {
+        self.write_stream();
+        if self.has_bulk()
+            && let Some(transport) = &mut self.transport
+        {
+            match transport.progress_bulk() {
+                Ok(has_moved) => self.moves += u64::from(has_moved),
+                Err(why) => _ = self.trouble.get_or_insert_with(|| (why.to_string(), Instant::now())),
+            }
+            self.in_bulk.drain(..self.in_bulk.len() - transport.open_bulk(Direction::Send));
+        }
+        self.sent = self.in_bulk.front().map_or(self.streamed, |open| self.streamed.min(open - 1));
+    }
+
+    fn write_stream(&mut self) {
+        while self.streamed < self.posted && self.transport.is_some() {
             if self.outgoing.used.is_empty() && self.body.is_empty() {
                 self.pack();
             }
@@ -144,7 +187,7 @@ impl Connection {
             self.outgoing.used.start += moved.min(parts[0].len());
             self.body.start += moved.saturating_sub(parts[0].len());
             if self.outgoing.used.is_empty() && self.body.is_empty() {
-                self.sent = self.posted - self.queue.len() as u64;
+                self.streamed = self.posted - self.queue.len() as u64;
             }
         }
     }
@@ -167,6 +210,13 @@ impl Connection {
             used.end += size_of::<FrameHeader>() + packed;
             self.body = body.start + packed..body.end;
             self.queue.pop_front();
+            if let Some(transport) =
+                self.transport.as_mut().filter(|transport| transport.is_bulk(self.body.len()))
+            {
+                // SAFETY: the body was lent to `post`.
+                unsafe { transport.start_bulk(Direction::Send, std::mem::take(&mut self.body)) };
+                self.in_bulk.push_back(self.posted - self.queue.len() as u64);
+            }
         }
     }
 
@@ -192,7 +242,9 @@ impl Connection {
         let at = self.incoming.used.start;
         self.incoming.used.start += size_of::<FrameHeader>();
         // SAFETY: a read has filled these bytes, and any are a header.
-        Some(unsafe { with_exposed_provenance_mut::<FrameHeader>(at).read_unaligned() })
+        let header = unsafe { with_exposed_provenance_mut::<FrameHeader>(at).read_unaligned() };
+        self.has_bulk_body = self.is_bulk(header.len as usize);
+        Some(header)
     }
 
     /// Goes on filling the `rest` of a body, and returns whether it is whole.
@@ -200,6 +252,28 @@ impl Connection {
     /// # Safety
     /// It must be lent until then, or until the connection is dropped.
     pub(crate) unsafe fn body(&mut self, rest: &mut Bytes) -> bool {
+        // SAFETY: passed on.
+        let has_begun = unsafe { self.begin_body(rest) };
+        if !self.has_received_all() {
+            self.flush();
+        }
+        self.awaits_bulk = !self.has_received_all();
+        has_begun && !self.awaits_bulk
+    }
+
+    /// The same, which returns true as soon as the next header can be read. A body in bulk may then still be under way.
+    ///
+    /// # Safety
+    /// It must be lent until [all have come](Self::has_received_all), or until the connection is dropped.
+    pub(crate) unsafe fn begin_body(&mut self, rest: &mut Bytes) -> bool {
+        if std::mem::take(&mut self.has_bulk_body)
+            && rest.start < rest.end
+            && let Some(transport) = &mut self.transport
+        {
+            // SAFETY: passed on.
+            unsafe { transport.start_bulk(Direction::Receive, std::mem::take(rest)) };
+            self.moves += 1;
+        }
         let mut moved = rest.len().min(self.incoming.used.len());
         // SAFETY: the packet holds so many bytes, and the rest is lent.
         unsafe { copy(self.incoming.used.start, rest.start, moved) };
@@ -219,10 +293,11 @@ impl Connection {
 
     /// Makes a poll end when it can send more, or with `reads` when more has come.
     pub(crate) fn watch(&mut self, reads: bool, backoff: &mut Backoff, poll_set: &mut PollSet) {
-        let reads = reads && !self.has_ended[Direction::Receive];
-        let writes = !self.is_flushed() && !self.has_ended[Direction::Send];
+        let reads = reads && !self.awaits_bulk && !self.has_ended[Direction::Receive];
+        let writes = self.streamed < self.posted && !self.has_ended[Direction::Send];
+        let has_bulk = self.has_bulk();
         match &mut self.transport {
-            Some(transport) if reads || writes => transport.watch(reads, writes, poll_set),
+            Some(transport) if reads || writes || has_bulk => transport.watch(reads, writes, poll_set),
             Some(_) => {}
             // Nothing wakes a rank for a caller. A poll counts in milliseconds.
             None => poll_set.at_most(backoff.next_pause().max(Duration::from_millis(1))),

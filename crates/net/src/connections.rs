@@ -1,26 +1,20 @@
 //! A rank's connections for one purpose, and how a thread waits for them.
 
-use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tutti_base::Result;
-use tutti_base::codec::encode;
 use tutti_base::op::DevicePtr;
-use tutti_base::op::{DeviceBuffers, MemoryOps};
+use tutti_base::op::MemoryOps;
 use tutti_base::os::poll::PollSet;
-use tutti_base::os::private::Private;
-use tutti_base::os::socket::Socket;
 use tutti_base::settings::{Network, USUAL_TIMEOUT};
 use tutti_base::wait::{Backoff, LONGEST_SLEEP};
-use tutti_control::cluster::{Arrival, Handshake, Net, Purpose};
+use tutti_control::cluster::{Net, Purpose};
 
-use crate::buffer_sizes::ring_at;
 use crate::connection::Connection;
 use crate::transport::Transport;
-use crate::transport::bounce::Bounce;
-use crate::transport::gpu_ring::GpuRing;
-use crate::transport::ring::Ring;
+use crate::transport::bounce::{Bounce, Slots};
+use crate::transport::tcp::{Helpers, Peer, Tcp};
 use crate::transport::ucx::{Ucx, Worker};
 
 /// How long the connections of a communicator that has failed go on delivering the data of earlier calls.
@@ -33,6 +27,7 @@ pub(crate) struct Connections {
     calls_below: usize,
     connections: Vec<Option<Box<Connection>>>,
     shared_worker: Option<Arc<Worker>>,
+    helpers: Option<Arc<Helpers>>,
     /// It moves the bodies, if those are in GPU memory.
     pub(crate) device: Option<Arc<dyn MemoryOps<DevicePtr>>>,
 }
@@ -50,6 +45,7 @@ impl Connections {
             net,
             purpose,
             shared_worker: None,
+            helpers: None,
             device,
         }
     }
@@ -85,74 +81,41 @@ impl Connections {
     }
 
     #[cold]
-    fn connect(&mut self, peer: usize) -> Result<Option<Box<dyn Transport>>> {
+    fn connect(&mut self, rank: usize) -> Result<Option<Box<dyn Transport>>> {
         let net = self.net.clone();
-        let peer_address = &net.address_table.peer_addresses[peer];
-        let capacity = || Ring::capacity(net.topology.beside(net.me).count());
-        let ring = |memory, ends, socket| {
-            Ok(Some(self.over_ring(Ring::new(&memory, capacity(), ends, socket)?, peer)))
-        };
-        if self.connections[peer].is_none() {
+        if self.connections[rank].is_none() {
             // From now on, its death is seen at once.
-            net.is_gone(peer);
+            net.is_gone(rank);
         }
-        let socket = if peer == net.me {
-            return ring(Ring::memory(capacity())?, [0, 0], None);
-        } else if peer >= self.calls_below {
-            match net.take_arrival(peer, self.purpose) {
-                None => return Ok(None),
-                Some(Arrival::IntraNode(socket, memory)) => return ring(memory, [0, 1], Some(socket)),
-                Some(Arrival::InterNode(socket)) => socket,
-            }
-        } else if net.topology.host_of(peer) == net.topology.host_of(net.me) {
-            let Some(socket) =
-                Socket::connect(&peer_address.socket_name())?.filter(Socket::peer_is_this_user)
-            else {
-                return Ok(None);
-            };
-            let memory = Ring::memory(capacity())?;
-            socket.send(
-                &encode(&Handshake::new(&net.address_table, net.me, peer, self.purpose)?),
-                &[memory.as_fd()],
-            )?;
-            return ring(memory, [1, 0], Some(Private::new(socket)));
-        } else {
-            net.address_table.connect(net.me, peer, self.purpose)?
-        };
+        let peer = Peer { net: net.clone(), rank, purpose: self.purpose, is_called: rank < self.calls_below };
+        let Some(socket) = peer.socket(0)? else { return Ok(None) };
         let transport: Box<dyn Transport> = match net.network {
             Network::Ucx => Box::new(Ucx::new(self.worker()?, socket)?),
-            _ => Box::new(socket),
+            _ => Box::new(Tcp::new(
+                socket,
+                peer,
+                self.helpers.get_or_insert_with(|| Arc::new(Helpers::new(&net))).clone(),
+            )),
         };
-        let Some((device, buffers)) = self.device_with_buffers() else { return Ok(Some(transport)) };
-        Ok(Some(Box::new(Bounce::new(transport, device, buffers, peer))))
-    }
-
-    fn device_with_buffers(&self) -> Option<(Arc<dyn MemoryOps<DevicePtr>>, DeviceBuffers)> {
-        self.device.as_ref().and_then(|device| Some((device.clone(), device.device_buffers()?)))
+        Ok(Some(match self.device.clone().and_then(|device| Some((device.device_buffers()?, device))) {
+            Some((buffers, device)) => {
+                Box::new(Bounce::new(transport, device, buffers, Slots::of(&net.topology, net.me, rank)))
+            }
+            None => transport,
+        }))
     }
 
     fn worker(&mut self) -> Result<Arc<Worker>> {
         if let Some(worker) = &self.shared_worker {
             return Ok(worker.clone());
         }
-        let context = crate::ucx_context(&self.net)?;
-        let worker = Worker::new(context)?;
+        let buffers = self.device.as_ref().and_then(|device| device.device_buffers());
+        let context = crate::ucx_context(&self.net, buffers.and_then(|buffers| buffers.gpu))?;
+        let is_direct = buffers.is_some_and(|buffers| buffers.direct.send.is_some());
+        let worker = Worker::new(context, self.device.clone().filter(|_| is_direct))?;
         self.net.look_after(Arc::downgrade(&worker) as _);
         self.shared_worker = Worker::can_be_shared(context).then(|| worker.clone());
         Ok(worker)
-    }
-
-    fn over_ring(&self, ring: Ring, peer: usize) -> Box<dyn Transport> {
-        let Some((device, buffers)) = self.device_with_buffers() else { return Box::new(ring) };
-        let [own, theirs] = [self.net.me, peer]
-            .map(|rank| self.net.topology.beside(rank).filter(|other| *other < rank).count());
-        let twin = |(writer, reader)| {
-            buffers.rings
-                + reader * buffers.rings_stride
-                + ring_at(&buffers.buffer_sizes, writer, self.purpose)
-        };
-        let twins = [(own, theirs), (theirs, own)].map(twin);
-        Box::new(GpuRing::new(ring, device, twins))
     }
 
     /// Drops every connection, and with them every hold on a buffer. Calls that have succeeded may have left data in them, which is
@@ -165,8 +128,9 @@ impl Connections {
             .enumerate()
             .filter_map(|(peer, connection)| Some((peer, connection.as_mut()?.transport.as_mut()?)));
         let mut transports: Vec<_> = transports.collect();
-        let limit =
-            || if net.control.has_failed() { AFTER_FAILURE } else { net.settings.timeout.min(USUAL_TIMEOUT) };
+        let limit = || {
+            if net.control().has_failed() { AFTER_FAILURE } else { net.settings.timeout.min(USUAL_TIMEOUT) }
+        };
         let mut backoff = Backoff::without_polling();
         loop {
             transports.retain_mut(|(peer, transport)| !transport.drain() && !net.is_gone(*peer));
@@ -176,7 +140,7 @@ impl Connections {
             backoff.pause();
         }
         self.connections.fill_with(|| None);
-        self.shared_worker = None;
+        (self.shared_worker, self.helpers) = (None, None);
     }
 }
 

@@ -1,4 +1,4 @@
-//! Sends and receives across hosts.
+//! Sends and receives with the ranks of other hosts.
 //!
 //! Frames go one way over a connection that their sender has made, so a send needs no call of its receiver. Such a connection has
 //! nothing unread when its sender closes it, which would make TCP drop what it has yet to send. The bodies of frames are in host
@@ -90,14 +90,14 @@ impl NetLink {
         }
     }
 
-    /// Uses a connection for frames, if it has been made or this rank can make it. A rank reads from itself where it writes.
+    /// Uses a connection for frames, if it has been made or this rank can make it.
     fn with_frames<T>(
         &mut self,
         direction: Direction,
         peer: usize,
         act: impl FnOnce(&mut Connection, &mut Pair) -> Option<T>,
     ) -> Option<T> {
-        let connections = &mut self.frames[if peer == self.net.me { Direction::Send } else { direction }];
+        let connections = &mut self.frames[direction];
         let connection = match direction {
             Direction::Send => connections.to(peer).map_err(|error| self.trouble = Err(error)).ok(),
             Direction::Receive => connections.get(peer),
@@ -150,9 +150,8 @@ impl<P: Ptr> Wire<Lent<P>> for NetLink {
         if let Some(device) = self.bulk.device.as_ref().filter(|_| !pair.is_writing) {
             pair.bodies.send.resize(body.len(), 0);
             // SAFETY: the request has lent its input.
-            let copied = unsafe {
-                download(&**device, self.net.me, DevicePtr::new(body.start), &mut pair.bodies.send)
-            };
+            let copied =
+                unsafe { download(&**device, &self.net, DevicePtr::new(body.start), &mut pair.bodies.send) };
             body = addresses(&mut pair.bodies.send);
             if !self.note(copied) {
                 return false;
@@ -164,7 +163,13 @@ impl<P: Ptr> Wire<Lent<P>> for NetLink {
                 // SAFETY: the body is lent or kept until the frame has been sent, or the link is closed.
                 unsafe {
                     connection.post(
-                        FrameHeader { signature: frame.signature.0, root: frame.number, len: 0, note },
+                        FrameHeader {
+                            signature: frame.signature.0,
+                            root: frame.number,
+                            len: 0,
+                            total: 0,
+                            note,
+                        },
                         body,
                     )
                 };
@@ -183,7 +188,7 @@ impl<P: Ptr> Wire<Lent<P>> for NetLink {
 
     fn read(&mut self, peer: usize) -> Option<Frame> {
         self.with_frames(Direction::Receive, peer, |connection, _| {
-            let FrameHeader { signature, root, len, note } = connection.header()?;
+            let FrameHeader { signature, root, len, note, .. } = connection.header()?;
             let frame = FrameKind::ALL
                 .get(note as u32 as usize)
                 .map(|&kind| Frame {
@@ -230,7 +235,7 @@ impl<P: Ptr> Wire<Lent<P>> for NetLink {
                     body.len(),
                 );
             };
-            let copied = upload(&**device, self.net.me, body, DevicePtr::new(into.output.start));
+            let copied = upload(&**device, &self.net, body, DevicePtr::new(into.output.start));
             self.note(copied);
         }
     }
@@ -238,7 +243,8 @@ impl<P: Ptr> Wire<Lent<P>> for NetLink {
     fn start_bulk(&mut self, direction: Direction, peer: usize, envelope: &Envelope, request: &Lent<P>) {
         let whole = request.buffer(direction);
         let buffer = whole.start..whole.start + whole.len().min(envelope.bytes() as usize);
-        let header = FrameHeader { signature: envelope.signature.0, root: envelope.number, len: 0, note: 0 };
+        let header =
+            FrameHeader { signature: envelope.signature.0, root: envelope.number, len: 0, total: 0, note: 0 };
         let pair = self.pairs.entry(peer).or_default();
         pair.bulk_started[direction] += 1;
         self.has_changed = true;
@@ -303,8 +309,8 @@ impl<P: Ptr> Link<P> for NetLink {
                     .for_each(|one| one.watch(reads, &mut backoff, &mut poll_set));
             };
             watch(&mut self.frames.receive, true);
-            if pair.is_writing || peer == self.net.me {
-                watch(&mut self.frames.send, peer == self.net.me);
+            if pair.is_writing {
+                watch(&mut self.frames.send, false);
             }
             if pair.has_bulk() {
                 watch(&mut self.bulk, !pair.bulk_receives.is_empty());
@@ -337,7 +343,7 @@ impl<P: Ptr> Link<P> for NetLink {
             });
         let unacknowledged_for = sent.unacknowledged_for.max(bulk.unacknowledged_for);
         // The end of one connection says nothing of what another still has to deliver.
-        let needed = match (is_bulk, is_writing || peer == self.net.me) {
+        let needed = match (is_bulk, is_writing) {
             (true, _) => bulk,
             (false, true) => sent,
             (false, false) => received,

@@ -151,6 +151,12 @@ impl Call {
         }
     }
 
+    /// Whether a part of its result must be kept in the wide type. A minimum or a maximum loses nothing in the narrow one.
+    #[inline]
+    pub fn has_wide_partials(&self) -> bool {
+        !matches!(self.op, Some(Reducer::Builtin { op: Op::Min | Op::Max, .. })) || self.converts()
+    }
+
     /// The size of a shard of the plan's input, or `u64::MAX` if that overflows.
     #[inline]
     pub fn shard_bytes(&self) -> u64 {

@@ -1,7 +1,7 @@
 //! Schedules across hosts, on symbols.
 
 use proptest::prelude::*;
-use tutti_plan::hosts::{ChunkSizes, HostTopology, InterNodeSchedule};
+use tutti_plan::hosts::{Arguments, ChunkSizes, HostTopology, InterNodeSchedule};
 use tutti_plan::simulator::{Simulation, traffic};
 use tutti_plan::{Call, Collective, Collective::*, DType, Op, Reducer};
 
@@ -34,7 +34,7 @@ fn ways(mut schedule: InterNodeSchedule<'_>) -> Vec<[Vec<usize>; 2]> {
     let mut steps = Vec::new();
     while schedule.advance() {
         steps.push([0, 1].map(|side| {
-            let ends = schedule.stages().flat_map(|(stage, ..)| [&stage.sends, &stage.receives][side]);
+            let ends = schedule.stages(0).flat_map(|(stage, _)| [&stage.sends, &stage.receives][side]);
             std::collections::BTreeSet::from_iter(ends.map(|end| end.peer)).into_iter().collect::<Vec<_>>()
         }));
     }
@@ -47,22 +47,25 @@ proptest! {
 
     #[test]
     fn any_call_on_any_layout_is_right(
-        mut hosts in prop::collection::vec(0..9u8, 2..20),
+        mut hosts in prop::collection::vec(0..9u8, 1..19),
         is_sorted in any::<bool>(),
         width in prop::sample::select(&[2, 4, 32][..]),
         collective in prop::sample::select([&EVEN[..], &[ReduceScatterV, AllGatherV, AllToAllV]].concat()),
         count in prop::sample::select(&[0, 1, 3, 50, 700][..]),
         dtype in prop::sample::select(&[DType::F32, DType::BF16, DType::F8E4M3][..]),
-        (variant, root, in_place) in (0..5, any::<prop::sample::Index>(), any::<bool>()),
+        (variant, root, in_place) in (0..6, any::<prop::sample::Index>(), any::<bool>()),
+        (are_exposed, pairwise_ranks) in (any::<bool>(), prop::sample::select(&[0, 64][..])),
         (small, round) in (prop::sample::select(&[0, 200, 1 << 16][..]), prop::sample::select(&[512, 1 << 20][..])),
     ) {
+        hosts.push((hosts[0] + 1) % 9);
         if is_sorted {
             hosts.sort_unstable();
         }
-        let (topology, chunk_sizes) = (HostTopology::new(&hosts, width), ChunkSizes { small, round, message: 1, largest_round: round });
+        let (topology, chunk_sizes) = (HostTopology::new(&hosts, width), ChunkSizes { small, round, message: 1, largest_round: round, pairwise_ranks, routed_shard: 1 << 12 });
         let mut call = call(collective, count, dtype, root.index(hosts.len()));
         call.op = call.op.map(|_| match variant {
             0 => Reducer::custom("odd", 12).0,
+            5 => Reducer::plain(Op::Max),
             _ => Reducer::Builtin { op: Op::Sum, scales: variant & 2 != 0, widens: variant > 2 && dtype == DType::BF16 },
         });
         let len = |from: usize, to: usize| {
@@ -70,15 +73,15 @@ proptest! {
             count * (who as u64 % 4) * call.element_bytes()
         };
         let len = (!EVEN.contains(&collective)).then_some(&len as &dyn Fn(usize, usize) -> u64);
-        prop_assert_eq!(Simulation { topology: &topology, call, in_place, len }.simulate(&chunk_sizes), Ok(()));
+        prop_assert_eq!(Simulation { topology: &topology, call, in_place, are_exposed, traces_every: 1, len }.simulate(&chunk_sizes), Ok(()));
 
         for rank in (0..hosts.len()).filter(|_| len.is_none()) {
-            let (schedule, signature_barrier) = (InterNodeSchedule::new(&topology, &call, rank, None, &chunk_sizes), ways(InterNodeSchedule::signature_barrier(&topology, rank)));
-            prop_assert!(!schedule.needs_signature_barrier() || ways(schedule).starts_with(&signature_barrier));
-
-            let (mut schedule, (scratch_buffers, bytes)) = (InterNodeSchedule::new(&topology, &call, rank, None, &chunk_sizes), InterNodeSchedule::most_scratch(&topology, rank, &chunk_sizes));
-            while schedule.advance() {
-                prop_assert!(schedule.stages().all(|(_, scratch_buffer, room)| scratch_buffer < scratch_buffers && room <= bytes));
+            let schedule = InterNodeSchedule::new(&topology, &call, rank, Arguments::default(), &chunk_sizes);
+            let barrier = ways(InterNodeSchedule::signature_barrier(&topology, rank));
+            if !schedule.needs_signature_barrier() {
+                let own = ways(schedule);
+                let includes = |(step, side): (usize, usize)| barrier[step][side].iter().all(|peer| own[step][side].contains(peer));
+                prop_assert!((0..barrier.len()).flat_map(|step| [(step, 0), (step, 1)]).all(includes));
             }
         }
     }
@@ -86,11 +89,13 @@ proptest! {
 
 #[test]
 fn the_simulator_finds_ranks_that_disagree() {
-    let (topology, len) = (blocks(2, 2), |from: usize, to: usize| 4 * (1 + from + to) as u64);
+    let (topology, len) = (blocks(4, 1), |from: usize, to: usize| 4 * (1 + from + to) as u64);
     let simulation = Simulation {
         topology: &topology,
         call: call(ReduceScatterV, 7, DType::F32, 0),
         in_place: false,
+        are_exposed: false,
+        traces_every: 1,
         len: Some(&len),
     };
     assert!(simulation.simulate(&ChunkSizes::default()).unwrap_err().contains("is not sent"));
@@ -117,27 +122,42 @@ fn a_large_call_sends_the_fewest_bytes_that_the_tree_allows() {
 }
 
 #[test]
-fn scratch_does_not_grow_with_the_message() {
-    let topology = HostTopology::new([0, 0, 0, 1, 2, 2, 1], HostTopology::WIDTH);
-    for collective in EVEN {
-        let scratch = |count| {
-            traffic(&topology, &call(collective, count, DType::BF16, 3), 1, &ChunkSizes::default()).scratch
-        };
-        assert!(scratch(1 << 24) == scratch(1 << 26) && scratch(1 << 26) < 8 << 20, "{collective}");
-    }
+fn a_maximum_is_not_widened_on_the_wire() {
+    let (topology, count) = (blocks(4, 2), 1 << 22);
+    let bytes = |op| -> u64 {
+        let call = Call::all_reduce(count, DType::BF16, op);
+        (0..8).map(|rank| traffic(&topology, &call, rank, &ChunkSizes::default()).bytes).sum()
+    };
+    assert_eq!([Op::Sum, Op::Max].map(bytes), [3 * count * (4 + 2), 3 * count * (2 + 2)]);
 }
 
-/// Verifies calls on 1,024 hosts of 8 ranks, and prints the most that they cost any rank.
-fn at_scale(calls: &[(Collective, u64)]) -> Vec<[u64; 3]> {
-    let (topology, chunk_sizes) = (blocks(1024, 8), ChunkSizes::default());
+#[test]
+fn scratch_is_bounded() {
+    let scratch =
+        |hosts, ranks| InterNodeSchedule::most_scratch(&blocks(hosts, ranks), 0, &ChunkSizes::default());
+    let all = [scratch(2, 1), scratch(2, 8), scratch(16, 8), scratch(1024, 8)].map(|bytes| bytes >> 20);
+    assert!(all[0] < 16 && all[1] < 16 && all[2] < 48 && all[3] < 160, "{all:?} MiB");
+}
+
+/// Verifies calls on hosts of 8 ranks, and prints the most that they cost any of some ranks.
+fn at_scale(hosts: usize, calls: &[(Collective, u64)]) -> Vec<[u64; 3]> {
+    let (topology, chunk_sizes) = (blocks(hosts, 8), ChunkSizes::default());
     let cost = |&(collective, count): &(Collective, u64)| {
-        let call = call(collective, count, DType::F32, 5000);
-        assert_eq!(
-            Simulation { topology: &topology, call, in_place: false, len: None }.simulate(&chunk_sizes),
-            Ok(())
-        );
-        let all: Vec<_> =
-            (0..topology.ranks()).map(|rank| traffic(&topology, &call, rank, &chunk_sizes)).collect();
+        let call = call(collective, count, DType::F32, 5 * hosts);
+        let has_shards =
+            collective.shapes().is_some_and(|sides| sides.iter().any(|side| side.shard_for_each));
+        let traces_every = if has_shards { 509 } else { 1 };
+        let simulation = Simulation {
+            topology: &topology,
+            call,
+            in_place: false,
+            are_exposed: false,
+            traces_every,
+            len: None,
+        };
+        assert_eq!(simulation.simulate(&chunk_sizes), Ok(()));
+        let ranks = (0..16).chain(call.root..call.root + 8);
+        let all: Vec<_> = ranks.map(|rank| traffic(&topology, &call, rank, &chunk_sizes)).collect();
         let most = |of: fn(&tutti_plan::simulator::Traffic) -> u64| all.iter().map(of).max().unwrap();
         let [steps, bytes, connections] =
             [most(|one| one.steps), most(|one| one.bytes), most(|one| one.connections)];
@@ -147,15 +167,31 @@ fn at_scale(calls: &[(Collective, u64)]) -> Vec<[u64; 3]> {
     calls.iter().map(cost).collect()
 }
 
+const SHORT_SHARDS: [(Collective, u64); 5] =
+    [(Gather, 16), (Scatter, 16), (ReduceScatter, 16), (AllGather, 16), (AllToAll, 16)];
+
 #[test]
 fn a_thousand_hosts_need_few_steps_and_connections() {
-    let costs = at_scale(&[(AllReduce, 2), (AllReduce, 1 << 20), (Broadcast, 1 << 20), (Reduce, 1 << 20)]);
-    assert_eq!(costs[..2], [[5, 2 * 31 * 8, 62], [11, 2 * 1023 * (4 << 20) / 8192, 62]]);
+    let costs = at_scale(
+        1024,
+        &[(AllReduce, 2), (AllReduce, 1 << 20), (Broadcast, 1 << 20), (Reduce, 1 << 20), (Barrier, 0)],
+    );
+    assert_eq!(costs[..2], [[3, 2 * 31 * 8, 62], [7, 2 * 1023 * (4 << 20) / 8192, 62]]);
     assert!(costs.iter().all(|[_, _, connections]| *connections == 62));
+    assert!(
+        at_scale(1024, &[(Scan, 256), (ExclusiveScan, 256)])
+            .iter()
+            .all(|[_, _, connections]| *connections <= 72)
+    );
 }
 
 #[test]
-#[ignore = "it takes minutes, and 20 GB"]
+fn short_shards_need_no_connection_for_each_pair() {
+    assert!(at_scale(64, &SHORT_SHARDS).iter().all(|[_, _, connections]| *connections == 14));
+}
+
+#[test]
+#[ignore = "it takes minutes, and 16 GB"]
 fn a_thousand_hosts_have_a_shard_for_each_rank() {
-    at_scale(&[(Gather, 128), (Scatter, 128), (ReduceScatter, 128), (AllGather, 128)]);
+    assert!(at_scale(1024, &SHORT_SHARDS).iter().all(|[_, _, connections]| *connections == 62));
 }

@@ -59,7 +59,8 @@ impl Tree<'_> {
                 && rest.iter().all(|branch| branch.ranks.len() == rest[0].ranks.len())
                 && last.ranks.len() <= rest[0].ranks.len()
         });
-        let is_as_on_one_host = is_root && branches.len() == leaves && !self.call.converts();
+        let are_narrow = branches.iter().all(|branch| !branch.is_wide);
+        let is_as_on_one_host = is_root && are_narrow && !self.call.converts();
         if is_level && branches.len() <= MAX_SOURCES && (is_as_on_one_host || wide == size && !divides) {
             let sources: Vec<_> = branches.iter().map(|branch| branch.at).collect();
             let op = if is_as_on_one_host { self.op() } else { self.undivided() };

@@ -83,6 +83,24 @@ fn there_may_be_more_ranks_than_one_host_holds() {
     }
 }
 
+/// Among so many ranks, short shards pass through others. The hosts are unequal and interleaved.
+#[test]
+fn routed_shards_reach_their_ranks() {
+    const RANKS: usize = 72;
+    let shard = |from: usize, to: usize| [(from * RANKS + to) as u32, !(from as u32), to as u32];
+    each(on(&Vec::from_iter((0..RANKS as u64).map(|rank| rank * rank % 71 % 12))), |comm| {
+        let me = comm.rank();
+        let given = Vec::from_iter((0..RANKS).flat_map(|to| shard(me, to)));
+        let expected = Vec::from_iter((0..RANKS).flat_map(|from| shard(from, me)));
+        let [mut exchanged, mut gathered] = [(); 2].map(|()| vec![u32::MAX; 3 * RANKS]);
+        let mut scattered = [u32::MAX; 3];
+        comm.all_to_all(&given, &mut exchanged).unwrap();
+        comm.gather(&shard(me, 70), &mut gathered, 70).unwrap();
+        comm.scatter(&given, &mut scattered, 33).unwrap();
+        assert!(exchanged == expected && (me != 70 || gathered == expected) && scattered == shard(33, me));
+    });
+}
+
 #[test]
 fn set_up_names_the_rank_at_fault() {
     let join = |ranks: Vec<(usize, Config)>, size| {

@@ -6,7 +6,7 @@ mod source;
 
 use std::fmt;
 
-pub use names::{CallName, Numbered, TransferName};
+pub use names::{AnyName, CallName, Numbered, TransferName};
 pub use source::Doing;
 use source::Source;
 

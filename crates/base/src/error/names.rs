@@ -33,6 +33,13 @@ impl CallName {
     pub fn is_from_any(self) -> bool {
         self.number >> 62 == 3
     }
+
+    /// Its name as a transfer, if it is one, with the numbers that `rename` gives its ranks.
+    pub fn transfer(self, rename: impl Fn(usize) -> usize) -> Option<TransferName> {
+        let [from, to] = [55, 48].map(|shift| rename((self.number >> shift & 127) as usize));
+        let from = if self.is_from_any() { TransferName::ANY_RANK } else { from };
+        self.is_transfer().then(|| TransferName { from, to, ordinal: self.ordinal(), on_gpu: self.on_gpu })
+    }
 }
 
 /// Only the ranks of one host fit.
@@ -88,12 +95,10 @@ impl fmt::Display for CallName {
                 _ => write!(f, "a team's collective {ordinal} in a kernel"),
             };
         }
-        if !self.is_transfer() {
-            return write!(f, "{side}call {ordinal}");
+        match self.transfer(|rank| rank) {
+            Some(transfer) => transfer.fmt(f),
+            None => write!(f, "{side}call {ordinal}"),
         }
-        let [from, to] = [55, 48].map(|shift| (self.number >> shift & 127) as usize);
-        let from = if self.is_from_any() { TransferName::ANY_RANK } else { from };
-        TransferName { from, to, ordinal, on_gpu: self.on_gpu }.fmt(f)
     }
 }
 
@@ -149,6 +154,51 @@ impl fmt::Display for TransferName {
             Self { from, to, ordinal, .. } => {
                 write!(f, "{side}transfer {ordinal} from rank {from} to rank {to}")
             }
+        }
+    }
+}
+
+/// Whatever a rank can wait in.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum AnyName {
+    Call(CallName),
+    Transfer(TransferName),
+    SetUp,
+}
+
+impl AnyName {
+    fn numbered(&self) -> Option<&dyn Numbered> {
+        match self {
+            Self::Call(name) => Some(name),
+            Self::Transfer(name) => Some(name),
+            Self::SetUp => None,
+        }
+    }
+}
+
+impl Numbered for AnyName {
+    fn is_on_gpu(&self) -> bool {
+        self.numbered().is_some_and(Numbered::is_on_gpu)
+    }
+
+    fn is_transfer(&self) -> bool {
+        matches!(self, Self::Transfer(_))
+    }
+
+    fn ordinal(&self) -> u64 {
+        self.numbered().map_or(0, Numbered::ordinal)
+    }
+
+    fn place(&self) -> Option<u64> {
+        self.numbered()?.place()
+    }
+}
+
+impl fmt::Display for AnyName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.numbered() {
+            Some(name) => name.fmt(f),
+            None => f.write_str("set-up"),
         }
     }
 }

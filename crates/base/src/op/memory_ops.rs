@@ -2,7 +2,7 @@
 
 use tutti_plan::hosts::Branch;
 
-use super::{DevicePtr, Direction, HostPtr, Lent};
+use super::{DevicePtr, Direction, HostPtr, Lent, PerDirection};
 use crate::Result;
 
 /// Names a copy. Later ones have higher numbers.
@@ -14,6 +14,15 @@ pub trait MemoryOps<P>: Send + Sync {
     /// # Safety
     /// Both places must be lent until the call ends, in this kind of memory.
     unsafe fn copy(&self, from: P, to: P, bytes: usize) -> Result<Sequence>;
+
+    /// [`Self::copy`] into a request's output, which the call will hardly read again.
+    ///
+    /// # Safety
+    /// As for [`Self::copy`].
+    unsafe fn copy_to_output(&self, _request: &Lent<P>, from: P, to: P, bytes: usize) -> Result<()> {
+        // SAFETY: passed on.
+        unsafe { self.copy(from, to, bytes) }.map(drop)
+    }
 
     /// Combines `count` elements of each branch of the fixed tree, into the call's result or a wide part of it.
     ///
@@ -31,8 +40,7 @@ pub trait MemoryOps<P>: Send + Sync {
     /// Reads a request's list of counts, which earlier work may have written.
     fn counts(&self, request: &Lent<P>, direction: Direction) -> Result<Vec<u64>>;
 
-    /// The start of a scratch buffer. It may grow, which loses what is in it.
-    fn scratch(&self, index: usize, bytes: usize) -> Result<P>;
+    fn scratch(&self) -> Scratch<P>;
 
     /// The address at which copies find a list of the caller's, until it is [taken back](Self::take_back).
     fn lend(&self, list: &mut [u64]) -> Result<P>;
@@ -55,39 +63,49 @@ pub trait MemoryOps<P>: Send + Sync {
         Ok(())
     }
 
+    /// Runs something that may call this memory's driver, on any thread.
+    fn in_context(&self, work: &mut dyn FnMut()) {
+        work();
+    }
+
     /// What data passes through, if the CPU cannot reach this memory.
     fn device_buffers(&self) -> Option<DeviceBuffers> {
         None
     }
 }
 
-/// The sizes, in bytes, of the memory that GPU calls across hosts need. It is all set aside at attach, as allocating could wait for their kernels.
+/// The scratch of all ranks of a host, which each can read.
 #[derive(Clone, Copy)]
-pub struct BufferSizes {
-    /// On the GPU: how many scratch buffers a schedule may have, and the size of each.
-    pub scratch_buffers: usize,
-    pub scratch_buffer: usize,
-    /// Within the reach of all GPUs of the host: the rings that one rank reads.
-    pub rings: usize,
-    pub ring: usize,
-    /// Pinned: how many branches a reduction may have, the size of the list buffer, and that of all ranks' buffers.
-    pub leaves: usize,
-    pub list_buffer: usize,
-    pub bounces: usize,
-    /// Each rank has one for sending, and then one for receiving.
-    pub bounce: usize,
-    /// Whether UCX is given large bodies where they lie.
-    pub is_direct: bool,
+pub struct Scratch<P> {
+    /// That of the first. The others' follow, `stride` apart.
+    pub first: P,
+    pub stride: usize,
+    pub bytes: usize,
 }
 
-/// Where that memory is.
+/// The sizes of the memory that GPU calls across hosts need. It is all set aside at attach, as allocating could wait for their kernels.
+#[derive(Clone, Copy)]
+pub struct BufferSizes {
+    /// Bytes within the reach of all GPUs of the host.
+    pub scratch: usize,
+    /// How many branches a reduction may have.
+    pub leaves: usize,
+    /// Pinned bytes for small things that the host and a kernel both use.
+    pub list_buffer: usize,
+    /// The bytes of the buffers through which data reaches the network.
+    pub bounces: usize,
+}
+
+/// Where those last buffers are.
 #[derive(Clone, Copy)]
 pub struct DeviceBuffers {
-    pub buffer_sizes: BufferSizes,
-    /// The start of the buffers through which data reaches the network, on the host and in kernels.
-    pub bounces_on_host: HostPtr,
-    pub bounces_on_device: DevicePtr,
-    /// The rings that the host's first rank reads. The other ranks' follow, `rings_stride` apart.
-    pub rings: DevicePtr,
-    pub rings_stride: usize,
+    /// Their start in pinned memory, on the host and in kernels.
+    pub on_host: HostPtr,
+    pub on_device: DevicePtr,
+    /// The start of their twins in GPU memory, for each direction in which the network card is to use those.
+    pub direct: PerDirection<Option<DevicePtr>>,
+    pub gpu: Option<PciAddress>,
 }
+
+/// A device's domain, bus and number.
+pub type PciAddress = [u32; 3];

@@ -9,7 +9,7 @@ use std::time::Duration;
 use tutti_plan::hosts::ChunkSizes;
 use tutti_plan::{Overrides, Protocol};
 
-use crate::env::{Bytes, Distance, Link, Switch, Timeout, unknown_variables, variable};
+use crate::env::{Bytes, Distance, Link, Sockets, Switch, Timeout, unknown_variables, variable};
 use crate::log::{self, log};
 use crate::{Error, Result};
 use table::{Table, Tuned};
@@ -74,6 +74,8 @@ impl Options {
             max_scratch: variable("TUTTI_MAX_SCRATCH")?.map(|Bytes(bytes)| bytes),
             multicast: variable("TUTTI_MULTICAST")?.is_some_and(|Switch(is_on)| is_on),
             network: variable("TUTTI_NET")?,
+            sockets: variable("TUTTI_SOCKETS")?.map(|Sockets(count)| count),
+            inter_node_scratch: 0,
             gpu_direct: variable("TUTTI_GPU_DIRECT")?.map(|Switch(is_on)| is_on),
             host_timeout: variable("TUTTI_HOST_TIMEOUT")?
                 .map_or(HOST_TIMEOUT, |Timeout(timeout)| timeout.min(FOR_EVER)),
@@ -110,7 +112,7 @@ pub const USUAL_TIMEOUT: Duration = Duration::from_secs(600);
 /// Long enough for TCP to get through heavy loss.
 pub const HOST_TIMEOUT: Duration = Duration::from_secs(10);
 /// Long enough never to pass, and short enough to add to the clock.
-const FOR_EVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+pub const FOR_EVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 /// [`Options`] with nothing left open.
 #[derive(Clone, Copy)]
@@ -127,6 +129,9 @@ pub struct Settings {
     pub max_scratch: Option<usize>,
     pub multicast: bool,
     pub network: Option<Network>,
+    pub sockets: Option<u8>,
+    /// The shared memory that each rank of a node group needs for calls across hosts. Only that node group's set-up has it.
+    pub inter_node_scratch: usize,
     pub gpu_direct: Option<bool>,
     pub host_timeout: Duration,
     pub host_id: Option<u64>,
@@ -140,7 +145,7 @@ impl Settings {
     }
 
     /// Across hosts, `inline` stands for calls in the fewest steps, and the other protocols for those in the fewest bytes.
-    pub fn chunk_sizes(&self) -> ChunkSizes {
+    pub fn chunk_sizes(&self, on_gpu: bool) -> ChunkSizes {
         let usual = ChunkSizes::default();
         let overrides = self.overrides;
         let small = match overrides.protocol {
@@ -148,7 +153,9 @@ impl Settings {
             Some(_) => 0,
             None => overrides.inline_up_to.unwrap_or(usual.small).min(usual.largest_round),
         };
-        ChunkSizes { small, round: overrides.chunk.unwrap_or(usual.round), ..usual }
+        // A CPU's round should stay in its cache, and a GPU's be worth the trips to its host.
+        let round = if on_gpu { 4 * usual.round } else { usual.round };
+        ChunkSizes { small, round: overrides.chunk.unwrap_or(round), ..usual }
     }
 
     /// The roomiest of the layouts that `lay_out` gives whose `cost` keeps within the limit on scratch.

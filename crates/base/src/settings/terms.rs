@@ -79,7 +79,7 @@ impl fmt::Display for Term {
 }
 
 impl Settings {
-    pub fn shared(&self) -> [Term; 6] {
+    pub fn shared(&self) -> [Term; 7] {
         let set = self.by_program;
         [
             Term::new("TUTTI_PROTOCOL", self.overrides.protocol).or_method("protocol", set.protocol),
@@ -88,6 +88,7 @@ impl Settings {
             self.max_scratch_term(),
             Term::new("TUTTI_MULTICAST", Some(self.multicast)).or_method("multicast", set.multicast),
             Term::new("TUTTI_NET", self.network).or_method("network", set.network),
+            Term::new("TUTTI_SOCKETS", self.sockets),
         ]
     }
 

@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 
 use crate::job::{all_say, start};
 use crate::namespaces::Cluster;
+use crate::rank::DIRECT_BYTES;
 
 /// Has a host drop 3 in 100 of the packets that reach it.
 pub(crate) const LOSE: &str = "nft 'add table inet loss; add chain inet loss in { type filter hook input priority 0; }; \
@@ -45,6 +46,25 @@ pub(crate) fn it_takes_the_chosen_interface(network: &str) -> Result<()> {
         );
     }
     Ok(())
+}
+
+/// Packets between two ranks of one host would pass its loopback interface.
+pub(crate) fn a_host_keeps_its_own_data_off_the_network(network: &str) -> Result<()> {
+    let cluster = Cluster::new(2)?;
+    let mut ranks = start(&cluster, &[0, 0, 1, 1], network, "go direct", "")?;
+    let mut sent = |words| -> Result<Vec<usize>> {
+        all_say(&mut ranks, words)?;
+        let counts = cluster
+            .run(1, "cat /sys/class/net/lo/statistics/tx_bytes /sys/class/net/eth0/statistics/tx_bytes")?;
+        ranks.iter_mut().try_for_each(|rank| rank.tell("go on"))?;
+        Ok(counts.lines().map(str::parse).collect::<Result<_, _>>()?)
+    };
+    let (before, after) = (sent("ready")?, sent("went direct")?);
+    let [within, between] = [0, 1].map(|interface| after[interface] - before[interface]);
+    // Ranks that wait long for each other ask after each other's health.
+    ensure!(within < 4 << 10, "{within} bytes passed within a host");
+    ensure!((DIRECT_BYTES..DIRECT_BYTES * 11 / 10).contains(&between), "{between} bytes left a host");
+    all_say(&mut ranks, "are right")
 }
 
 pub(crate) fn lost_packets_change_nothing(network: &str) -> Result<()> {

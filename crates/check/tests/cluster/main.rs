@@ -40,6 +40,7 @@ fn main() -> ExitCode {
     }
     add!(data::lost_packets_change_nothing, BOTH, data::LOSE);
     add!(data::the_matrix_passes, BOTH);
+    add!(data::a_host_keeps_its_own_data_off_the_network, BOTH);
     add!(data::it_takes_the_chosen_interface, BOTH);
     add!(data::a_last_message_outlives_its_sender, BOTH, data::SLOW_DOWN);
     add!(data::an_error_points_at_the_mtu, TCP);

@@ -3,9 +3,9 @@
 use std::io::stdin;
 
 use anyhow::{Context, Result, ensure};
-use tutti::{Communicator, DType, Error, ErrorKind, Op, UniqueId};
+use tutti::{Communicator, DType, Error, ErrorKind, Op, Protocol, UniqueId};
 use tutti_check::matrix::{self, Matrix};
-use tutti_check::{Case, Collective, Rig, Team};
+use tutti_check::{Case, Collective, Kind, Rig, Team};
 
 /// Names what a child does.
 pub(crate) const ROLE: &str = "CLUSTER_ROLE";
@@ -46,6 +46,7 @@ pub(crate) fn play(role: &str) -> Result<()> {
         }
         "persist" => return persist(comm),
         "duplicate" => return work(|| comm.duplicate()?.all_reduce_in_place(&mut [0; 4], Op::Sum)),
+        "go direct" => go_direct(&comm)?,
         "wait" => work_until_told(&comm)?,
         "send and drop" => return transfer(&comm),
         "send and exit" => transfer(&comm).map(|()| std::process::exit(0))?,
@@ -120,6 +121,26 @@ fn work_until_told(comm: &Communicator) -> Result<()> {
         std::thread::sleep(std::time::Duration::from_millis(5));
     }
     Ok(())
+}
+
+/// The size of the sum in [`go_direct`].
+pub(crate) const DIRECT_BYTES: usize = 8 << 20;
+
+/// Sums symmetric buffers, and trades as much with the other rank of its host. It waits for a line before and after.
+fn go_direct(comm: &Communicator) -> Result<()> {
+    let pause = |words| (println!("{words}"), stdin().lines().next());
+    let mut rig = Rig::new(Team(Some(comm)), comm.size(), &[], 3 * DIRECT_BYTES)?;
+    let trial = rig.load(Case { kind: Kind::Symmetric, ..Case::sum(DType::F32, DIRECT_BYTES / 4) })?;
+    let (mate, mut theirs) = (comm.rank() ^ 1, vec![u8::MAX; DIRECT_BYTES]);
+    pause("ready");
+    let route = rig.run(&trial)?;
+    comm.send_receive(&vec![comm.rank() as u8; DIRECT_BYTES], mate, &mut theirs, mate)?;
+    ensure!(
+        route.protocol == Protocol::Direct && theirs.iter().all(|byte| usize::from(*byte) == mate),
+        "{route:?}"
+    );
+    pause("went direct");
+    rig.meet()
 }
 
 /// It is small enough for its send to complete early.

@@ -192,7 +192,7 @@ pub(crate) fn atomics_count_once(rig: &mut Rig, _: &Setup) -> Result<()> {
     Ok(())
 }
 
-pub(crate) fn it_grows_and_uses_places_again(rig: &mut Rig, setup: &Setup) -> Result<()> {
+pub(crate) fn it_grows_and_uses_places_again(rig: &mut Rig, _: &Setup) -> Result<()> {
     let (comm, me) = (&rig.comms[0], rig.ranks.start);
     let heap = Heap::with_limit(comm, if rig.on_gpu() { Memory::Gpu } else { Memory::Host }, 64 << 20)?;
     let (small, start) = (heap.allocate(100, 4096)?, heap.backed_bytes());
@@ -210,7 +210,7 @@ pub(crate) fn it_grows_and_uses_places_again(rig: &mut Rig, setup: &Setup) -> Re
         )
     }?;
     rig.finish()?;
-    ensure!(comm.last_route().context("no route")?.protocol == Protocol::Direct || setup.spans_hosts());
+    ensure!(comm.last_route().context("no route")?.protocol == Protocol::Direct);
     ensure!(read::<u32>(&heap, at(&large, 0), 10 << 20)?.iter().all(|max| *max == rig.size as u32));
 
     // While one PE holds the allocation, its place is nobody's to take.

@@ -6,8 +6,12 @@ using namespace tutti;
 // Counts what is wrong in words[0], and that the kernel got to its end in words[1].
 struct Checker {
   u64* words;
-  __device__ void operator()(bool holds) const { if (!holds) atomicAdd(words, 1ull); }
-  __device__ void finish() const { if (Block::rank() == 0) words[1] = 1; }
+  __device__ void operator()(bool holds) const {
+    if (!holds) atomicAdd(words, 1ull);
+  }
+  __device__ void finish() const {
+    if (Block::rank() == 0) words[1] = 1;
+  }
 };
 
 __device__ u32 value_of(int pe, int round, int index) { return 1000003u * pe + 1009 * round + index + 1; }
@@ -18,7 +22,11 @@ __device__ void one_sided(const Heap& heap, u64* words, int rounds) {
   Checker check{words};
   int me = heap.pe(), next = (me + 1) % heap.pes(), previous = (me + heap.pes() - 1) % heap.pes();
   u64 *come = words + 2, *taken = words + 3, *total = words + 4;
-  u32 *source = reinterpret_cast<u32*>(words + 8), *inbox = source + LEN, *spread = inbox + LEN, *copy = spread + 3 * LEN;
+  u32 *source = reinterpret_cast<u32*>(words + 8), *inbox = source + LEN, *spread = inbox + LEN,
+      *copy = spread + 3 * LEN;
+  // The host has said in words[6] whether that PE is on this one.
+  const u32* theirs = heap.peer(source, previous);
+  check(bool(theirs) == bool(words[6]));
   for (int round = 1; round <= rounds; ++round) {
     check(heap.wait_until(taken, Compare::GreaterOrEqual, round - 1));
     for (int at = Scope::rank(); at < LEN; at += Scope::size()) source[at] = value_of(me, round, at);
@@ -28,11 +36,13 @@ __device__ void one_sided(const Heap& heap, u64* words, int rounds) {
     check(heap.wait_until(come, Compare::Equal, round, &seen) && seen == round);
     check(heap.get_strided<Scope>(copy, spread + 2, 1, 3, LEN, me));
     for (int at = Scope::rank(); at < LEN; at += Scope::size())
-      check(inbox[at] == value_of(previous, round, at) && copy[LEN - 1 - at] == inbox[at] && !spread[3 * at] && !spread[3 * at + 1]);
+      check(inbox[at] == value_of(previous, round, at) && copy[LEN - 1 - at] == inbox[at] && !spread[3 * at] &&
+            !spread[3 * at + 1]);
     // The previous PE leaves its source alone until this one has taken its data.
     check(heap.get<Scope>(copy, source, LEN, previous));
     for (int at = Scope::rank(); at < LEN; at += Scope::size())
-      check(copy[at] == inbox[at] && heap.load(source + at, previous) == inbox[at] && heap.peer(source, previous)[at] == inbox[at]);
+      check(copy[at] == inbox[at] && heap.load(source + at, previous) == inbox[at] &&
+            (!theirs || theirs[at] == inbox[at]));
     heap.atomic(total, Atomic::Add, 1, 0);
     Scope::sync();
     if (Scope::rank() == 0) heap.signal(taken, Atomic::Set, round, previous);
@@ -46,7 +56,8 @@ __device__ void one_sided(const Heap& heap, u64* words, int rounds) {
     heap.fence();
     check(heap.atomic(word, Atomic::And, ~1, next) == -5 && heap.atomic(word, Atomic::Or, 4, next) == -6);
     check(heap.atomic(word, Atomic::Xor, 8, next) == -2 && heap.atomic(word, Atomic::CompareSwap, 7, next, 3) == -10);
-    check(heap.atomic(word, Atomic::CompareSwap, -70, next, -10) == -10 && heap.atomic(word, Atomic::Fetch, 0, next) == -70);
+    check(heap.atomic(word, Atomic::CompareSwap, -70, next, -10) == -10 &&
+          heap.atomic(word, Atomic::Fetch, 0, next) == -70);
     check(heap.wait_until(word, Compare::Equal, -70));
     const bool holds[3][6] = {{0, 1, 1, 0, 0, 1}, {1, 0, 0, 1, 0, 1}, {0, 1, 0, 1, 1, 0}};
     const int values[3] = {-71, -70, 1};
@@ -61,7 +72,8 @@ extern "C" __global__ void __launch_bounds__(256) put_and_get(const Team team, u
   else one_sided<Block>(team.heap, words, rounds);
 }
 
-// Collectives of changing sizes and algorithms follow each other with nothing in between, and reuse their buffers at once.
+// Collectives of changing sizes and algorithms follow each other with nothing in between, and reuse their buffers at
+// once.
 extern "C" __global__ void __launch_bounds__(256) back_to_back(const Team team, u64* words, int rounds) {
   Checker check{words};
   int me = team.rank(), members = team.size();
@@ -77,7 +89,9 @@ extern "C" __global__ void __launch_bounds__(256) back_to_back(const Team team, 
     for (int at = Block::rank(); at < (round % 3 == 1 ? len * members : len); at += Block::size()) {
       u32 sum = 0;
       for (int rank = 0; rank < members; ++rank) sum += value_of(rank, round, me * len + at);
-      check(dest[at] == (round % 3 == 0 ? sum : round % 3 == 1 ? value_of(at / len, round, me * len + at % len) : value_of(root, round, at)));
+      check(dest[at] == (round % 3 == 0   ? sum
+                         : round % 3 == 1 ? value_of(at / len, round, me * len + at % len)
+                                          : value_of(root, round, at)));
     }
     __syncthreads();
   }
@@ -110,19 +124,11 @@ extern "C" __global__ void __launch_bounds__(256) blunder(const Team team, u64* 
   check.finish();
 }
 
-// PE 1 calls on another host, if it sees the job as it should. All others wait for ever.
-extern "C" __global__ void __launch_bounds__(256) overreach(const Team world, u64* words, int mistake) {
-  const Heap& heap = world.heap;
-  bool is_sane = heap.peer(words, 0) && !heap.peer(words, 2) && world.size() == heap.pes() && world.rank() == heap.pe();
-  if (heap.pe() != 1 || !is_sane) heap.wait_until(words, Compare::Equal, 1);
-  else if (mistake == 1) heap.store(words, 1, 2);
-  else world.barrier();
-}
-
 // Sums whose result depends on the order, in `words[8..]`: of floats, and of their products, which no switch makes.
 extern "C" __global__ void __launch_bounds__(256) order_of_sums(const Team team, u64* words, int algorithm) {
   float *sums = reinterpret_cast<float*>(words + 8), *source = sums + 256;
-  for (int at = Block::rank(); at < 64; at += Block::size()) source[at] = team.rank() == 0 ? 1e8f : team.rank() == 1 ? -1e8f : 1;
+  for (int at = Block::rank(); at < 64; at += Block::size())
+    source[at] = team.rank() == 0 ? 1e8f : team.rank() == 1 ? -1e8f : 1;
   Team chosen = team.with(Algorithm(algorithm));
   Checker check{words};
   check(chosen.all_reduce<Op::Sum, Block>(sums, source, 64) && chosen.all_reduce<Op::Sum, Block>(sums + 64, source, 1));

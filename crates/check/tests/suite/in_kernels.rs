@@ -11,7 +11,7 @@ use tutti_check::matrix::{Choice, Matrix};
 use tutti_check::{Collective, Rig, Scope, Shape};
 
 use crate::failures::expect;
-use crate::heap::{assert_refused, at, read, run_matrix};
+use crate::heap::{assert_refused, at, read, run_matrix, write};
 use crate::setups::Setup;
 
 const SCOPES: [Scope; 3] = [Scope::Block, Scope::Warp, Scope::Thread];
@@ -100,11 +100,13 @@ pub(crate) fn many_types_and_operators(rig: &mut Rig, _: &Setup) -> Result<()> {
     })
 }
 
-pub(crate) fn one_sided_calls(rig: &mut Rig, _: &Setup) -> Result<()> {
+pub(crate) fn one_sided_calls(rig: &mut Rig, setup: &Setup) -> Result<()> {
+    let previous = (rig.ranks.start + rig.size - 1) % rig.size;
     let heap = heap_of(&rig.comms[0])?;
     for threads in [1, 7, 32, 200] {
         let kernel = Kernel::new(&heap, "put_and_get")?;
-        kernel.launch(rig, heap.world().handle()?, [1, threads], 5)?;
+        write(&heap, at(&kernel.words, 6), &[u64::from(heap.node().rank_of(previous).is_some())])?;
+        kernel.launch(rig, heap.world().handle()?, [1, threads], if setup.spans_hosts() { 2 } else { 5 })?;
         kernel.verify(rig)?;
         rig.meet()?;
     }
@@ -144,6 +146,10 @@ pub(crate) fn a_mistake_reaches_the_host(rig: &mut Rig, setup: &Setup) -> Result
         (InvalidArgument, "2 is not an operator"),
     ];
     for (mistake, (kind, words)) in (0..).zip(mistakes) {
+        // Across hosts there is only one algorithm.
+        if mistake == 9 && setup.spans_hosts() {
+            continue;
+        }
         rig.connect(&Config::new().timeout(Duration::from_secs(if kind == Timeout { 2 } else { 120 })))?;
         let heap = heap_of(&rig.comms[0])?;
         let kernel = Kernel::new(&heap, "blunder")?;
@@ -161,26 +167,16 @@ pub(crate) fn a_mistake_reaches_the_host(rig: &mut Rig, setup: &Setup) -> Result
     collectives_follow_each_other(rig, setup)
 }
 
-/// Hosts hold two PEs each. Kernels work within one, and PE 1's is told when it turns to the other.
-pub(crate) fn other_hosts_are_out_of_reach(rig: &mut Rig, _: &Setup) -> Result<()> {
-    for (mistake, words) in [(1, "PE 2 is on another host"), (2, "evenly spaced within one host")] {
-        rig.connect(&Config::new())?;
-        let heap = heap_of(&rig.comms[0])?;
+/// A kernel may use the team of its host and that of all PEs in turn.
+pub(crate) fn a_host_has_its_own_team(rig: &mut Rig, _: &Setup) -> Result<()> {
+    let heap = heap_of(&rig.comms[0])?;
+    ensure!(heap.node().size() < rig.size);
+    for team in [heap.node(), heap.world(), heap.node()] {
         let kernel = Kernel::new(&heap, "back_to_back")?;
-        kernel.launch(rig, heap.node().handle()?, [1, 32], 12)?;
+        kernel.launch(rig, team.handle()?, [1, 32], 12)?;
         kernel.verify(rig)?;
-        let kernel = Kernel::new(&heap, "overreach")?;
-        // It is refused if the failure has come already.
-        let _ = kernel.launch(rig, heap.world().handle()?, [1, 1], mistake);
-        rig.meet()?;
-        expect(
-            &heap.world().check().err().context("nothing failed")?,
-            ErrorKind::InvalidArgument,
-            1,
-            &[words],
-        )?;
     }
-    Ok(())
+    rig.meet()
 }
 
 /// cudarc remembers only the last stream that has read a buffer, so dropping this one does not wait for the put.

@@ -240,6 +240,16 @@ pub(crate) fn all() -> Vec<Test> {
     add!(results::the_matrix, [tcp_pairs], [4, 7]);
     add!(results::every_type_and_operator, [tcp], [5]);
     add!(results::every_collective_at_length, [tcp, ucx], [2, 5]);
+    let sockets = |name, count| Setup {
+        name,
+        variables: vec![("TUTTI_NET", "tcp"), ("TUTTI_SOCKETS", count)],
+        ..tcp_pairs.clone()
+    };
+    add!(
+        results::every_collective_at_length,
+        [&sockets("cpu::one_socket", "1"), &sockets("cpu::seven_sockets", "7")],
+        [4]
+    );
     add!(results::every_variant_at_length, [tcp, tcp_pairs], [3]);
     add!(
         results::many_ranks,
@@ -319,7 +329,11 @@ pub(crate) fn all() -> Vec<Test> {
     add!(in heap::strides_go_either_way, [tcp], [3]);
     add!(in heap::atomics_count_once, [tcp], [3]);
     add!(in heap::a_wait_names_the_absent_pe, [tcp], [3]);
-    add!(in in_kernels::other_hosts_are_out_of_reach, [pairs], [4]);
+    add!(in in_kernels::a_host_has_its_own_team, [pairs], [4]);
+    add!(in in_kernels::one_sided_calls, [tcp, ucx], [3]);
+    add!(in in_kernels::every_collective_scope_and_team, [pairs], [3]);
+    add!(in in_kernels::collectives_follow_each_other, [tcp], [4]);
+    add!(in in_kernels::a_mistake_reaches_the_host, [tcp], [3]);
 
     add!(in heap::every_collective_on_every_team, one_rank_each, [2, 3, 4, 8]);
     add!(in heap::puts_come_before_their_signals, one_rank_each, [1, 3]);

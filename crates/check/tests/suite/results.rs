@@ -21,7 +21,10 @@ pub(crate) fn in_each_protocol(
     let protocols = if setup.placement()? == Placement::Fused { &[Protocol::Direct] } else { Protocol::ALL };
     protocols.iter().try_for_each(|&protocol| {
         rig.connect(&Config::new().protocol(protocol))?;
-        body(rig, if setup.spans_hosts() { Protocol::Staged } else { protocol })
+        body(
+            rig,
+            if setup.spans_hosts() && protocol == Protocol::Inline { Protocol::Staged } else { protocol },
+        )
     })
 }
 
@@ -35,11 +38,7 @@ pub(crate) fn the_matrix(rig: &mut Rig, setup: &Setup) -> Result<()> {
     let graph = (setup.layout == Layout::Threads && !setup.has_queues()).then_some(false);
     // Users' kernels wait for each other only with a queue for each, and a heap needs peer access.
     let has_heap = !rig.on_gpu() || setup.has_peer_access() && graph.is_none();
-    let callers: &[Scope] = match setup.layout {
-        layout if layout == Layout::Group || !has_heap => &[],
-        _ if setup.spans_hosts() => &[Scope::Stream],
-        _ => Scope::value_variants(),
-    };
+    let callers = if setup.layout != Layout::Group && has_heap { Scope::value_variants() } else { &[] };
     let cases = Matrix { graph, ..Matrix::default() }.cases(rig.size, rig.on_gpu(), callers, setup.name);
     ensure!(
         cases.iter().all(|(_, cases)| cases.len() >= Collective::two_sided().len()),
@@ -67,14 +66,11 @@ pub(crate) fn every_collective_at_length(rig: &mut Rig, setup: &Setup) -> Result
             let is_free = protocol == Protocol::Inline
                 && matches!(collective, Collective::ReduceScatterV | Collective::AllToAllCounted)
                 || matches!(collective, Collective::Barrier | Collective::GatherV | Collective::ScatterV);
-            let protocol = if collective.is_scan()
-                && protocol == Protocol::Direct
-                && route.placement != Placement::Fused
-            {
-                Protocol::Staged
-            } else {
-                protocol
-            };
+            let cannot_be_direct = collective.is_scan() && route.placement != Placement::Fused
+                || setup.spans_hosts() && !is_even;
+            let is_free = is_free || setup.spans_hosts() && collective == Collective::SendReceive;
+            let protocol =
+                if cannot_be_direct && protocol == Protocol::Direct { Protocol::Staged } else { protocol };
             assert!(is_free || route.protocol == protocol, "{route:?} for {case:?}");
         }
         Ok(())
@@ -114,10 +110,11 @@ pub(crate) fn every_type_and_operator(rig: &mut Rig, setup: &Setup) -> Result<()
             };
             for &variant in Variant::value_variants().iter().filter(|variant| variant.takes(dtype, op)) {
                 let can_inline = matches!(variant, Variant::Plain | Variant::Custom) && dtype != DType::Bool;
-                let (trial, expected) = (
-                    rig.load_with(Case { variant, ..case }, tile)?,
-                    if protocol == Protocol::Inline && !can_inline { Protocol::Staged } else { protocol },
-                );
+                let is_staged = protocol == Protocol::Inline && !can_inline
+                    || setup.spans_hosts()
+                        && matches!(variant, Variant::Premultiplied | Variant::PremultipliedBy);
+                let expected = if is_staged { Protocol::Staged } else { protocol };
+                let trial = rig.load_with(Case { variant, ..case }, tile)?;
                 assert_eq!(rig.run(&trial)?.protocol, expected, "{:?}", trial.case);
             }
         }

@@ -7,9 +7,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use tutti_base::codec::{decode, encode};
 use tutti_base::error::Doing;
-use tutti_base::os::private::Private;
 use tutti_base::os::process::random;
-use tutti_base::os::socket::Socket;
 use tutti_base::secret::{Proof, Secret};
 use tutti_base::settings::Settings;
 use tutti_base::{Error, ErrorKind, Result};
@@ -23,7 +21,7 @@ use super::{Address, Interface};
 #[repr(C)]
 pub struct PeerAddress {
     pub(crate) host: [u8; 16],
-    /// Random. It names its local listener.
+    /// Random, so it tells these listeners from any others.
     name: [u8; 16],
     pub(crate) address: Address,
     pub(super) has_ucx: u8,
@@ -38,12 +36,6 @@ fn digest(settings: &Settings) -> [u8; 12] {
     let mut bytes =
         values.iter().map(|value| Sha256::digest(value)[0]).chain(Sha256::digest(values.join("\n")));
     [(); 12].map(|()| bytes.next().unwrap_or(0))
-}
-
-impl PeerAddress {
-    pub fn socket_name(&self) -> String {
-        format!("tutti-listener-{:032x}", u128::from_le_bytes(self.name))
-    }
 }
 
 /// What is sent of an [`AddressTable`].
@@ -93,13 +85,11 @@ impl AddressTable {
     }
 }
 
-/// A rank's two listeners. They open before its peer address is given out, so a refused call means that it has gone.
+/// Where a rank takes callers. It opens before its peer address is given out, so a refused call means that it has gone.
 pub struct Listeners {
     pub peer_address: PeerAddress,
     pub(super) bind_address: BindAddress,
-    pub(super) remote: Listener,
-    /// For the ranks of its host.
-    pub(super) local: Private<Socket>,
+    pub(super) listener: Listener,
 }
 
 /// What the listeners of a rank's further communicators have in common with its first.
@@ -130,7 +120,7 @@ impl BindAddress {
             let listener = Listener::new(SocketAddr::new(ip, 0))?;
             listener.port().map(|port| (listener, port))
         };
-        let (remote, port) = listen().doing(&format!("listen at {ip}"))?;
+        let (listener, port) = listen().doing(&format!("listen at {ip}"))?;
         let address = SocketAddr::new(ip, port).into();
         let peer_address = PeerAddress {
             host: self.host,
@@ -140,9 +130,7 @@ impl BindAddress {
             has_gpu: 0,
             terms: digest(settings),
         };
-        let local = Socket::listen(&peer_address.socket_name())?
-            .ok_or_else(|| Error::usage("a socket's name is taken"))?;
-        Ok(Listeners { peer_address, bind_address: self.clone(), remote, local: Private::new(local) })
+        Ok(Listeners { peer_address, bind_address: self.clone(), listener })
     }
 }
 
@@ -162,19 +150,22 @@ pub enum Purpose {
     GpuTransfers,
 }
 
+/// Which of a pair's connections one is: its purpose, and 0 or the number of a further socket for long messages.
+pub type Stream = (Purpose, u8);
+
 /// A caller's first message. Its proof holds for one connection to one rank, which answers with a proof of its own.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Handshake {
+pub(super) struct Handshake {
     caller: usize,
     callee: usize,
-    purpose: Purpose,
+    stream: Stream,
     pub(super) nonce: [u8; 16],
     proof: Proof,
 }
 
 impl Handshake {
-    pub fn new(address_table: &AddressTable, caller: usize, callee: usize, purpose: Purpose) -> Result<Self> {
-        let handshake = Self { caller, callee, purpose, nonce: random()?, proof: Proof::default() };
+    fn new(address_table: &AddressTable, caller: usize, callee: usize, stream: Stream) -> Result<Self> {
+        let handshake = Self { caller, callee, stream, nonce: random()?, proof: Proof::default() };
         Ok(Self { proof: address_table.secret.prove("handshake", &handshake.claim()), ..handshake })
     }
 
@@ -183,16 +174,16 @@ impl Handshake {
         address_table: &AddressTable,
         me: usize,
         message: &[u8],
-    ) -> Option<(Self, usize, Purpose)> {
+    ) -> Option<(Self, usize, Stream)> {
         let handshake: Self = decode(message)?;
         let is_member = address_table.secret.verifies("handshake", &handshake.claim(), &handshake.proof)
             && handshake.callee == me
             && handshake.caller < address_table.peer_addresses.len();
-        is_member.then_some((handshake, handshake.caller, handshake.purpose))
+        is_member.then_some((handshake, handshake.caller, handshake.stream))
     }
 
     fn claim(&self) -> Vec<u8> {
-        encode(&(self.caller, self.callee, self.purpose, self.nonce))
+        encode(&(self.caller, self.callee, self.stream, self.nonce))
     }
 
     pub(super) fn answer(&self, address_table: &AddressTable) -> Proof {
@@ -202,8 +193,8 @@ impl Handshake {
 
 impl AddressTable {
     /// Begins a connection from rank `me` to another's listeners.
-    pub fn connect(&self, me: usize, peer: usize, purpose: Purpose) -> Result<TcpSocket> {
-        let handshake = Handshake::new(self, me, peer, purpose)?;
+    pub fn connect(&self, me: usize, peer: usize, stream: Stream) -> Result<TcpSocket> {
+        let handshake = Handshake::new(self, me, peer, stream)?;
         let mut socket =
             TcpSocket::connect(self.peer_addresses[peer].address.get()).doing("connect to another rank")?;
         socket.send(&encode(&handshake));

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use crate::deadlock::Callers;
-use tutti_base::error::{CallName, Numbered, encoded};
+use tutti_base::error::{AnyName, CallName, Numbered, encoded};
 use tutti_base::log::log;
 use tutti_base::os::memory::Mapping;
 use tutti_base::os::{futex, process};
@@ -37,8 +37,8 @@ pub struct Control {
     identity: u64,
     /// The rank on whose status block this process reports, and whose byte of the file it locks.
     pub leader: usize,
-    /// Where the node group is one rank of a communicator across hosts, its number there.
-    pub alias: OnceLock<usize>,
+    /// Where the node group is one host of several, its ranks' numbers in their communicator, ascending.
+    global_ranks: OnceLock<Vec<usize>>,
     pub callers: Callers,
     reporting: Mutex<()>,
     has_logged: AtomicBool,
@@ -64,7 +64,7 @@ impl Control {
     ) -> Result<Self> {
         let mapping = Arc::new(Mapping::new(&file, bytes)?);
         process::show_presence(file.as_fd(), leader)?;
-        let (start, (alias, reporting, has_logged, children)) =
+        let (start, (global_ranks, reporting, has_logged, children)) =
             (mapping.start().expose_provenance(), Default::default());
         Ok(Self {
             mapping,
@@ -73,7 +73,7 @@ impl Control {
             member_list,
             identity,
             leader,
-            alias,
+            global_ranks,
             callers: Callers::new(),
             reporting,
             has_logged,
@@ -108,7 +108,31 @@ impl Control {
 
     /// The number by which users know a rank.
     pub fn name(&self, rank: usize) -> usize {
-        self.alias.get().copied().unwrap_or(rank)
+        self.global_ranks.get().and_then(|ranks| ranks.get(rank)).copied().unwrap_or(rank)
+    }
+
+    /// The reverse of that, unless the rank is on another host.
+    #[inline]
+    pub fn local_rank(&self, name: usize) -> Option<usize> {
+        self.global_ranks.get().map_or(Some(name), |ranks| ranks.binary_search(&name).ok())
+    }
+
+    /// The name by which users know a call.
+    pub(crate) fn call_name(&self, call: CallName) -> AnyName {
+        call.transfer(|rank| self.name(rank)).map_or(AnyName::Call(call), AnyName::Transfer)
+    }
+
+    pub(crate) fn join_hosts(&self, global_ranks: &[usize]) {
+        self.global_ranks.get_or_init(|| global_ranks.to_vec());
+    }
+
+    pub(crate) fn spans_hosts(&self) -> bool {
+        self.global_ranks.get().is_some()
+    }
+
+    /// Whether this is the first rank of its host to ask. That one tells other hosts of a failure that was found here.
+    pub(crate) fn claim_telling(&self) -> bool {
+        self.abort_flag().is_told.swap(1, Relaxed) == 0
     }
 
     /// Whether this is a copy in a forked child, which is no member and must disturb nothing.
@@ -135,17 +159,16 @@ impl Control {
             || self.abort_flag().gpu_fault.load(Acquire) != 0
     }
 
+    /// Fails if a call must give up. The host's collectives before the one that failed need not.
+    pub fn check_call(&self, call: impl Numbered) -> Result<()> {
+        let is_stopped = self.abort_flag().stop_from.load(SeqCst) <= call.place().unwrap_or(u64::MAX - 1);
+        if is_stopped { Err(self.cause()) } else { Ok(()) }
+    }
+
     /// The first cause of a communicator that has failed.
     #[cold]
     pub fn cause(&self) -> Error {
-        // Across hosts, a heap's kernel gives its PE.
-        let local = |rank: usize| {
-            if self.alias.get().is_some() {
-                Some(0)
-            } else {
-                (rank < self.member_list.size()).then_some(rank)
-            }
-        };
+        let local = |rank: usize| (rank < self.member_list.size()).then_some(rank);
         let reporter = failure::reporter(self);
         let faulty = (self.abort_flag().gpu_fault.load(Acquire) as usize).checked_sub(1);
         match (reporter.and_then(local), faulty.and_then(local)) {
@@ -258,11 +281,16 @@ impl Control {
 
     /// The error of a call that needs a rank which is gone.
     pub fn explain_absence(&self, rank: usize, call: CallName) -> Error {
+        self.absence(rank).in_call(self.call_name(call))
+    }
+
+    pub(crate) fn absence(&self, rank: usize) -> Error {
         let (kind, what) = match self.statuses().get(rank).map(|status| status.gpu.gone.load(Acquire)) {
             Some(LEFT) => (ErrorKind::Left, "dropped its communicator without making this call"),
             _ => (ErrorKind::Died, "died: its process has ended"),
         };
-        Error::new(kind, format!("rank {rank} {what}")).blaming([rank]).in_call(call)
+        let rank = self.name(rank);
+        Error::new(kind, format!("rank {rank} {what}")).blaming([rank])
     }
 
     /// Fails the communicator because of a call. The host's collectives before it can still finish.

@@ -35,8 +35,7 @@ pub enum FaultKind {
     TeamIsBusy,
     TeamMismatch,
     UnlikeRoutes,
-    RemotePe,
-    RemoteTeam,
+    UnevenTeam,
     NoAtomics,
 }
 
@@ -61,8 +60,7 @@ mirrored!(
         TeamIsBusy,
         TeamMismatch,
         UnlikeRoutes,
-        RemotePe,
-        RemoteTeam,
+        UnevenTeam,
         NoAtomics,
     }
 );
@@ -85,7 +83,10 @@ impl Control {
         signatures: impl IntoIterator<Item = (usize, Signature)>,
         call: CallName,
     ) -> Error {
-        self.fail_in(mismatch(signatures, call), call)
+        self.fail_in(
+            mismatch(signatures.into_iter().map(|(rank, signature)| (self.name(rank), signature)), call),
+            call,
+        )
     }
 
     /// Reads a kernel's report.
@@ -93,11 +94,12 @@ impl Control {
         let fault = &self.statuses()[local_rank].gpu.fault;
         let rank = self.name(local_rank);
         let call = CallName { on_gpu: true, number: fault.call.load(Relaxed) };
+        let name = self.call_name(call);
         let peer = fault.peer.load(Relaxed) as usize;
         let read =
             |index: usize| Signature(fault.signatures[index].each_ref().map(|word| word.load(Relaxed)));
         let Signature([first, second]) = read(0);
-        let misuse = |what: &str| Error::usage(format!("rank {rank} {what}")).blaming([rank]).in_call(call);
+        let misuse = |what: &str| Error::usage(format!("rank {rank} {what}")).blaming([rank]).in_call(name);
         let own = |error: Error| error.on_rank(rank).in_call(call);
         let refusal = |why: &str| own(Error::argument(why));
         let members = || (0..MAX_RANKS).map(|pe| (pe, read(pe))).filter(|(_, signature)| signature.0[1] != 0);
@@ -110,8 +112,8 @@ impl Control {
                  communicator's other calls, with one stream or with events",
             ),
             FaultKind::Closed => misuse("replayed a graph after dropping or suspending its communicator"),
-            FaultKind::UnequalSend => unequal_ends((rank, read(0)), (peer, read(1)), call),
-            FaultKind::UnequalReceive => unequal_ends((peer, read(1)), (rank, read(0)), call),
+            FaultKind::UnequalSend => unequal_ends((rank, read(0)), (self.name(peer), read(1)), name),
+            FaultKind::UnequalReceive => unequal_ends((self.name(peer), read(1)), (rank, read(0)), name),
             FaultKind::InputOverflow => {
                 overflow(rank, Direction::Send, Overflow { rows: first, room: second }, call)
             }
@@ -143,12 +145,9 @@ impl Control {
                 let what = "used another scope, algorithm or offset of the source than the rest of the team";
                 own(Error::new(ErrorKind::Mismatch, format!("{} {what}", name_ranks(&odd))).blaming(odd))
             }
-            FaultKind::RemotePe => refusal(&format!(
-                "PE {first} is on another host, which a kernel cannot reach; make the call on a stream or the host"
-            )),
-            FaultKind::RemoteTeam => refusal(
-                "kernels can call only on teams that are evenly spaced within one host; make the call on a stream",
-            ),
+            FaultKind::UnevenTeam => {
+                refusal("kernels can call only on teams that are evenly spaced; make the call on a stream")
+            }
             FaultKind::NoAtomics => own(Error::unavailable(
                 "the link between these GPUs has no atomics, as PCIe has none; on another PE's memory, only set a signal, and fetch",
             )),

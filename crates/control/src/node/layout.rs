@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 
+use super::NodeBarrier;
 use tutti_plan::{Signature, Tuning};
 
 /// What different writers keep apart by: a pair of cache lines, since some CPUs fetch both at once.
@@ -70,11 +71,15 @@ pub struct Layout {
     shard_slot_bytes: usize,
     slots_at: usize,
     frames_at: usize,
+    /// Across hosts: the barriers of calls on the host and on GPUs, and then each rank's scratch.
+    pub(crate) barriers_at: usize,
+    inter_node_at: usize,
+    inter_node_scratch: usize,
     pub(crate) end: usize,
 }
 
 impl Layout {
-    pub(crate) fn new(ranks: usize, tuning: Tuning, start: usize) -> Self {
+    pub(crate) fn new(ranks: usize, tuning: Tuning, start: usize, inter_node_scratch: usize) -> Self {
         let shard_slot_bytes =
             (size_of::<ShardSlot>() + tuning.p2p.inline_up_to as usize).next_multiple_of(64);
         let room = (ranks - 1) * shard_slot_bytes.max(tuning.inline_room() as usize);
@@ -85,7 +90,12 @@ impl Layout {
 
         let slots_at = (p2p_at + connections * 4 * LINES).next_multiple_of(1 << 12);
         let frames_at = slots_at + connections * 2 * tuning.p2p.slot as usize;
-        let end = frames_at + ranks * ranks * tuning.frames as usize;
+        let barriers_at = (frames_at + ranks * ranks * tuning.frames as usize).next_multiple_of(LINES);
+        let inter_node_at = match inter_node_scratch {
+            0 => barriers_at,
+            _ => (barriers_at + 2 * NodeBarrier::bytes(ranks)).next_multiple_of(1 << 12),
+        };
+        let end = inter_node_at + ranks * inter_node_scratch;
         Self {
             tuning,
             ranks,
@@ -96,6 +106,9 @@ impl Layout {
             shard_slot_bytes,
             slots_at,
             frames_at,
+            barriers_at,
+            inter_node_at,
+            inter_node_scratch,
             end,
         }
     }
@@ -132,7 +145,13 @@ impl Layout {
         self.scratch_at + (2 * rank + (round % 2) as usize) * self.tuning.half as usize
     }
 
+    /// That of the first rank, for calls across hosts. Each other rank's follows the one before.
+    pub fn inter_node_scratch(&self) -> Range<usize> {
+        self.inter_node_at..self.inter_node_at + self.inter_node_scratch
+    }
+
+    /// What the limit on scratch counts.
     pub fn bytes_per_rank(&self) -> usize {
-        self.end / self.ranks
+        self.barriers_at / self.ranks
     }
 }

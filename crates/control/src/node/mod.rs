@@ -1,6 +1,7 @@
 //! What the ranks of one communicator share, and each process's part in it. No rank is special here, so all of it
 //! outlives rank 0, and outlives a failure.
 
+mod barrier;
 mod control;
 mod failure;
 mod fault;
@@ -29,6 +30,7 @@ use tutti_base::{Error, Result};
 use tutti_plan::LinkClass;
 use tutti_plan::{MAX_RANKS, Placement, Tuning};
 
+pub use barrier::{CallHeader, NodeBarrier};
 pub use control::{ChildRank, Control};
 pub use fault::{Fault, FaultKind, misaligned, no_such_pe, outside_heap, overflow, unequal_ends};
 pub use layout::{ConnectionSet, Layout, Mailbox, P2pPlaces, ShardSlot};
@@ -73,6 +75,10 @@ impl MemberList {
         self.processes.len()
     }
 
+    pub fn cores(&self) -> usize {
+        self.cores
+    }
+
     pub fn is_crowded(&self) -> bool {
         self.size() > self.cores
     }
@@ -105,7 +111,7 @@ impl MemberList {
     fn layout(&self, settings: &Settings) -> Result<Layout> {
         let lay_out = |overrides| {
             let tuning = Tuning::new(Placement::Host, LinkClass::HostMemory, self.size(), 1, &overrides);
-            Layout::new(self.size(), tuning, Control::bytes(self.size()))
+            Layout::new(self.size(), tuning, Control::bytes(self.size()), settings.inter_node_scratch)
         };
         settings.within_scratch(self.tuned, lay_out, |layout| 2 * layout.bytes_per_rank())
     }

@@ -26,6 +26,8 @@ pub struct AbortFlag {
     pub(super) settled: AtomicU32,
     /// The latest decision on who is left: see `membership.rs`.
     pub(super) decision: AtomicU32,
+    /// Set once other hosts have been told of the failure, or have told of it.
+    pub(super) is_told: AtomicU32,
 }
 
 mirrored!(partial struct AbortFlag { stop_from, gpu_fault });
@@ -75,10 +77,10 @@ pub enum WaitSite {
 }
 
 impl WaitSite {
-    pub(super) const ALL: [Self; 5] =
+    pub(crate) const ALL: [Self; 5] =
         [Self::Host, Self::Connection, Self::Kernel, Self::Stream, Self::Colocated];
 
-    pub(super) fn is_for_gpu(self) -> bool {
+    pub(crate) fn is_for_gpu(self) -> bool {
         !matches!(self, Self::Host | Self::Connection)
     }
 }

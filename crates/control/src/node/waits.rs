@@ -27,7 +27,7 @@ impl Wait {
         self.call().is_of_heap() && self.peer == self.rank
     }
 
-    pub(super) fn call(self) -> CallName {
+    pub(crate) fn call(self) -> CallName {
         CallName { on_gpu: self.site.is_for_gpu(), number: self.number }
     }
 }
@@ -139,7 +139,7 @@ impl Control {
     }
 
     /// A receive from any rank is not told apart from the rank's earlier ones.
-    fn recorded(&self, wait: Wait) -> Option<Call> {
+    pub(crate) fn recorded(&self, wait: Wait) -> Option<Call> {
         self.statuses()[wait.rank].flight_recorder.find(wait.call()).filter(|_| !wait.call().is_from_any())
     }
 
@@ -215,6 +215,13 @@ impl Control {
 
     /// Fails the communicator because a wait has lasted its rank's timeout.
     pub fn time_out(&self, wait: Wait) {
+        if self.spans_hosts() {
+            // Only the control service could tell who is late.
+            let error = blame::timed_out(None, &self.statuses()[wait.rank], "its peers");
+            return drop(
+                self.fail(error.on_rank(self.name(wait.rank)).in_call(self.call_name(wait.call())), 0),
+            );
+        }
         let (status, (late, story)) = (&self.statuses()[wait.rank], self.blame(wait));
         let error = blame::timed_out(self.recorded(wait), status, &story);
         self.fail(error.blaming(late).in_call(wait.call()), 0);

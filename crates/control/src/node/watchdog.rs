@@ -111,6 +111,10 @@ impl Watchdog {
                 failure::wake_all(control);
             }
         }
+        // There, each rank's control service keeps its clocks.
+        if control.spans_hosts() {
+            return;
+        }
         // Ranks that wait for the same peers in the same call need one warning between them.
         let mut warnings: Vec<_> =
             self.clocks.iter_mut().filter_map(|clock| clock.advance(control)).collect();

@@ -4,6 +4,7 @@
 //! `background` what happens while no thread waits.
 
 mod background;
+mod composed_link;
 mod link;
 mod wait;
 
@@ -25,6 +26,7 @@ use background::{Awaiting, ProgressThread};
 use wait::Wanted;
 
 pub use background::P2pOwner;
+pub use composed_link::ComposedLink;
 pub use link::{Link, Sleep};
 pub use tutti_plan::p2p::TransferId;
 
@@ -198,7 +200,10 @@ impl<P: Ptr> P2p<P> {
         let (call, matching, direction) = (request.call, request.matching, request.direction());
         let signature = call.transfer_signature(request.buffer(direction).len() as u64);
         // An eager send would never find that out.
-        let is_in_vain = direction.is_send() && self.net.is_none() && self.control.is_gone(call.root);
+        let lost = self
+            .control
+            .local_rank(call.root)
+            .filter(|peer| direction.is_send() && self.control.is_gone(*peer));
         let State { link, endpoint, .. } = state;
         let posted = match direction {
             Direction::Send => endpoint.send(
@@ -218,8 +223,8 @@ impl<P: Ptr> P2p<P> {
         if self.net.is_none() {
             self.control.note(self.local_rank, CallName::from(name), &call);
         }
-        if is_in_vain {
-            let error = self.control.fail(self.control.explain_absence(call.root, name.into()), 0);
+        if let Some(peer) = lost {
+            let error = self.fail(self.control.absence(peer).in_call(name));
             state.close();
             return Err(error);
         }
@@ -242,7 +247,7 @@ impl<P: Ptr> P2p<P> {
             Some(peer) if progress.envelope.bytes() > EAGER_LIMIT => {
                 state.link.bulk_protocol(progress.direction, peer)
             }
-            _ if self.net.is_some() => Protocol::Staged,
+            Some(peer) if self.control.local_rank(peer).is_none() => Protocol::Staged,
             _ => Protocol::Inline,
         };
         Ok(Finished { envelope: progress.envelope, protocol })

@@ -44,7 +44,7 @@ struct Stall {
 /// Times a stall, for as long as that stays the same.
 enum Watch<'a> {
     Node(HostWait<'a>),
-    Net(WaitState<'a, TransferName>),
+    Net(WaitState<TransferName>),
 }
 
 impl<P: Ptr> State<P> {
@@ -216,13 +216,18 @@ impl<P: Ptr> P2p<P> {
 
     /// The error of a stall one of whose peers has died, or all of whose have left.
     fn loss(&self, state: &mut State<P>, stall: &Stall) -> Option<Error> {
-        if let Some(net) = &self.net {
+        let control = &self.control;
+        let peers = || stall.peers.iter().filter_map(|(peer, ..)| control.local_rank(*peer));
+        if let Some(net) = self.net.as_ref().filter(|_| peers().count() < stall.peers.len()) {
             return net.explain_loss(&self.awaited(state, stall)).map(|error| error.in_call(stall.name));
         }
-        let (control, peers) = (&self.control, || stall.peers.iter().map(|(peer, ..)| *peer));
+        if self.net.is_some() {
+            // No wait is posted, which would make the watchdog look.
+            control.look_for_deaths();
+        }
         let last = peers().next().filter(|_| peers().all(|peer| control.is_gone(peer)));
         let lost = peers().find(|peer| control.has_died(*peer)).or(last)?;
-        Some(control.explain_absence(lost, stall.name.into()))
+        Some(control.absence(lost).in_call(stall.name))
     }
 
     fn fail_if_still(

@@ -16,6 +16,7 @@ mod client;
 mod connection;
 mod ended;
 mod handshake;
+mod host;
 mod id;
 mod join;
 mod key;

@@ -24,6 +24,7 @@ struct Comm {
   TUTTI_INLINE Address scratch_of(int rank) const { return scratch + rank * scratch_stride; }
   TUTTI_INLINE volatile ScratchHead& head(int rank) const { return global<ScratchHead>(scratch_of(rank)); }
   TUTTI_INLINE volatile GpuStatus& status(int rank) const { return global<GpuStatus>(statuses + rank * status_stride); }
+  TUTTI_INLINE int status_index(int rank) const { return rank; }
   TUTTI_INLINE volatile AbortFlag& host_abort_flag() const { return global<AbortFlag>(abort_flag); }
 };
 

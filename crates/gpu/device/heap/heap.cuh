@@ -2,9 +2,10 @@
 //
 // A remote object is named by the address of this PE's own. A call with a bad argument touches nothing, and fails the
 // communicator with an error for the host. So does a wait whose peer has died, or that reaches the timeout.
+//
+// A call to another host waits until it is complete there, so nothing is ever left for a fence to wait for.
 #pragma once
-#include "prims/wait.cuh"
-#include "prims/copy.cuh"
+#include "heap/remote.cuh"
 
 namespace tutti {
 
@@ -37,12 +38,12 @@ TUTTI_INLINE u64 bytes_of(u64 count, u64 size) { return count >> 48 ? ~0ull >> 8
 
 // The host's `Heap::handle` makes it. It mirrors `HeapHandle` in abi/heap.rs, which documents the fields.
 struct Heap {
-  Address own, scratch, abort_flag, statuses;
+  Address own, scratch, abort_flag, statuses, queue;
   u64 stride, scratch_stride;
   u32 status_stride;
   u8 me, ranks;
   MemoryScope reach;
-  bool spans_hosts;
+  u8 on_host;
   u64 has_atomics;
 
   TUTTI_INLINE int pe() const { return me; }
@@ -60,13 +61,17 @@ struct Heap {
   template <class Scope = Thread, class T>
   TUTTI_INLINE bool put(T* dest, const T* source, u64 count, int pe) const {
     u64 bytes = bytes_of(count, sizeof(T));
-    return admits(Address(dest), bytes, pe) && (copy<Scope>(moved(Address(dest), pe), Address(source), bytes), true);
+    if (!admits(Address(dest), bytes, pe)) return false;
+    if (is_remote(pe)) return copy_remotely<Scope>(RemoteCall::PUT, dest, source, bytes, pe);
+    return copy<Scope>(moved(Address(dest), pe), Address(source), bytes), true;
   }
 
   template <class Scope = Thread, class T>
   TUTTI_INLINE bool get(T* dest, const T* source, u64 count, int pe) const {
     u64 bytes = bytes_of(count, sizeof(T));
-    return admits(Address(source), bytes, pe) && (copy<Scope>(Address(dest), moved(Address(source), pe), bytes), true);
+    if (!admits(Address(source), bytes, pe)) return false;
+    if (is_remote(pe)) return copy_remotely<Scope>(RemoteCall::GET, source, dest, bytes, pe);
+    return copy<Scope>(Address(dest), moved(Address(source), pe), bytes), true;
   }
 
   // dest[i * dest_stride] = source[i * source_stride]
@@ -74,6 +79,8 @@ struct Heap {
   TUTTI_INLINE bool put_strided(T* dest, const T* source, long long dest_stride, long long source_stride, u64 count,
                                 int pe) const {
     if (!admits_strided(dest, dest_stride, count, pe)) return false;
+    if (is_remote(pe))
+      return copy_strided_remotely<Scope>(RemoteCall::PUT, dest, source, dest_stride, source_stride, count, pe);
     return copy_strided<Scope>(&global<T>(moved(Address(dest), pe)), source, dest_stride, source_stride, count), true;
   }
 
@@ -81,18 +88,25 @@ struct Heap {
   TUTTI_INLINE bool get_strided(T* dest, const T* source, long long dest_stride, long long source_stride, u64 count,
                                 int pe) const {
     if (!admits_strided(source, source_stride, count, pe)) return false;
+    if (is_remote(pe))
+      return copy_strided_remotely<Scope>(RemoteCall::GET, source, dest, source_stride, dest_stride, count, pe);
     return copy_strided<Scope>(dest, &global<T>(moved(Address(source), pe)), dest_stride, source_stride, count), true;
   }
 
   template <class T>
   TUTTI_INLINE void store(T* dest, Like<T> value, int pe) const {
-    if (admits_word(dest, pe)) global<volatile BitsOf<T>>(moved(Address(dest), pe)) = bit_cast<BitsOf<T>>(value);
+    if (!admits_word(dest, pe)) return;
+    if (is_remote(pe))
+      use_remote_word(*this, RemoteCall::PUT, Address(dest), bit_cast<BitsOf<T>>(value), BitsOf<T>(), pe);
+    else global<volatile BitsOf<T>>(moved(Address(dest), pe)) = bit_cast<BitsOf<T>>(value);
   }
 
   template <class T>
   TUTTI_INLINE T load(const T* source, int pe) const {
     BitsOf<T> bits = 0;
-    if (admits_word(source, pe)) bits = global<volatile BitsOf<T>>(moved(Address(source), pe));
+    if (!admits_word(source, pe)) return bit_cast<T>(bits);
+    if (is_remote(pe)) bits = use_remote_word(*this, RemoteCall::GET, Address(source), bits, bits, pe);
+    else bits = global<volatile BitsOf<T>>(moved(Address(source), pe));
     return bit_cast<T>(bits);
   }
 
@@ -100,7 +114,13 @@ struct Heap {
   // Where the link has no atomics, another PE's word takes only Fetch.
   template <class T>
   TUTTI_INLINE T atomic(T* dest, Atomic op, Like<T> operand, int pe, Like<T> expected = T()) const {
-    return admits_word(dest, pe) ? atomic_at<T>(moved(Address(dest), pe), op, operand, expected) : T();
+    if (!admits_word(dest, pe)) return T();
+    if (!is_remote(pe)) return atomic_at<T>(moved(Address(dest), pe), op, operand, expected);
+    if (u32(op) > u32(IsFloat<T>::VALUE ? Atomic::Set : Atomic::CompareSwap))
+      return refuse(FaultKind::BadOperator, u64(op)), T();
+    using Bits = BitsOf<T>;
+    return bit_cast<T>(
+        use_remote_word(*this, int(op), Address(dest), bit_cast<Bits>(operand), bit_cast<Bits>(expected), pe));
   }
 
   // An atomic that follows this thread's earlier stores and puts. A wait that sees it sees those too. Set works on any
@@ -120,8 +140,7 @@ struct Heap {
     return true;
   }
 
-  // This thread's earlier stores, puts and atomics land before its later ones. Where peers are reached by loads and
-  // stores, that also completes them.
+  // This thread's earlier stores, puts and atomics land before its later ones. That also completes them.
   TUTTI_INLINE void fence() const { total_fence(reach); }
   TUTTI_INLINE void quiet() const { fence(); }
 
@@ -162,24 +181,25 @@ struct Heap {
   // Whether a kernel has found that. From then on no call waits.
   TUTTI_INLINE bool has_stopped() const { return head(me).condition != Condition::Working; }
 
-  // Each PE's part opens with the offset at which its allocations end, and has a table of local ranks. Allocations
-  // start at FIRST.
-  static constexpr u64 LOCAL_RANKS_AT = 128, FIRST = 256;
+  // Each PE's part opens with the offset at which its allocations end, and has its queue's tickets and a table of local
+  // ranks. Allocations start at FIRST.
+  static constexpr u64 TICKETS_AT = 72, LOCAL_RANKS_AT = 128, FIRST = 256;
 
   // Where a PE's part lies in this host's range, or -1 if it is on another.
-  TUTTI_INLINE int local_rank(int pe) const {
-    return spans_hosts ? global<signed char>(own + LOCAL_RANKS_AT + pe) : pe;
-  }
+  TUTTI_INLINE int local_rank(int pe) const { return queue ? global<signed char>(own + LOCAL_RANKS_AT + pe) : pe; }
 
+  TUTTI_INLINE bool is_remote(int pe) const { return queue && local_rank(pe) < 0; }
+  TUTTI_INLINE RemoteQueue remote_queue() const { return {queue, own + TICKETS_AT}; }
   TUTTI_INLINE volatile ScratchHead& head(int rank) const {
     return global<ScratchHead>(scratch + rank * scratch_stride);
   }
   TUTTI_INLINE volatile GpuStatus& status(int rank) const { return global<GpuStatus>(statuses + rank * status_stride); }
+  TUTTI_INLINE int status_index(int) const { return on_host; }
   TUTTI_INLINE volatile AbortFlag& host_abort_flag() const { return global<AbortFlag>(abort_flag); }
   // A collective has a number. It is added to `CallName::OF_HEAP`.
   TUTTI_INLINE CallerIn<Heap> caller(u64 number = 0) const { return {*this, 1ull << 62 | number, me}; }
 
-  TUTTI_INLINE Address moved(Address at, int pe) const { return at + (local_rank(pe) - local_rank(me)) * stride; }
+  TUTTI_INLINE Address moved(Address at, int pe) const { return at + (local_rank(pe) - on_host) * stride; }
   TUTTI_INLINE bool holds(Address at, u64 bytes) const {
     u64 offset = at - own, end = global<u64>(own);
     return FIRST <= offset && offset <= end && bytes <= end - offset;
@@ -196,7 +216,6 @@ struct Heap {
 
   TUTTI_INLINE bool admits(Address at, u64 bytes, int pe) const {
     if (u32(pe) >= ranks) return refuse(FaultKind::BadPe, pe, ranks);
-    if (local_rank(pe) < 0) return refuse(FaultKind::RemotePe, pe);
     return !bytes || holds(at, bytes) || refuse(FaultKind::OutsideHeap, at, bytes);
   }
   TUTTI_INLINE bool is_aligned(Address at, u64 bytes) const {
@@ -230,6 +249,34 @@ struct Heap {
       case Atomic::CompareSwap: return bit_cast<T>(atomicCAS_system(word, bit_cast<Bits>(expected), bits));
       default: return refuse(FaultKind::BadOperator, u64(op)), T();
     }
+  }
+
+  template <class Scope>
+  TUTTI_INLINE bool copy_remotely(long long kind, const void* theirs, const void* ours, u64 bytes, int pe) const {
+    RemoteCall call = RemoteCall::of_bytes(kind, Address(theirs) - own, bytes, pe);
+    return call_remotely<Scope>(caller(), remote_queue(), call, Address(ours), 1);
+  }
+
+  // The other host spreads out elements of a word or a vector by itself. Any others travel one by one.
+  template <class Scope, class T>
+  TUTTI_INLINE bool copy_strided_remotely(long long kind, const T* theirs, const T* ours, long long their_stride,
+                                          long long our_stride, u64 count, int pe) const {
+    if constexpr (sizeof(T) <= sizeof(Vector) && sizeof(T) == alignof(T)) {
+      RemoteCall call = {0, Address(theirs) - own, their_stride, count, 0, 0, sizeof(T), u32(pe), kind};
+      return call_remotely<Scope>(caller(), remote_queue(), call, Address(ours), our_stride);
+    }
+    for (long long at = 0; u64(at) < count; ++at)
+      if (!copy_remotely<Scope>(kind, theirs + at * their_stride, ours + at * our_stride, sizeof(T), pe)) return false;
+    return true;
+  }
+
+  // A store, a load or an atomic. Only this function has the word in memory.
+  template <class Bits>
+  TUTTI_OUTLINE static Bits use_remote_word(Heap heap, long long kind, Address at, Bits word, Bits expected, int pe) {
+    RemoteCall call = RemoteCall::of_bytes(kind, at - heap.own, sizeof(Bits), pe);
+    if constexpr (sizeof(Bits) == 4 || sizeof(Bits) == 8)
+      if (kind >= 0) call.count = 1, call.element_bytes = sizeof(Bits), call.operand = word, call.expected = expected;
+    return call_remotely<Thread>(heap.caller(), heap.remote_queue(), call, Address(&word), 1) ? word : Bits();
   }
 
   template <class Scope>

@@ -16,21 +16,30 @@ enum class Algorithm : u8 { Automatic, Push, Direct, Multicast };
 struct TeamState {
   Heap heap;
   Address scratch, multicast;
-  u64 scratch_stride;
+  u64 scratch_stride, name;
   u32 slot;
   short first_pe, pe_stride;
   u8 me, members;
   Algorithm algorithm;
+  bool only_pushes;
 
   static constexpr u32 HEADERS_AT = 128, HEADER_BYTES = 64, SLOTS_AT = 32 << 10;
 
   TUTTI_INLINE int pe_of(int rank) const { return first_pe + rank * pe_stride; }
-  TUTTI_INLINE Address scratch_of(int rank) const { return scratch + rank * scratch_stride; }
+  TUTTI_INLINE bool is_remote(int rank) const { return name && heap.is_remote(pe_of(rank)); }
+  // That of a member on this host.
+  TUTTI_INLINE Address scratch_of(int rank) const {
+    int place = rank;
+#pragma unroll 1
+    for (int lower = 0; name && lower < rank; ++lower) place -= is_remote(lower);
+    return scratch + place * scratch_stride;
+  }
   TUTTI_INLINE u64 slot_at(u32 round, int index) const { return SLOTS_AT + (round % 2 * members + index) * u64(slot); }
   // Headers lie in the receiver's memory, so that polling is local.
-  TUTTI_INLINE Address header(int from, int to, u32 round) const {
-    return scratch_of(to) + HEADERS_AT + (round % 2 * members + from) * HEADER_BYTES;
+  TUTTI_INLINE u64 header_at(int from, u32 round) const {
+    return HEADERS_AT + (round % 2 * members + from) * HEADER_BYTES;
   }
+  TUTTI_INLINE Address header(int from, int to, u32 round) const { return scratch_of(to) + header_at(from, round); }
 };
 
 // The word that opens a member's scratch. It is in device memory, so that graphs can replay.
@@ -77,6 +86,13 @@ struct Rounds {
     return Scope::sync(), true;
   }
 
+  // Writes the scratch of a member on another host.
+  template <class Callers>
+  TUTTI_INLINE bool push_remotely(int rank, u64 offset, Address from, u64 bytes) const {
+    RemoteCall call = RemoteCall::of_bytes(RemoteCall::PUT, offset, bytes, team.pe_of(rank), team.name);
+    return call_remotely<Callers>(caller(), team.heap.remote_queue(), call, from, 1);
+  }
+
   TUTTI_INLINE u64 route_of(int rank) const {
     return peek(team.header(rank, team.me, word.round) + 2 * sizeof(Packet)).data();
   }
@@ -93,6 +109,12 @@ struct Rounds {
     if (Scope::rank() < team.members && !has_no_peer) {
       release(team.heap.reach);
       for_each_peer([&](int peer) {
+        if (team.is_remote(peer)) {
+          Packet packets[] = {Packet::of(own.signature.word[0], round), Packet::of(own.signature.word[1], round),
+                              Packet::of(own.chosen, round)};
+          return void(has_come &=
+                      push_remotely<Thread>(peer, team.header_at(team.me, round), Address(packets), sizeof(packets)));
+        }
         Address to = team.header(team.me, peer, round);
         send(to, Packet::of(own.signature.word[0], round));
         send(to + sizeof(Packet), Packet::of(own.signature.word[1], round));

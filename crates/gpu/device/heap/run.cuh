@@ -47,6 +47,7 @@ constexpr u64 LEAST_MULTICAST = 16;
 // the wait for remote loads.
 template <class Scope, class Work>
 TUTTI_INLINE Algorithm choose(const TeamState& team, u64 shard) {
+  if (team.only_pushes) return Algorithm::Push;
   if (team.algorithm == Algorithm::Push || team.algorithm == Algorithm::Direct) return team.algorithm;
   if (Work::CAN_MULTICAST && team.multicast && shard >= LEAST_MULTICAST) return Algorithm::Multicast;
   return shard <= (team.heap.reach == MemoryScope::System ? team.slot : min(ONE_PASS<Scope>, u64(team.slot)))
@@ -80,10 +81,11 @@ TUTTI_INLINE bool run_plan(Rounds<Scope>& rounds, const TeamPlan& plan, Algorith
 #pragma unroll 1
     for (int turn = multicasts ? 0 : 1; turn < slots; ++turn) {
       int to = multicasts ? turn : member(turn);
-      Address slot =
-          multicasts ? team.scratch_of(me) + team.slot_at(round, to) : team.scratch_of(to) + team.slot_at(round, me);
-      copy_shard<Scope>(slot, plan.source + plan.send_spans.of(to).start + offset,
-                        plan.shard(me, to, offset, chunk).len);
+      Address shard = plan.source + plan.send_spans.of(to).start + offset;
+      u64 bytes = plan.shard(me, to, offset, chunk).len;
+      if (multicasts) copy_shard<Scope>(team.scratch_of(me) + team.slot_at(round, to), shard, bytes);
+      else if (!team.is_remote(to)) copy_shard<Scope>(team.scratch_of(to) + team.slot_at(round, me), shard, bytes);
+      else if (!rounds.template push_remotely<Scope>(to, team.slot_at(round, me), shard, bytes)) return false;
     }
     if (multicasts) alias_fence();
     // A reduction finds all its operands by one stride, so their offsets must be equal.

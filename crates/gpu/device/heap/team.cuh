@@ -90,7 +90,7 @@ struct Team : TeamState {
     return {for_each ? bytes : 0, bytes, for_each ? bytes * members : bytes};
   }
   TUTTI_INLINE bool exists() const {
-    return scratch || heap.refuse(members ? FaultKind::RemoteTeam : FaultKind::BadTeam);
+    return scratch || heap.refuse(members ? FaultKind::UnevenTeam : FaultKind::BadTeam);
   }
 
   TUTTI_INLINE bool admits(const TeamPlan& plan, u64 element) const {

@@ -1,5 +1,5 @@
 // The kernel of a call across hosts. It holds the call's place in its stream, and does the copies and reductions
-// that the rank's proxy thread asks for, until that ends the call. gpu/proxy/proxy_kernel.rs has the other side, and
+// that the rank's proxy thread asks for, until that ends the call. proxy/proxy_kernel.rs has the other side, and
 // the layout.
 //
 // Every block takes every command in order, and does its share. Blocks never wait for each other: the proxy orders
@@ -12,7 +12,7 @@ using namespace tutti;
 
 struct ProxyArgument {
   Address arrival, stop, progress, commands, claims;
-  u64 entry, number;
+  u64 me, entry, number;
 };
 
 struct Command {
@@ -35,6 +35,13 @@ struct Leaf {
   TUTTI_INLINE u32 joins() const { return bits >> 57 & 63; }
   TUTTI_INLINE bool is_wide() const { return bits >> 63; }
 };
+
+// A block's copy of a reduction's first leaves. They lie in host memory, and each element needs them all.
+constexpr u32 NEAR_LEAVES = 128;
+TUTTI_INLINE Leaf* near_leaves() {
+  __shared__ Leaf leaves[NEAR_LEAVES];
+  return leaves;
+}
 
 // Partial results travel as `Kept`, with their bits still flipped.
 template <class F, class Kept>
@@ -107,7 +114,7 @@ TUTTI_OUTLINE void reduce_branches(const Command& command, u32 part, Reduction r
 #pragma unroll 1
     for (u32 number = 0; number < command.leaves; ++number) {
       if (number) waiting[levels++] = latest;
-      Leaf leaf = global<Leaf>(command.from + number * sizeof(Leaf));
+      Leaf leaf = number < NEAR_LEAVES ? near_leaves()[number] : global<Leaf>(command.from + number * sizeof(Leaf));
       each([&](int i, u64 index) { latest.at[i] = reduction.load(leaf, index); });
 #pragma unroll 1
       for (u32 joins = leaf.joins(); joins; --joins) {
@@ -149,6 +156,9 @@ TUTTI_INLINE void perform(const Command& command, u32 part, const DeviceOp& how)
       copy_bytes<Thread>(command.to + index * command.to_stride * command.element_bytes,
                          command.from + index * command.from_stride * command.element_bytes, command.element_bytes);
   } else if (command.kind != Command::END) {
+    if (threadIdx.x < min(command.leaves, NEAR_LEAVES))
+      near_leaves()[threadIdx.x] = global<Leaf>(command.from + threadIdx.x * sizeof(Leaf));
+    __syncthreads();
     reduce_any(command, part, how);
   }
 }
@@ -172,14 +182,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
                  const __grid_constant__ DeviceOp how) {
   __shared__ Command command;
   wait_for_stream();
-  CallerIn<Comm> caller = {comm, proxy_argument.number, 0};
+  CallerIn<Comm> caller = {comm, proxy_argument.number, int(proxy_argument.me)};
   u32& claim = global<u32>(proxy_argument.claims + blockIdx.x * sizeof(u32));
   volatile u64& progress = global<u64>(proxy_argument.progress + blockIdx.x * CACHE_LINE);
   u64 number = 0;
   bool may_start = true;
   if (threadIdx.x == 0) {
     // The commands of a call that has failed are not for a later kernel. A block that has stopped keeps its claim.
-    may_start = !global<volatile u64>(proxy_argument.stop) && comm.head(0).condition != Condition::Closed,
+    may_start = !global<volatile u64>(proxy_argument.stop) && comm.head(caller.me).condition != Condition::Closed,
     number = progress;
     if (may_start && atomicExch(&claim, 1))
       report(caller, FaultKind::Overlap, [](volatile Fault&) {}), may_start = false;

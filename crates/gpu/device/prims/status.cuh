@@ -40,8 +40,7 @@ enum class FaultKind : u32 {
   TeamIsBusy,
   TeamMismatch,
   UnlikeRoutes,
-  RemotePe,
-  RemoteTeam,
+  UnevenTeam,
   NoAtomics,
 };
 

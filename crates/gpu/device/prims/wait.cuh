@@ -31,7 +31,7 @@ TUTTI_INLINE void report(CallerIn<Owner> caller, FaultKind kind, Fill fill) {
   fault.call = number;
   fill(fault);
   fence(MemoryScope::System);
-  comm.host_abort_flag().gpu_fault = me + 1;
+  comm.host_abort_flag().gpu_fault = comm.status_index(me) + 1;
   fence(MemoryScope::System);
   stop_all_ranks(comm);
 }

@@ -71,7 +71,7 @@ pub(crate) struct Comm {
     /// The offsets of the parts of a rank's scratch: a word for each channel, then for each channel and half the
     /// headers from all ranks, their inline packets, and the staging area.
     pub(crate) channels_at: u32,
-    headers_at: u32,
+    pub(crate) headers_at: u32,
     inline_at: u32,
     pub(crate) staging_at: u32,
     /// The size of one rank's packets, and the number of channels that have room for any.

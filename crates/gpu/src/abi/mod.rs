@@ -7,6 +7,7 @@ mod proxy;
 
 pub(crate) use calls::*;
 pub(crate) use device_op::{Combine, DeviceOp, Format, Scalar};
+pub(crate) use heap::RemoteCall;
 pub use heap::{HeapHandle, TeamHandle};
 pub(crate) use proxy::{COMMANDS, Command, CommandKind, ProxyArgument};
 use tutti_base::op::DevicePtr;
@@ -84,6 +85,7 @@ pub(crate) fn of_heap() -> String {
         + &assertions!(
             HeapHandle,
             TeamHandle,
+            RemoteCall,
             DType,
             Op,
             Collective,

@@ -15,12 +15,14 @@ pub(crate) struct ProxyArgument {
     pub(crate) progress: DevicePtr,
     pub(crate) commands: DevicePtr,
     pub(crate) claims: DevicePtr,
+    /// Its local rank.
+    pub(crate) me: u64,
     pub(crate) entry: u64,
     /// Its call's, for a fault's report.
     pub(crate) number: u64,
 }
 
-mirrored!(struct ProxyArgument { arrival, stop, progress, commands, claims, entry, number });
+mirrored!(struct ProxyArgument { arrival, stop, progress, commands, claims, me, entry, number });
 
 #[derive(Clone, Copy)]
 #[repr(u32)]

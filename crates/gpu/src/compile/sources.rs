@@ -26,8 +26,14 @@ pub(super) const LIBRARY: &[Source<'_>] = sources!(
 );
 
 /// The rest of `tutti.cuh`, in the same order.
-pub(super) const HEAP: &[Source<'_>] =
-    sources!("heap/heap.cuh", "heap/reduce.cuh", "heap/round.cuh", "heap/run.cuh", "heap/team.cuh");
+pub(super) const HEAP: &[Source<'_>] = sources!(
+    "heap/remote.cuh",
+    "heap/heap.cuh",
+    "heap/reduce.cuh",
+    "heap/round.cuh",
+    "heap/run.cuh",
+    "heap/team.cuh"
+);
 
 /// The protocols of a communicator's calls.
 pub(super) const COMM: &[Source<'_>] = sources!(

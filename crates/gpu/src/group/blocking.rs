@@ -64,10 +64,10 @@ pub(super) fn launch(entries: &[Entry<'_>], took: Took<'_>) -> Result<()> {
 fn check_transfers(entries: &[Entry<'_>]) -> Result<()> {
     let transfers = || entries.iter().map(|(_, op)| *op).filter(|op| op.is_transfer());
     let needs_second_kernel = |op: &ValidatedOp<'_>| {
-        let (rank, peer) = (op.rank, op.request.call.root);
-        if rank.proxy.get().is_some() {
-            return transfers().any(|other| !is_same_rank(op, other));
-        }
+        let rank = op.rank;
+        let Some(peer) = op.local_peer() else {
+            return transfers().any(|other| !is_same_rank(op, other) || other.local_peer().is_some());
+        };
         let is_peers = |other: &ValidatedOp<'_>| {
             std::ptr::eq(other.rank.colocated(), rank.colocated()) && other.rank.rank == peer
         };

@@ -64,10 +64,11 @@ pub(super) fn launch_collectives<'a>(mut steps: &[Vec<Entry<'a>>], took: Took<'_
 
 /// Launches the first step's calls or leaves them pending, and returns the number of steps that shared the launch.
 fn start<'a>(steps: &[Vec<Entry<'a>>], arrived: &mut Vec<Arrived<'a>>, took: Took<'_>) -> Result<usize> {
-    if let (index, op) = steps[0][0]
-        && let Some(proxy) = op.rank.proxy.get()
-    {
-        return proxy.launch_collective(op).map(|route| took(index, route)).map(|()| 1);
+    if steps[0][0].1.rank.proxy.get().is_some() {
+        let proxies = steps[0].iter().filter_map(|&(index, op)| Some((index, op, op.rank.proxy.get()?)));
+        let launched =
+            proxies.map(|(index, op, proxy)| proxy.launch_collective(op).map(|route| took(index, route)));
+        return launched.fold(Ok(()), Result::and).map(|()| 1);
     }
     let open = |(_, op): &Entry<'a>| op.rank.device.enter().and_then(|_current| op.open());
     let pendings = steps[0].iter().map(open).collect::<Result<Vec<_>>>()?;

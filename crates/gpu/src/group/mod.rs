@@ -13,7 +13,7 @@ use crate::launch::EnqueuedOp;
 use crate::validate::ValidatedOp;
 use collectives::{launch_collectives, steps};
 use streams::Streams;
-use transfers::{bundles, launch_bundles};
+use transfers::{bundles, launch_bundle};
 
 /// Hears the route of the call with this index.
 type Took<'a> = &'a mut dyn FnMut(usize, (Protocol, Placement));
@@ -39,7 +39,7 @@ fn launch_entries<'a>(entries: &[Entry<'a>], took: Took<'_>) -> Result<()> {
     let streams = Streams::of(&collectives, entries)?;
     streams.iter().try_for_each(Streams::join)?;
     launch_collectives(&steps(&collectives), took)?;
-    launch_bundles(bundles, took)?;
+    bundles.iter().try_for_each(|bundle| launch_bundle(bundle, took))?;
     streams.iter().try_for_each(Streams::fork)
 }
 

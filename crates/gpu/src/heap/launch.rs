@@ -16,7 +16,7 @@ fn share(blocks: u64, sharers: u64, percentage: Option<f64>) -> u64 {
 impl HeapMemory {
     /// The PEs whose kernels run beside each other on this GPU. Without MPS, processes take turns.
     fn sharers(&self) -> u64 {
-        let rank = &self.node;
+        let rank = &self.rank;
         if rank.device.under_mps {
             rank.shared.topology.sharers(rank.rank).count() as u64
         } else {
@@ -40,7 +40,7 @@ impl HeapMemory {
         }
         let limit =
             std::env::var("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE").ok().and_then(|text| text.parse().ok());
-        let is_limited = device.under_mps && self.node.colocated().ranks.len() == 1;
+        let is_limited = device.under_mps && self.rank.colocated().ranks.len() == 1;
         // SAFETY: the function is loaded.
         let blocks = unsafe { device.occupancy(function, threads, shared_bytes) }?;
         Ok(share(blocks, self.sharers(), if is_limited { limit } else { None }))
@@ -64,11 +64,11 @@ impl HeapMemory {
         launch.grid = grid;
         let _current = self.rank.device.enter()?;
         let is_eager = || Capture::of(self.rank.device, stream).map(|capture| capture.is_none());
-        if tutti_hal::launches_block() && self.node.colocated().ranks.len() > 1 && is_eager()? {
+        if tutti_hal::launches_block() && self.rank.colocated().ranks.len() > 1 && is_eager()? {
             return Err(tutti_hal::launches_would_block("the kernels of PEs that are threads"));
         }
         // The driver does not promise to run two cooperative kernels of one process side by side.
-        let is_cooperative = self.node.colocated().ranks.len() == 1;
+        let is_cooperative = self.rank.colocated().ranks.len() == 1;
         // SAFETY: the arguments are the caller's, and only a grid of zeros has been changed.
         unsafe { tutti_hal::launch_foreign(self.rank.device, &launch, stream, is_cooperative) }
     }

@@ -2,20 +2,22 @@
 //!
 //! - `rma` makes one-sided calls on streams, and `launch` starts users' kernels.
 //! - `team` has a team's scratch.
-//! - `bounce_buffer` brings data to the host for PEs on other hosts.
+//! - `bounce_buffer` brings data to the host for PEs on other hosts, and `remote_queue` takes kernels' calls there.
 
 mod bounce_buffer;
 mod launch;
+mod remote_queue;
 mod rma;
 mod team;
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
+pub use remote_queue::RemoteQueue;
 pub(super) use rma::RmaEvents;
 pub use team::TeamMemory;
 
-use tutti_base::op::Ptr;
+use tutti_base::op::{DevicePtr, Ptr};
 use tutti_base::wait::Backoff;
 use tutti_base::{Error, ErrorKind, Result};
 use tutti_control::bootstrap::Bootstrap;
@@ -39,21 +41,16 @@ pub struct HeapMemory {
     kernel: Function,
     window: Arc<Window>,
     rank: Arc<GpuRank>,
-    /// This PE among those of its host, which may be all.
-    node: Arc<GpuRank>,
+    /// There is one across hosts.
+    pub remote_queue: Option<Arc<RemoteQueue>>,
     /// Data to and from other hosts passes through this.
     bounce_buffer: Option<Mutex<bounce_buffer::BounceBuffer>>,
 }
 
 impl HeapMemory {
-    /// Sets aside `stride` addresses for each PE of a host. Those call this together, as ranks of their `node`.
-    pub fn new(
-        [rank, node]: [&Arc<GpuRank>; 2],
-        pes: usize,
-        bootstrap: &mut Bootstrap,
-        stride: usize,
-    ) -> Result<Self> {
-        let shared = &node.shared;
+    /// Sets aside `stride` addresses for each PE of a host. Those call this together.
+    pub fn new(rank: &Arc<GpuRank>, pes: usize, bootstrap: &mut Bootstrap, stride: usize) -> Result<Self> {
+        let shared = &rank.shared;
         let comm = &rank.shared.comm;
         let spans_hosts = rank.proxy.get().is_some();
         if shared.access == PeerAccess::None {
@@ -66,21 +63,26 @@ impl HeapMemory {
             let kernel = compile::load(rank.device, &[(Kernel::Rma, Variant::Plain)], compile::Fit::ANY)?[0];
             let bounce_buffer =
                 spans_hosts.then(|| bounce_buffer::BounceBuffer::new(rank.device)).transpose()?;
-            Ok((kernel, OwnStream::urgent(rank.device)?, bounce_buffer.map(Mutex::new)))
+            let queue = spans_hosts
+                .then(|| RemoteQueue::new(rank.device, shared.node_group.control.clone()))
+                .transpose()?;
+            Ok((kernel, OwnStream::urgent(rank.device)?, bounce_buffer.map(Mutex::new), queue.map(Arc::new)))
         };
-        let (kernel, stream, bounce_buffer) = bootstrap.agree(equip())?;
+        let (kernel, stream, bounce_buffer, remote_queue) = bootstrap.agree(equip())?;
+        let first = if spans_hosts { rank.rank } else { 0 };
         let handle = HeapHandle {
-            own: window.part(node.rank),
-            scratch: comm.scratch,
+            own: window.part(rank.rank),
+            scratch: comm.scratch + first * comm.scratch_stride,
             abort_flag: comm.abort_flag,
-            statuses: comm.statuses,
+            statuses: comm.statuses + first * comm.status_stride as usize,
+            queue: remote_queue.as_ref().map_or(DevicePtr::NULL, |queue| queue.start()),
             stride,
             scratch_stride: if spans_hosts { 0 } else { comm.scratch_stride },
             status_stride: if spans_hosts { 0 } else { comm.status_stride },
             me: rank.name() as u8,
             ranks: pes as u8,
             spans_gpus: shared.comm.spans_gpus,
-            spans_hosts,
+            on_host: rank.rank as u8,
             has_atomics: (shared.access == PeerAccess::Atomics || !shared.topology.spans_gpus()).into(),
         };
         Ok(Self {
@@ -90,7 +92,7 @@ impl HeapMemory {
             kernel,
             window,
             rank: rank.clone(),
-            node: node.clone(),
+            remote_queue,
             bounce_buffer,
         })
     }
@@ -101,12 +103,12 @@ impl HeapMemory {
 
     /// Puts memory behind these offsets of every part. All PEs call this together.
     pub fn extend(&self, bootstrap: &mut Bootstrap, offsets: Range<usize>) -> Result<()> {
-        self.window.extend(bootstrap, &self.node.shared.topology, offsets)
+        self.window.extend(bootstrap, &self.rank.shared.topology, offsets)
     }
 
     /// The same with a whole allocation of each PE's own.
     pub fn extend_with(&self, bootstrap: &mut Bootstrap, offset: usize, buffer: Range<usize>) -> Result<()> {
-        self.window.extend_with(bootstrap, &self.node.shared.topology, offset, buffer)
+        self.window.extend_with(bootstrap, &self.rank.shared.topology, offset, buffer)
     }
 
     /// Undoes that, once no PE uses the offsets.

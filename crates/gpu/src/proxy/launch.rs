@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tutti_base::Result;
-use tutti_base::op::DeviceRequest;
+use tutti_base::op::{DeviceRequest, RegistrationKey};
 use tutti_base::sync::lock;
 use tutti_hal::Stream;
 use tutti_plan::{Call, Collective, Placement, Protocol};
@@ -15,7 +15,6 @@ use crate::abi::DeviceOp;
 use crate::launch::{EnqueuedOp, custom_kernels};
 use crate::validate::ValidatedOp;
 
-pub(crate) const ROUTE: (Protocol, Placement) = (Protocol::Staged, Placement::OwnGpu);
 /// A kernel gets a block for so many bytes. With only one, the proxy need not wait between commands.
 const BLOCK_BYTES: usize = 32 << 10;
 
@@ -25,68 +24,32 @@ impl ProxyOp {
             |request: &DeviceRequest| request.buffers().map(ExactSizeIterator::len).max().unwrap_or(0);
         match self {
             // A rank may have no buffer, and still pass data on.
-            Self::Collective(request) => of_request(request).max(request.call.shard_bytes() as usize),
+            Self::Collective(request, _) => of_request(request).max(request.call.shard_bytes() as usize),
             Self::Transfers(requests) => requests.iter().map(of_request).sum(),
             Self::RmaOp(remote) => remote.rma_op.count * remote.rma_op.element_bytes,
         }
     }
 }
 
-/// A proxy kernel that has been launched, and that its calls' streams do not follow yet.
-pub(crate) struct ProxyLaunch<'a> {
-    pending: EnqueuedOp<'a>,
-    stream: Stream,
-    others: Vec<Stream>,
-}
-
-impl<'a> ProxyLaunch<'a> {
-    /// Launches one proxy kernel for some calls of a rank, after the earlier work of all their streams. `beside` others, it takes
-    /// a stream of its own, and all are launched before any is [joined](Self::join), since streams may share a hardware queue.
-    pub(crate) fn start(
-        proxy: &Proxy,
-        ops: &[&'a ValidatedOp<'a>],
-        proxy_op: ProxyOp,
-        beside: bool,
-    ) -> Result<Self> {
-        let _current = ops[0].rank.device.enter()?;
-        let mut pending = ops[0].open()?;
-        let stream = if beside { pending.side_stream()? } else { ops[0].stream };
-        let mut others: Vec<_> = ops.iter().map(|op| op.stream).filter(|other| *other != stream).collect();
-        others.sort_unstable();
-        others.dedup();
-        let launch = || {
-            for op in ops.iter().rev() {
-                pending.op = op;
-                pending.follow_across_hosts(matches!(proxy_op, ProxyOp::Collective(_)))?;
-            }
-            let spare = pending.spare();
-            others.iter().try_for_each(|other| spare.record(*other).and_then(|()| stream.wait(&spare)))?;
-            proxy.launch(&pending, proxy_op, stream)
-        };
-        let launched = { launch }().map_err(|error| pending.fail(error));
-        launched.map(|()| Self { pending, stream, others })
-    }
-
-    pub(crate) fn join(mut self) -> Result<()> {
-        let mut join = || {
-            let _current = self.pending.op.rank.device.enter()?;
-            let spare = self.pending.spare();
-            if !self.others.is_empty() {
-                spare
-                    .record(self.stream)
-                    .and_then(|()| self.others.iter().try_for_each(|other| other.wait(&spare)))?;
-            }
-            self.pending.mark().and_then(|event| self.pending.ends_at(event))
-        };
-        join().map_err(|error| self.pending.fail(error))
-    }
-}
-
 impl Proxy {
     pub(crate) fn launch_collective(&self, op: &ValidatedOp<'_>) -> Result<(Protocol, Placement)> {
-        ProxyLaunch::start(self, &[op], ProxyOp::Collective(op.request.clone()), false)?
-            .join()
-            .map(|()| ROUTE)
+        let mut key = RegistrationKey::default();
+        self.launch_alone(op, |pending| {
+            let windows = pending.state.windows.key(&op.request.input, &op.request.output);
+            key = windows.filter(|_| op.rank.shared.tuning.direct).unwrap_or_default();
+            ProxyOp::Collective(op.request.clone(), key)
+        })?;
+        Ok((if key.id == 0 { Protocol::Staged } else { Protocol::Direct }, Placement::OwnGpu))
+    }
+
+    /// They have been counted, and `stream` follows their streams.
+    pub(crate) fn launch_transfers(
+        &self,
+        pending: &EnqueuedOp<'_>,
+        requests: Vec<DeviceRequest>,
+        stream: Stream,
+    ) -> Result<()> {
+        self.launch(pending, ProxyOp::Transfers(requests), stream)
     }
 
     /// # Safety
@@ -99,14 +62,34 @@ impl Proxy {
         may_capture: bool,
     ) -> Result<()> {
         let request = DeviceRequest::without_buffers(Call::untyped(Collective::Barrier, 0));
-        ProxyLaunch::start(self, &[&ValidatedOp { rank, request, stream, may_capture }], proxy_op, false)?
-            .join()
+        self.launch_alone(&ValidatedOp { rank, request, stream, may_capture }, |_| proxy_op)
+    }
+
+    fn launch_alone(
+        &self,
+        op: &ValidatedOp<'_>,
+        describe: impl FnOnce(&EnqueuedOp<'_>) -> ProxyOp,
+    ) -> Result<()> {
+        let _current = op.rank.device.enter()?;
+        let mut pending = op.open()?;
+        let proxy_op = describe(&pending);
+        let followed = pending.follow_across_hosts(matches!(proxy_op, ProxyOp::Collective(..)));
+        let launched = followed.and_then(|()| self.launch(&pending, proxy_op, op.stream));
+        launched
+            .and_then(|()| pending.mark())
+            .and_then(|event| pending.ends_at(event))
+            .map_err(|error| pending.fail(error))
     }
 
     fn launch(&self, pending: &EnqueuedOp<'_>, proxy_op: ProxyOp, stream: Stream) -> Result<()> {
         let ValidatedOp { rank, request, .. } = pending.op;
         let blocks = proxy_op.bytes().div_ceil(BLOCK_BYTES).clamp(1, self.most_blocks);
-        let proxy_entry = Arc::new(ProxyEntry { proxy_op, blocks, _proxy_kernel: self.proxy_kernel.clone() });
+        let proxy_entry = Arc::new(ProxyEntry {
+            proxy_op,
+            blocks,
+            number: pending.name().number,
+            _proxy_kernel: self.proxy_kernel.clone(),
+        });
         pending.capture.map(|capture| capture.keep(rank.device, proxy_entry.clone())).transpose()?;
         let proxy_argument = {
             let mut pending_ops = lock(&self.proxy_state.pending_ops);

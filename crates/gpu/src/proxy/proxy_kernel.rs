@@ -7,36 +7,39 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize, fence};
 
-use tutti_base::op::{BufferSizes, DeviceBuffers, MemoryOps, Packer, RmaOp, Sequence, Strided};
+use tutti_base::op::{
+    BufferSizes, DeviceBuffers, MemoryOps, Packer, PerDirection, RmaOp, Scratch, Sequence, Strided,
+};
 use tutti_base::op::{DevicePtr, DeviceRequest, Direction, HostPtr, Ptr};
 use tutti_base::os::memory::Mapping;
 use tutti_base::wait::Backoff;
 use tutti_base::{Error, ErrorKind, Result};
-use tutti_control::node::Control;
+use tutti_control::node::{Control, RankStatus};
 use tutti_hal::Device;
 use tutti_plan::hosts::Branch;
 use tutti_plan::{Op, Reducer};
 
 use crate::abi::{COMMANDS, Command, CommandKind, ProxyArgument};
+use crate::attach::SharedResources;
 use crate::process_registry::HostRegistration;
-use crate::window::Window;
+use crate::{GpuRank, Shareable};
 
-pub(super) const MOST_BLOCKS: usize = 16;
-/// The device's memory opens with a word for each block, which a running proxy kernel holds.
-pub(super) const SCRATCH_BUFFERS_AT: usize = 256;
+pub(super) const MOST_BLOCKS: usize = 32;
 
 // The words that open the pinned memory. Each has a cache line of its own.
 const LINE: usize = 128;
 const ARRIVAL_AT: usize = 0;
 const STOP_AT: usize = LINE;
 const PROGRESS_AT: usize = 2 * LINE;
-const COMMANDS_AT: usize = 4096;
+const COMMANDS_AT: usize = PROGRESS_AT + MOST_BLOCKS * LINE;
 const LEAVES_AT: usize = COMMANDS_AT + COMMANDS * 2 * size_of::<Command>();
 
 /// Only the proxy thread gives it commands. Graphs hold it too, for its memory.
 pub struct ProxyKernel {
     pub(crate) buffer_sizes: BufferSizes,
-    pub(super) control: Arc<Control>,
+    shared: Arc<SharedResources>,
+    device: &'static Device,
+    pub(super) rank: usize,
     issued: AtomicU64,
     /// The least progress that was last seen.
     done: AtomicU64,
@@ -48,19 +51,13 @@ pub struct ProxyKernel {
     bounces: usize,
     pin: HostRegistration,
     mapping: Arc<Mapping>,
-    pub(crate) scratch_buffers: Window,
-    pub(crate) rings: Arc<Window>,
+    /// The twins of the bounce buffers in GPU memory, if the network card can use that.
+    direct: Option<Shareable>,
 }
 
 impl ProxyKernel {
-    /// `scratch_buffers` is zeroed, and `rings` has a part for each rank of this host.
-    pub(super) fn new(
-        device: &'static Device,
-        control: Arc<Control>,
-        buffer_sizes: BufferSizes,
-        scratch_buffers: Window,
-        rings: Arc<Window>,
-    ) -> Result<Self> {
+    pub(super) fn new(rank: &GpuRank, buffer_sizes: BufferSizes, direct: Option<Shareable>) -> Result<Self> {
+        let device = rank.device;
         let list_buffer = (LEAVES_AT + buffer_sizes.leaves * size_of::<u64>()).next_multiple_of(LINE);
         let bounces = (list_buffer + buffer_sizes.list_buffer).next_multiple_of(LINE);
         let bytes = (bounces + buffer_sizes.bounces).next_multiple_of(1 << 16);
@@ -68,7 +65,9 @@ impl ProxyKernel {
             (HostRegistration::fresh(device, bytes)?, Default::default());
         Ok(Self {
             buffer_sizes,
-            control,
+            shared: rank.shared.clone(),
+            device,
+            rank: rank.rank,
             issued,
             done,
             blocks,
@@ -77,9 +76,20 @@ impl ProxyKernel {
             bounces,
             pin,
             mapping,
-            scratch_buffers,
-            rings,
+            direct,
         })
+    }
+
+    pub(super) fn control(&self) -> &Control {
+        &self.shared.node_group.control
+    }
+
+    pub(super) fn status(&self) -> &RankStatus {
+        &self.control().statuses()[self.rank]
+    }
+
+    pub(crate) fn bytes_on_gpu(&self) -> usize {
+        self.direct.as_ref().map_or(0, |_| self.buffer_sizes.bounces)
     }
 
     pub(super) fn proxy_argument(&self, entry: u64, number: u64) -> ProxyArgument {
@@ -90,7 +100,9 @@ impl ProxyKernel {
             stop,
             progress,
             commands,
-            claims: self.scratch_buffers.part(0),
+            // Collectives send no headers across hosts, so each block has a word there, which a running kernel holds.
+            claims: self.shared.scratch.part(self.rank) + self.shared.comm.headers_at as usize,
+            me: self.rank as u64,
             entry,
             number,
         }
@@ -131,10 +143,10 @@ impl ProxyKernel {
     }
 
     fn wait_for(&self, sequence: Sequence) -> Result<()> {
-        let timeout = self.control.statuses()[0].timeout();
+        let timeout = self.status().timeout();
         if self.is_done(sequence)
             || Backoff::default()
-                .try_until(timeout, || self.control.check().map(|()| self.is_done(sequence)))?
+                .try_until(timeout, || self.control().check().map(|()| self.is_done(sequence)))?
         {
             return Ok(());
         }
@@ -142,7 +154,7 @@ impl ProxyKernel {
             ErrorKind::Timeout,
             "other kernels kept part of this call's from running until the timeout",
         );
-        Err(self.control.fail(error.on_rank(self.control.name(0)), 0))
+        Err(self.control().fail(error.on_rank(self.control().name(self.rank)), 0))
     }
 
     fn issue(&self, kind: CommandKind, command: Command) -> Result<Sequence> {
@@ -242,14 +254,13 @@ impl MemoryOps<DevicePtr> for ProxyKernel {
         if self.blocks.load(Relaxed) == 1 { Ok(()) } else { self.wait() }
     }
 
-    fn scratch(&self, index: usize, bytes: usize) -> Result<DevicePtr> {
-        if index >= self.buffer_sizes.scratch_buffers || bytes > self.buffer_sizes.scratch_buffer {
-            return Err(Error::new(
-                ErrorKind::System,
-                "no scratch memory: this call needs more than was set aside on the GPU",
-            ));
+    fn scratch(&self) -> Scratch<DevicePtr> {
+        let SharedResources { scratch, comm, .. } = &*self.shared;
+        Scratch {
+            first: scratch.part(0) + comm.staging_at as usize,
+            stride: scratch.stride,
+            bytes: self.buffer_sizes.scratch,
         }
-        Ok(self.scratch_buffers.part(0) + SCRATCH_BUFFERS_AT + index * self.buffer_sizes.scratch_buffer)
     }
 
     fn lend(&self, list: &mut [u64]) -> Result<DevicePtr> {
@@ -263,14 +274,21 @@ impl MemoryOps<DevicePtr> for ProxyKernel {
         self.use_list_buffer(|list_buffer| list.copy_from_slice(&list_buffer[..list.len()])).map(drop)
     }
 
+    fn in_context(&self, work: &mut dyn FnMut()) {
+        let _current = self.device.enter_beside_captures();
+        work();
+    }
+
     fn device_buffers(&self) -> Option<DeviceBuffers> {
-        let (bounces_on_host, bounces_on_device) = self.both(self.bounces);
+        let (on_host, on_device) = self.both(self.bounces);
+        let send = self.direct.as_ref().map(|direct| DevicePtr::new(direct.start()));
+        // Before Hopper, a running kernel may miss a card's writes unless they are flushed, and the driver's flush can be held up.
+        let receive = send.filter(|_| self.device.arch >= 90 && cfg!(target_arch = "x86_64"));
         Some(DeviceBuffers {
-            buffer_sizes: self.buffer_sizes,
-            bounces_on_host,
-            bounces_on_device,
-            rings: self.rings.part(0),
-            rings_stride: self.rings.stride,
+            on_host,
+            on_device,
+            direct: PerDirection { send, receive },
+            gpu: self.device.pci_address,
         })
     }
 }

@@ -6,11 +6,12 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use tutti_base::Result;
-use tutti_base::op::{DeviceRequest, RemoteRma};
+use tutti_base::op::{DeviceRequest, RegistrationKey, RemoteRma};
 use tutti_base::sync::lock;
 use tutti_base::wait::Backoff;
 
 use super::ProxyKernel;
+use tutti_plan::Protocol;
 
 /// How long it polls for a kernel that it expects. The program's own work comes between calls, and nothing rings after it.
 const POLLING: Duration = Duration::from_millis(20);
@@ -20,7 +21,8 @@ const SLEEP: Duration = Duration::from_millis(50);
 
 /// What one kernel stands for.
 pub enum ProxyOp {
-    Collective(DeviceRequest),
+    /// With the key of its windows, if it may go direct.
+    Collective(DeviceRequest, RegistrationKey),
     /// They progress together.
     Transfers(Vec<DeviceRequest>),
     /// A one-sided call.
@@ -30,6 +32,8 @@ pub enum ProxyOp {
 pub(super) struct ProxyEntry {
     pub(super) proxy_op: ProxyOp,
     pub(super) blocks: usize,
+    /// That of its call when it was made or captured.
+    pub(super) number: u64,
     /// A graph keeps the kernel's memory through this.
     pub(super) _proxy_kernel: Arc<ProxyKernel>,
 }
@@ -57,15 +61,20 @@ pub struct ProxyQueue {
 }
 
 impl ProxyQueue {
-    /// Has `carry` make each call, until that fails, or the communicator does or is dropped. It runs `idle` often in between.
+    /// Has `carry` make each call, until that fails, or the communicator does or is dropped.
     ///
     /// Whoever launched a call's kernel has lent its buffers until `carry` returns.
-    pub fn serve(&self, mut idle: impl FnMut(), mut carry: impl FnMut(&ProxyOp) -> Result<()>) {
+    pub fn serve(&self, mut carry: impl FnMut(&ProxyOp) -> Result<Protocol>) {
         let Self { proxy_kernel, proxy_state } = self;
-        while let Some(proxy_entry) = self.await_kernel(&mut idle) {
+        while let Some(proxy_entry) = self.await_kernel() {
             proxy_state.is_busy.store(true, Relaxed);
             proxy_kernel.begin(proxy_entry.blocks);
-            let outcome = carry(&proxy_entry.proxy_op).and_then(|()| proxy_kernel.end());
+            let outcome = carry(&proxy_entry.proxy_op).and_then(|protocol| {
+                if protocol == Protocol::Staged && matches!(proxy_entry.proxy_op, ProxyOp::Collective(..)) {
+                    proxy_kernel.status().gpu.fell_back.store(proxy_entry.number, Relaxed);
+                }
+                proxy_kernel.end()
+            });
             proxy_state.is_busy.store(false, Relaxed);
             if outcome.is_err() {
                 break;
@@ -73,9 +82,9 @@ impl ProxyQueue {
         }
     }
 
-    fn await_kernel(&self, mut idle: impl FnMut()) -> Option<Arc<ProxyEntry>> {
+    fn await_kernel(&self) -> Option<Arc<ProxyEntry>> {
         let mut backoff = Backoff::polling_for(POLLING).pausing_at_most(DOZE);
-        while !self.proxy_state.is_closed.load(Relaxed) && self.proxy_kernel.control.check().is_ok() {
+        while !self.proxy_state.is_closed.load(Relaxed) && self.proxy_kernel.control().check().is_ok() {
             if let Some(number) = self.proxy_kernel.take_arrival() {
                 let mut pending_ops = lock(&self.proxy_state.pending_ops);
                 return pending_ops
@@ -83,7 +92,6 @@ impl ProxyQueue {
                     .remove(&number)
                     .or_else(|| pending_ops.in_graphs.get(&number)?.upgrade());
             }
-            idle();
             let is_empty = |pending_ops: &PendingOps| {
                 pending_ops.once.is_empty()
                     && pending_ops.in_graphs.values().all(|proxy_entry| proxy_entry.strong_count() == 0)

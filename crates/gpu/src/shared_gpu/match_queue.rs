@@ -119,7 +119,7 @@ impl MatchQueue {
         });
         self.matched.notify_all();
         // The posters must find the failure when they find their ends gone.
-        launched.map_err(|error| rank.control().fail(error.on_rank(rank.rank), 0))
+        launched.map_err(|error| rank.control().fail(error.on_rank(rank.name()), 0))
     }
 
     /// Waits until all of a rank's ends have been matched or written to rings, or takes them back if the communicator fails.

@@ -9,15 +9,15 @@ mod serving;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::thread::JoinHandle;
 
 use bytemuck::{Pod, Zeroable};
-use tutti_base::Result;
 use tutti_base::error::{CallName, Doing};
 use tutti_base::op::{Kind, PACKED, Packer, RemoteRma, RmaOp, Strided};
 use tutti_base::sync::lock;
 use tutti_base::wait::Backoff;
+use tutti_base::{Error, Result};
 use tutti_control::cluster::Purpose;
 use tutti_control::cluster::{Net, WaitState};
 
@@ -103,6 +103,8 @@ impl Load {
 #[derive(Default)]
 struct RmaServer {
     parts: Mutex<BTreeMap<u64, Arc<dyn Part>>>,
+    /// The scratch of teams, whose members use each other's only while all of them are in a collective.
+    teams: Mutex<BTreeMap<u64, Weak<dyn Part>>>,
     is_closed: AtomicBool,
 }
 
@@ -146,6 +148,18 @@ impl RmaClient {
             );
         }
         Ok(())
+    }
+
+    /// Lets other hosts reach a team's scratch for as long as that lives. Its heap is being served.
+    pub fn serve_team(&self, name: u64, scratch: Weak<dyn Part>) {
+        let mut teams = lock(&self.server.teams);
+        teams.retain(|_, scratch| scratch.strong_count() > 0);
+        teams.insert(name, scratch);
+    }
+
+    /// Fails the communicator because of this rank's own trouble.
+    pub fn fail(&self, error: Error) -> Error {
+        self.net.fail(error)
     }
 
     pub fn close(&self) {
@@ -228,11 +242,11 @@ impl RmaClient {
         mut taken: Bytes,
     ) -> Result<u64> {
         // A reply's note is an atomic's old value.
-        let net = &*self.net;
+        let net = &self.net;
         let mut backoff = Backoff::default();
         let mut wait_state = None;
         let mut reply = None;
-        net.control.check()?;
+        net.control().check()?;
         for frame in frames {
             // SAFETY: the reply follows both.
             unsafe { connections.to(pe)?.post(FrameHeader::zeroed(), frame) };

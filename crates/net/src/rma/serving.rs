@@ -71,7 +71,8 @@ impl IncomingRequest {
                 && (!must_pack || count * element_bytes <= PACKED))
                 .then(|| Load::new(elements, count, element_bytes, must_pack))
         };
-        self.part = lock(&server.parts).get(&heap).cloned();
+        self.part =
+            lock(&server.parts).get(&heap).cloned().or_else(|| lock(&server.teams).get(&heap)?.upgrade());
         self.load = self.part.as_ref().and_then(place);
         // No member asks outside the heap, as each has checked its call.
         self.load.as_ref().map_or(0..0, |load| load.bytes.start..load.bytes.start + len.min(load.bytes.len()))

@@ -1,15 +1,14 @@
 //! What carries a connection's bytes.
 
 pub(super) mod bounce;
-pub(super) mod gpu_ring;
-pub(super) mod ring;
-mod tcp;
+pub(super) mod tcp;
 pub(super) mod ucx;
 
 use std::io;
 use std::ops::Range;
 use std::time::Duration;
 
+use tutti_base::op::Direction;
 use tutti_base::os::poll::PollSet;
 
 /// Addresses of bytes that somebody has lent.
@@ -17,7 +16,9 @@ pub(super) type Bytes = Range<usize>;
 
 /// A connection to one peer. No call blocks, and an error means that it has ended.
 ///
-/// A call that moves nothing may have begun on its buffer. The next must then pass the same, which stays lent until
+/// It has a *stream* for headers and short bodies. Long bodies travel apart from that, in *bulk*, several at a time and in order.
+///
+/// On the stream, a call that moves nothing may have begun on its buffer. The next must then pass the same, which stays lent until
 /// a call has moved something or the transport is dropped. A transport may also move each part that is written as a whole, so a
 /// read that is not in the middle of a part has room for all of the next.
 pub(super) trait Transport: Send {
@@ -42,7 +43,22 @@ pub(super) trait Transport: Send {
         unsafe { self.read(into) }
     }
 
-    /// Follows a read or a write that moved nothing, and makes a poll end when either may move more.
+    /// Whether a body of so many bytes travels in bulk. Both ends answer alike.
+    fn is_bulk(&self, len: usize) -> bool;
+
+    /// Begins one end of a body that is not empty.
+    ///
+    /// # Safety
+    /// It must be lent while it is open, or until the transport is dropped.
+    unsafe fn start_bulk(&mut self, direction: Direction, body: Bytes);
+
+    /// Returns whether any has moved. After an error, what the peer has sent can still come.
+    fn progress_bulk(&mut self) -> io::Result<bool>;
+
+    /// How many of the latest have not finished.
+    fn open_bulk(&self, direction: Direction) -> usize;
+
+    /// Follows calls that moved nothing, and makes a poll end when the stream or an open body may move more.
     fn watch(&mut self, reads: bool, writes: bool, poll_set: &mut PollSet);
 
     /// For how long the network has lost all that it sent, if it can tell.

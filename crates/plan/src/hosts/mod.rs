@@ -4,35 +4,55 @@
 //! all. Data is cut into *slots*, and each level shares them out further among a group's members. A reduction *climbs*
 //! the levels: members hand each slot to its owner, who combines what the fixed tree lets it. Results *spread* back down
 //! the same way. An [`InterNodeSchedule`] is one rank's part in that, a round of bounded size at a time.
+//!
+//! No message passes within a host. There a rank reads its peers' memory, and barriers among the host's ranks order that.
 
+mod cache;
+mod node;
+mod pairwise;
 mod round;
+mod routed;
 mod scan;
 mod schedule;
 mod topology;
 
 use std::ops::Range;
 
-pub use schedule::{ChunkSizes, InterNodeSchedule};
+pub use cache::RoundCache;
+pub use schedule::{Arguments, ChunkSizes, InterNodeSchedule};
 pub use topology::HostTopology;
 
-/// An offset in one of a rank's buffers.
+/// One of a rank's buffers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum At {
-    /// In its input.
-    Input(u64),
-    /// In its output.
-    Output(u64),
-    /// In the scratch memory of the round.
-    Scratch(u64),
+pub enum Buffer {
+    /// The caller's input.
+    Input,
+    /// The caller's output.
+    Output,
+    /// The scratch memory of the round.
+    Scratch,
+}
+
+/// A place in a buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct At {
+    /// The local rank whose buffer it is, unless that is this rank. A peer's is only read.
+    pub peer: Option<u8>,
+    /// Which of that rank's buffers.
+    pub buffer: Buffer,
+    /// The bytes before it there.
+    pub offset: u64,
+}
+
+impl Buffer {
+    fn at(self, offset: u64) -> At {
+        At { peer: None, buffer: self, offset }
+    }
 }
 
 impl At {
     fn plus(self, bytes: u64) -> Self {
-        match self {
-            Self::Input(offset) => Self::Input(offset + bytes),
-            Self::Output(offset) => Self::Output(offset + bytes),
-            Self::Scratch(offset) => Self::Scratch(offset + bytes),
-        }
+        Self { offset: self.offset + bytes, ..self }
     }
 }
 
@@ -101,10 +121,12 @@ pub enum Work {
     },
 }
 
-/// Messages that all progress together, and the work that follows them.
+/// Messages and work that all go on at once.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[expect(missing_docs, reason = "the names say it")]
 pub struct Stage {
+    /// Whether the host's ranks must all have finished their earlier steps first.
+    pub follows_barrier: bool,
     pub sends: Vec<Message>,
     pub receives: Vec<Message>,
     pub work: Vec<Work>,

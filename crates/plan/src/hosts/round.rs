@@ -1,4 +1,4 @@
-//! The stages of one round: how its slots climb the levels, and spread down them.
+//! The stages of one round: how its slots climb the levels above the hosts, and spread down them.
 //!
 //! A slot's number has a digit for each level, the lowest level's first. Within a group, the member that a digit names
 //! owns the slots with that digit; in a short group, members own several digits. So above each level a rank holds a few
@@ -6,7 +6,8 @@
 
 use std::ops::Range;
 
-use super::{At, Branch, HostTopology, Message, Round, Stage, Work};
+use super::node::Inputs;
+use super::{At, Branch, Buffer, HostTopology, Message, Round, Stage, Work};
 
 /// How finely the levels share data out.
 #[derive(Clone, Debug)]
@@ -43,6 +44,24 @@ pub(super) struct Sizes {
 /// Where each slot starts in some buffer.
 pub(super) type Places<'a> = &'a dyn Fn(usize) -> At;
 
+/// Leaves out what does nothing, and makes one of copies that continue each other.
+pub(super) fn joined(work: impl IntoIterator<Item = Work>) -> Vec<Work> {
+    let mut joined: Vec<Work> = Vec::new();
+    for next in work {
+        match (joined.last_mut(), next) {
+            (_, Work::Copy(_, _, 0) | Work::Reduce { count: 0, .. }) => {}
+            (_, Work::Copy(from, to, _)) if from == to => {}
+            (Some(Work::Copy(from, to, len)), Work::Copy(next_from, next_to, more))
+                if (from.plus(*len), to.plus(*len)) == (next_from, next_to) =>
+            {
+                *len += more
+            }
+            (_, next) => joined.push(next),
+        }
+    }
+    joined
+}
+
 pub(super) struct Builder<'a> {
     pub(super) topology: &'a HostTopology,
     pub(super) me: usize,
@@ -50,28 +69,36 @@ pub(super) struct Builder<'a> {
     pub(super) sizes: Sizes,
     /// The elements before each slot, and before one past the last.
     pub(super) offset: &'a dyn Fn(usize) -> u64,
+    /// Whether each slot follows the one before in the caller's buffers too.
+    pub(super) is_whole: bool,
+    /// Whether the host's ranks can read each other's inputs and outputs.
+    pub(super) is_direct: bool,
     pub(super) round: Round,
 }
 
 impl Builder<'_> {
     pub(super) fn allocate(&mut self, bytes: u64) -> At {
-        let at = At::Scratch(self.round.scratch);
+        let at = Buffer::Scratch.at(self.round.scratch);
         self.round.scratch += bytes.next_multiple_of(64);
         at
     }
 
     pub(super) fn work(&mut self, work: impl IntoIterator<Item = Work>) {
-        self.round.stages.push(Stage { work: work.into_iter().collect(), ..Stage::default() });
+        self.work_after_barrier(false, work);
+    }
+
+    pub(super) fn work_after_barrier(&mut self, follows_barrier: bool, work: impl IntoIterator<Item = Work>) {
+        self.round.stages.push(Stage { follows_barrier, work: joined(work), ..Stage::default() });
     }
 
     /// The members of this rank's group, and which of them holds this rank.
-    fn group(&self, level: usize) -> (&[usize], usize) {
+    pub(super) fn group(&self, level: usize) -> (&[usize], usize) {
         let (group, member) = self.topology.levels[level].positions[self.me];
         (&self.topology.levels[level].groups[group].members, member)
     }
 
     /// The runs that this rank holds below a level, by their digits.
-    fn runs(&self, level: usize) -> Vec<usize> {
+    pub(super) fn runs(&self, level: usize) -> Vec<usize> {
         (0..level).fold(vec![0], |runs, below| {
             let ((members, own), parts) = (self.group(below), self.shape.parts[below]);
             let owned = |run| (own..parts).step_by(members.len()).map(move |digit| run * parts + digit);
@@ -80,7 +107,7 @@ impl Builder<'_> {
     }
 
     /// The rank that holds a run for a unit that is a member in `level`.
-    fn holder(&self, level: usize, mut unit: usize, mut run: usize) -> usize {
+    pub(super) fn holder(&self, level: usize, mut unit: usize, mut run: usize) -> usize {
         for (below, parts) in self.topology.levels.iter().zip(&self.shape.parts).take(level).rev() {
             let members = &below.groups[unit].members;
             (unit, run) = (members[run % parts % members.len()], run / parts);
@@ -89,7 +116,7 @@ impl Builder<'_> {
     }
 
     /// The first slot and the elements of the part of a run that has this digit in `level`.
-    fn part(&self, level: usize, run: usize, digit: usize) -> (usize, Range<u64>) {
+    pub(super) fn part(&self, level: usize, run: usize, digit: usize) -> (usize, Range<u64>) {
         let slots: usize = self.shape.parts[level + 1..].iter().product();
         let first = (run * self.shape.parts[level] + digit) * slots;
         (first, (self.offset)(first)..(self.offset)(first + slots))
@@ -99,14 +126,14 @@ impl Builder<'_> {
         if is_wide { self.sizes.wide } else { self.sizes.input }
     }
 
-    /// Combines all ranks' `inputs`, which may be wide already. Each slot's last owner writes it to `results`.
-    pub(super) fn climb(&mut self, inputs: Places<'_>, are_wide: bool, results: Places<'_>) {
-        // The branches of each run, from its first element on. This rank's input is looked up instead.
-        let mut held = vec![(0, vec![Branch { ranks: self.me..self.me + 1, is_wide: are_wide, at: None }])];
-        for level in 0..self.topology.levels.len() {
+    /// Combines all ranks' `inputs`. Each slot's last owner writes it to `results`.
+    pub(super) fn climb(&mut self, inputs: &Inputs<'_>, results: Places<'_>) {
+        let are_wide = inputs.are_wide;
+        let mut held = self.reduce_within_host(inputs);
+        for level in 1..self.topology.levels.len() {
             let topology = self.topology;
             let parts = self.shape.parts[level];
-            let mut stage = Stage::default();
+            let (mut stage, mut work) = (Stage::default(), Vec::new());
             let (group, own) = topology.levels[level].positions[self.me];
             let group = &topology.levels[level].groups[group];
             let is_top = level + 1 == topology.levels.len();
@@ -121,7 +148,9 @@ impl Builder<'_> {
                         let skipped = (elements.start - run_start) * self.size(branch.is_wide);
                         Branch { at: branch.at.map(|at: At| at.plus(skipped)), ..branch.clone() }
                     };
-                    let found = |branch: &Branch<Option<At>>| branch.at.unwrap_or_else(|| inputs(slot));
+                    let found = |branch: &Branch<Option<At>>| {
+                        branch.at.unwrap_or_else(|| inputs.of(branch.ranks.start, slot))
+                    };
                     let mut all: Vec<_> = branches.iter().map(narrowed).collect();
                     let others = || (0..group.members.len()).filter(|member| *member != own);
                     for member in others().filter(|member| owns(*member)) {
@@ -163,18 +192,14 @@ impl Builder<'_> {
                                 })
                                 .collect();
                         let to = if is_top { results(slot) } else { self.allocate(count * self.sizes.wide) };
-                        stage.work.extend((count > 0).then_some(Work::Reduce {
-                            branches,
-                            to,
-                            count,
-                            is_result: is_top,
-                        }));
+                        work.push(Work::Reduce { branches, to, count, is_result: is_top });
                         combined.push(Branch { ranks: ranks.clone(), is_wide: true, at: Some(to) });
                     }
                     held.push((run * parts + digit, combined));
                 }
             }
             self.round.stages.push(stage);
+            self.work(work);
         }
     }
 
@@ -204,12 +229,12 @@ impl Builder<'_> {
         positions[root] == (positions[self.me].0, member)
     }
 
-    /// The levels that results have yet to come down, from the bottom up.
+    /// The levels above the hosts that results have yet to come down, from the bottom up.
     fn lower_levels(&self) -> Range<usize> {
-        0..self.topology.levels.len() - usize::from(self.shape.exchanges)
+        1..self.topology.levels.len() - usize::from(self.shape.exchanges)
     }
 
-    /// Gives every rank all results. What came from a `source` is not sent back towards it.
+    /// Gives every host all results. What came from a `source` is not sent back towards it.
     pub(super) fn spread(&mut self, results: Places<'_>, source: Option<usize>) {
         for level in self.lower_levels().rev() {
             let wants = |member| source.is_none_or(|source| !self.holds(level, member, source));
@@ -217,7 +242,7 @@ impl Builder<'_> {
         }
     }
 
-    /// Gives the root all results.
+    /// Gives the root's host all results.
     pub(super) fn collect(&mut self, results: Places<'_>, root: usize) {
         for level in self.lower_levels().rev() {
             self.round.stages.push(self.descend(level, results, |member| self.holds(level, member, root)));
@@ -226,10 +251,11 @@ impl Builder<'_> {
 
     /// The reverse of [`Self::collect`]: gives each slot's last owner the root's data.
     pub(super) fn deal(&mut self, data: Places<'_>, root: usize) {
+        self.deal_within_host(data, root);
         for level in self.lower_levels() {
-            let Stage { sends, receives, work } =
+            let Stage { sends, receives, .. } =
                 self.descend(level, data, |member| self.holds(level, member, root));
-            self.round.stages.push(Stage { sends: receives, receives: sends, work });
+            self.round.stages.push(Stage { sends: receives, receives: sends, ..Stage::default() });
         }
     }
 }

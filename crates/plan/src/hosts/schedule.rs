@@ -1,15 +1,17 @@
 //! Each collective as rounds, and the pipeline that they run in.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
-use super::round::{Builder, Shape, Sizes};
-use super::{At, Branch, HostTopology, Message, Round, Stage, Work, scan};
+use super::pairwise::Pairs;
+use super::round::{Builder, Places, Shape, Sizes};
+use super::{At, Buffer, HostTopology, Round, RoundCache, Stage, Work, scan};
 use crate::{Call, Collective, Op, Reducer, Span};
 
 /// How calls across hosts are cut up. All ranks have the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ChunkSizes {
-    /// While a group's first member would receive at most so many bytes, it acts for the whole group.
+    /// While a group's first member would take at most so many bytes, it acts for the whole group.
     pub small: u64,
     /// The bytes of a round, unless that would make its messages short.
     pub round: u64,
@@ -17,15 +19,48 @@ pub struct ChunkSizes {
     pub message: u64,
     /// The most bytes of a round.
     pub largest_round: u64,
+    /// Among more ranks than this, a gather, a scatter or an all-to-all routes short shards through the levels.
+    pub pairwise_ranks: usize,
+    /// The longest such shard.
+    pub routed_shard: u64,
 }
 
 impl Default for ChunkSizes {
     fn default() -> Self {
-        Self { small: 64 << 10, round: 1 << 20, message: 32 << 10, largest_round: 8 << 20 }
+        Self {
+            small: 64 << 10,
+            round: 1 << 20,
+            message: 32 << 10,
+            largest_round: 8 << 20,
+            pairwise_ranks: 64,
+            routed_shard: 4 << 10,
+        }
     }
 }
 
-/// One rank's part in a collective across hosts.
+/// What a rank knows of a call's buffers, once it has met the ranks of its host.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Arguments<'a> {
+    /// The shards of an uneven call's input and output, one for each rank, in bytes. Both ranks of a pair must agree on their lengths.
+    pub shards: Option<[&'a [Span]; 2]>,
+    /// The longest of those between any two ranks of this host.
+    pub longest_local: u64,
+    /// Whether the host's ranks can all read each other's inputs and outputs.
+    pub are_exposed: bool,
+}
+
+/// The ways that a call's data takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Pattern {
+    /// Through the levels, with slices of one shard as the slots.
+    Whole,
+    /// Through the levels, with a slot for each rank.
+    Shards,
+    Pairwise,
+    Scan,
+}
+
+/// One rank's part in a collective across hosts. It follows a barrier among the ranks of its host.
 ///
 /// It goes in *steps*. In each, a new round takes its first stage, and every round under way takes its next.
 #[derive(Debug)]
@@ -33,46 +68,59 @@ pub struct InterNodeSchedule<'a> {
     topology: &'a HostTopology,
     call: Call,
     me: usize,
-    /// The shards of an uneven call's input and output, one for each rank.
-    shards: Option<[&'a [Span]; 2]>,
+    arguments: Arguments<'a>,
+    pattern: Pattern,
+    is_direct: bool,
     shape: Shape,
     sizes: Sizes,
     /// The elements of each shard that a round takes.
     stride: u64,
     rounds: u64,
     steps: u64,
-    under_way: VecDeque<(u64, Round)>,
+    first_round: Option<Arc<Round>>,
+    under_way: VecDeque<(u64, Arc<Round>)>,
 }
 
 impl<'a> InterNodeSchedule<'a> {
-    /// Plans a call whose byte counts fit. An uneven call has `shards`, in bytes. Except in an all-to-all-v, all ranks
-    /// must agree on their lengths.
+    /// Plans a call whose byte counts fit.
     pub fn new(
         topology: &'a HostTopology,
         call: &Call,
         me: usize,
-        shards: Option<[&'a [Span]; 2]>,
+        mut arguments: Arguments<'a>,
         chunk_sizes: &ChunkSizes,
     ) -> Self {
         use Collective::*;
-        let input = if call.op.is_some() { call.element_bytes() } else { 1 };
-        let wide = if call.op.is_some() { input.max(call.dtype.wide().size() as u64) } else { 1 };
-        let sizes = Sizes { input, wide, result: input << u8::from(call.widens()) };
-        let longest = |side: usize| shards.and_then(|shards| shards[side].iter().map(|span| span.len).max());
-        let bytes = match call.collective {
-            ReduceScatterV => longest(0).unwrap_or(0),
-            AllGatherV => longest(1).unwrap_or(0),
-            _ if call.collective.shapes().is_some() => call.shard_bytes(),
-            _ => 0,
+        let is_short =
+            topology.ranks() > chunk_sizes.pairwise_ranks && call.shard_bytes() <= chunk_sizes.routed_shard;
+        let is_routed = is_short && matches!(call.collective, Gather | Scatter | AllToAll | AllToAllCounted);
+        let pattern = match call.collective {
+            ReduceScatter | ReduceScatterV | AllGather | AllGatherV => Pattern::Shards,
+            _ if is_routed => Pattern::Shards,
+            Gather | Scatter | AllToAll | AllToAllCounted | GatherV | ScatterV | AllToAllV => {
+                Pattern::Pairwise
+            }
+            Scan | ExclusiveScan => Pattern::Scan,
+            _ => Pattern::Whole,
         };
+        let input = if call.op.is_some() { call.element_bytes() } else { 1 };
+        let widens = call.op.is_some() && call.has_wide_partials();
+        let wide = if widens { input.max(call.dtype.wide().size() as u64) } else { input };
+        let sizes = Sizes { input, wide, result: input << u8::from(call.widens()) };
+        let longest = |side: &[Span]| side.iter().map(|span| span.len).max().unwrap_or(0);
+        let bytes = match arguments.shards {
+            Some([sent, received]) => longest(sent).max(longest(received)).max(arguments.longest_local),
+            None if call.collective.shapes().is_some() => call.shard_bytes(),
+            None => 0,
+        };
+        if arguments.shards.is_none() {
+            arguments.longest_local = bytes;
+        }
         let count = bytes / input;
-        let widths = || topology.levels.iter().map(|level| level.width);
-        let has_shards =
-            call.collective.shapes().is_some_and(|sides| sides.iter().any(|side| side.shard_for_each));
-        let is_whole = !has_shards && shards.is_none();
 
+        let widths = || topology.levels.iter().map(|level| level.width);
         let fan_in = widths().max().unwrap_or(1) as u64 - 1;
-        let is_small = is_whole && count.saturating_mul(wide * fan_in) <= chunk_sizes.small;
+        let is_small = pattern == Pattern::Whole && count.saturating_mul(wide * fan_in) <= chunk_sizes.small;
         let mut parts: Vec<_> = widths().map(|width| if is_small { 1 } else { width }).collect();
         // Between the two halves of the tree, an exchange moves no more bytes than owners would, unless those are wide.
         let is_pair = topology.has_halves() && (wide == input || topology.ranks() == 2 && !call.scales());
@@ -80,61 +128,104 @@ impl<'a> InterNodeSchedule<'a> {
         parts.iter_mut().rev().take(exchanges.into()).for_each(|top| *top = 1);
         let shape = Shape { parts, exchanges };
 
-        let slots = if is_whole { shape.slots() } else { topology.ranks() } as u64;
+        let slots = if pattern == Pattern::Whole { shape.slots() } else { topology.ranks() } as u64;
         let round = (slots * chunk_sizes.message)
             .max(chunk_sizes.round)
             .min(chunk_sizes.largest_round)
             .max(chunk_sizes.small);
-        let per_slot = (round / wide / slots).max(1);
-        let stride = match call.collective {
-            // These need no scratch memory.
-            Gather | Scatter | GatherV | ScatterV | AllToAll | AllToAllV | AllToAllCounted => u64::MAX,
-            Scan | ExclusiveScan => (round / wide / u64::from(2 * scan::levels(topology.ranks()))).max(1),
-            _ if is_whole => per_slot * slots,
-            _ => per_slot,
+        // These make more copies, and so take less at a time.
+        let elements = round / wide / if is_routed { 4 } else { 1 + u64::from(call.converts() && !is_small) };
+        let stride = match (pattern, topology.levels[0].width as u64) {
+            (Pattern::Whole, _) => (elements / slots).max(1) * slots,
+            (Pattern::Shards, _) => elements / slots,
+            (Pattern::Pairwise, 1) => u64::MAX,
+            (Pattern::Pairwise, residents) => elements / residents,
+            (Pattern::Scan, _) => elements / u64::from(scan::levels(topology.ranks()).pow(2)),
         };
-        let rounds = count.div_ceil(stride).max(1);
-        let under_way = VecDeque::new();
-        Self { topology, call: *call, me, shards, shape, sizes, stride, rounds, steps: 0, under_way }
+        let can_be_direct =
+            arguments.shards.is_none() && pattern != Pattern::Scan && !is_routed && !call.scales();
+        Self {
+            topology,
+            call: *call,
+            me,
+            arguments,
+            pattern,
+            is_direct: arguments.are_exposed && can_be_direct,
+            shape,
+            sizes,
+            stride: stride.max(1),
+            rounds: count.div_ceil(stride.max(1)).max(1),
+            steps: 0,
+            first_round: None,
+            under_way: VecDeque::new(),
+        }
+    }
+
+    /// Takes its first round from `cache`, unless that depends on lengths which the call does not hold.
+    #[must_use]
+    pub fn cached(self, cache: &mut RoundCache) -> Self {
+        let is_even = self.arguments.shards.is_none();
+        Self { first_round: is_even.then(|| cache.get(&self.call, self.is_direct, || self.round(0))), ..self }
     }
 
     /// The *signature barrier*: a barrier whose messages go the same ways in every call, so that they can carry its signature.
     pub fn signature_barrier(topology: &'a HostTopology, me: usize) -> Self {
-        Self::new(topology, &Call::untyped(Collective::Barrier, 0), me, None, &ChunkSizes::default())
+        Self::new(
+            topology,
+            &Call::untyped(Collective::Barrier, 0),
+            me,
+            Arguments::default(),
+            &ChunkSizes::default(),
+        )
     }
 
-    /// The most scratch buffers that any of a rank's schedules has, and the most bytes of one.
-    pub fn most_scratch(topology: &HostTopology, me: usize, chunk_sizes: &ChunkSizes) -> (usize, u64) {
+    /// The bytes of scratch memory that serve any schedule of any rank on the host of `me`.
+    pub fn most_scratch(topology: &HostTopology, me: usize, chunk_sizes: &ChunkSizes) -> u64 {
         use Collective::*;
-        // Bytes fill a round to the brim, and a scalar adds a copy of the input. The largest elements can overfill one.
-        let ops = [Reducer::Builtin { op: Op::Sum, scales: true, widens: false }, Reducer::custom("", 256).0];
+        // No rank owns more slots than its host's first.
+        let me = topology.beside(me)[0];
+        // Bytes fill a round to the brim, and the largest elements can overfill one.
+        let scaled = Reducer::Builtin { op: Op::Sum, scales: true, widens: false };
+        let ops = [Reducer::plain(Op::Sum), scaled, Reducer::custom("", 256).0];
+        let reductions = [AllReduce, Reduce, ReduceScatter, Scan, ExclusiveScan].into_iter();
+        let reductions = reductions.flat_map(|collective| ops.map(|op| (collective, Some(op))));
+        let copies = [Broadcast, AllGather, Gather, Scatter, AllToAll].map(|collective| (collective, None));
         let fan_in = topology.levels.iter().map(|level| level.width as u64 - 1).max().unwrap_or(1);
-        let mut most = (0, 0);
-        let root = (me + 1) % topology.ranks();
-        for (collective, op) in [AllReduce, Reduce, ReduceScatter, Scan, ExclusiveScan]
-            .into_iter()
-            .flat_map(|one| ops.map(|op| (one, op)))
-        {
-            for count in [chunk_sizes.small / fan_in.max(1), 1 << 32] {
-                let call = Call { op: Some(op), root, ..Call::untyped(collective, count) };
-                let round = InterNodeSchedule::new(topology, &call, me, None, chunk_sizes).round(0);
-                most = (most.0.max(round.stages.len()), most.1.max(round.scratch));
-            }
-        }
-        // A broadcast goes through the levels twice.
-        (most.0.max(2 * topology.levels.len() + 1), most.1)
+        let counts = [chunk_sizes.small / fan_in.max(1), chunk_sizes.routed_shard, 1 << 32];
+        let needed = |((collective, op), count)| {
+            let call = Call { op, root: (me + 1) % topology.ranks(), ..Call::untyped(collective, count) };
+            let round =
+                InterNodeSchedule::new(topology, &call, me, Arguments::default(), chunk_sizes).round(0);
+            // Narrow inputs may be staged apart from their wide results, and each allocation is padded.
+            round.stages.len() as u64
+                * (round.scratch + round.scratch / 8 + 4096).next_multiple_of(Self::ALIGNMENT)
+        };
+        reductions
+            .chain(copies)
+            .flat_map(|kind| counts.map(|count| (kind, count)))
+            .map(needed)
+            .max()
+            .unwrap_or(0)
     }
 
-    /// Whether it opens with messages that go the ways of the [signature barrier](Self::signature_barrier), and so needs none before it.
+    /// What scratch buffers are aligned to.
+    pub const ALIGNMENT: u64 = 256;
+
+    /// Whether a [signature barrier](Self::signature_barrier) must come first. Otherwise its own first messages include that
+    /// one's, and no rank finishes before it has heard from all hosts.
     pub fn needs_signature_barrier(&self) -> bool {
         use Collective::*;
-        let is_flat = self.topology.levels.len() == 1;
+        let is_flat = self.topology.levels.len() == 2;
         match self.call.collective {
             Broadcast | Gather | Scatter | GatherV | ScatterV | ReduceScatterV | AllGatherV | Scan
-            | ExclusiveScan => false,
-            AllToAllV => is_flat,
-            _ => is_flat || self.shape.exchanges && self.shape.slots() == 1,
+            | ExclusiveScan => true,
+            _ => !(is_flat || self.shape.exchanges && self.shape.slots() == 1),
         }
+    }
+
+    /// Whether peers read this rank's input or output, so that the host's ranks must end with a barrier.
+    pub fn is_direct(&self) -> bool {
+        self.is_direct
     }
 
     /// Begins the next step, and returns whether there is one.
@@ -142,73 +233,69 @@ impl<'a> InterNodeSchedule<'a> {
         let step = self.steps;
         self.under_way.retain(|(number, round)| step - number < round.stages.len() as u64);
         if step < self.rounds {
-            self.under_way.push_back((step, self.round(step * self.stride)));
+            let round = self.first_round.take().unwrap_or_else(|| Arc::new(self.round(step * self.stride)));
+            self.under_way.push_back((step, round));
         }
         self.steps += 1;
         !self.under_way.is_empty()
     }
 
-    /// The stages of this step, in the order that their messages match. With each come the *scratch buffer*
-    /// that its round has to itself, and the size that this must have.
-    pub fn stages(&self) -> impl Iterator<Item = (&Stage, usize, u64)> + Clone {
-        self.under_way.iter().map(|(number, round)| {
-            let scratch_buffer = *number as usize % round.stages.len();
-            (&round.stages[(self.steps - 1 - number) as usize], scratch_buffer, round.scratch)
+    /// The stages of this step, in the order that their messages match. With each comes the *scratch buffer* that its round has to
+    /// itself, of so many bytes of `scratch`, and whether that is large enough.
+    pub fn stages(&self, scratch: u64) -> impl Iterator<Item = (&Stage, Option<Span>)> + Clone {
+        self.under_way.iter().map(move |(number, round)| {
+            let buffers = round.stages.len() as u64;
+            let room = scratch / buffers / Self::ALIGNMENT * Self::ALIGNMENT;
+            let buffer = Span { start: number % buffers * room, len: round.scratch };
+            (&round.stages[(self.steps - 1 - number) as usize], (round.scratch <= room).then_some(buffer))
         })
     }
 
     /// A rank's shard of the input or of the output, whether or not this rank has such a buffer.
-    fn shard(&self, side: usize, rank: usize) -> Span {
-        let len = self.call.shard_bytes();
+    fn shard(&self, buffer: Buffer, rank: usize) -> Span {
+        let (len, side) = (self.call.shard_bytes(), usize::from(buffer == Buffer::Output));
         let has_each = self.call.collective.shapes().is_some_and(|sides| sides[side].shard_for_each);
-        self.shards.map_or(Span { start: if has_each { rank as u64 * len } else { 0 }, len }, |shards| {
-            shards[side][rank]
-        })
+        let even = Span { start: if has_each { rank as u64 * len } else { 0 }, len };
+        self.arguments.shards.map_or(even, |shards| shards[side][rank])
     }
 
     /// The round that starts at element `first` of each shard.
     fn round(&self, first: u64) -> Round {
-        use Collective::*;
-        let (me, root) = (self.me, self.call.root);
-        match self.call.collective {
-            Gather | GatherV => self.direct(|to| to == root, |_| me == root),
-            Scatter | ScatterV => self.direct(|_| me == root, |from| from == root),
-            AllToAll | AllToAllV | AllToAllCounted => self.direct(|_| true, |_| true),
-            ReduceScatter | ReduceScatterV | AllGather | AllGatherV => self.of_shards(first),
-            Scan | ExclusiveScan => self.of_scan(first),
-            _ => self.of_whole(first),
+        let Self { call, sizes, .. } = *self;
+        let mut builder = self.builder(&|_| 0);
+        match self.pattern {
+            Pattern::Whole => return self.of_whole(first),
+            Pattern::Shards => return self.of_shards(first),
+            Pattern::Pairwise => builder.exchange_pairwise(Pairs {
+                transfers: &|from, to| match call.collective {
+                    Collective::Gather | Collective::GatherV => to == call.root,
+                    Collective::Scatter | Collective::ScatterV => from == call.root,
+                    _ => true,
+                },
+                shard: &|buffer, peer| self.shard(buffer, peer),
+                part: Span { start: first, len: self.stride },
+                longest_local: self.arguments.longest_local,
+            }),
+            Pattern::Scan => {
+                let places = [Buffer::Input.at(first * sizes.input), Buffer::Output.at(first * sizes.result)];
+                builder.scan(&call, places, self.stride.min(call.count - first));
+            }
         }
+        builder.round
     }
 
     fn builder<'b>(&'b self, offset: &'b dyn Fn(usize) -> u64) -> Builder<'b> {
-        let Self { topology, me, sizes, .. } = *self;
-        Builder { topology, me, shape: &self.shape, sizes, offset, round: Round::default() }
-    }
-
-    /// Where no two ranks need the same data, a detour would save nothing.
-    fn direct(&self, sends_to: impl Fn(usize) -> bool, receives_from: impl Fn(usize) -> bool) -> Round {
-        let (me, ranks) = (self.me, self.topology.ranks());
-        let message = |side, peer| {
-            let Span { start, len } = self.shard(side, peer);
-            Message { peer, at: [At::Input, At::Output][side](start), len }
-        };
-        let peers = || (me + 1..ranks).chain(0..me);
-        let (given, taken) = (message(0, me), message(1, me));
-        let stage = Stage {
-            sends: peers().filter(|peer| sends_to(*peer)).map(|peer| message(0, peer)).collect(),
-            receives: peers().filter(|peer| receives_from(*peer)).map(|peer| message(1, peer)).collect(),
-            work: sends_to(me).then_some(Work::Copy(given.at, taken.at, given.len)).into_iter().collect(),
-        };
-        Round { stages: vec![stage], scratch: 0 }
-    }
-
-    /// Multiplies this rank's input by its scalar if it has one, and otherwise copies it.
-    fn prepare(&self, from: At, to: At, count: u64) -> Work {
-        let own = || vec![Branch { ranks: self.me..self.me + 1, is_wide: false, at: from }];
-        if self.call.scales() {
-            Work::Reduce { branches: own(), to, count, is_result: false }
-        } else {
-            Work::Copy(from, to, count * self.sizes.input)
+        let Self { topology, me, sizes, is_direct, .. } = *self;
+        let is_whole = self.pattern == Pattern::Whole;
+        Builder {
+            topology,
+            me,
+            shape: &self.shape,
+            sizes,
+            offset,
+            is_whole,
+            is_direct,
+            round: Round::default(),
         }
     }
 
@@ -217,65 +304,63 @@ impl<'a> InterNodeSchedule<'a> {
         let (&Self { call, me, sizes, .. }, slots) = (self, self.shape.slots() as u64);
         let all = if call.collective.shapes().is_some() { call.shard_bytes() / sizes.input } else { 0 };
         let count = self.stride.min(all - first);
-        let offset = |slot: usize| count.min(slot as u64 * count.div_ceil(slots));
+        // Slices start at whole vectors, unless there are too few elements for that.
+        let slice = count.div_ceil(slots);
+        let slice = if slice >= 1024 { slice.next_multiple_of(64) } else { slice };
+        let offset = |slot: usize| count.min(slot as u64 * slice);
         let slices = |start: At, size: u64| move |slot| start.plus(offset(slot) * size);
-        let input = At::Input(first * sizes.input);
-        let output = At::Output(first * sizes.result);
+        let (input, output) =
+            (Buffer::Input.at(first * sizes.input), Buffer::Output.at(first * sizes.result));
+        let outputs: Places<'_> = &slices(output, sizes.result);
         let mut builder = self.builder(&offset);
+        let size = builder.size(call.scales());
+        let staged = builder.allocate(u64::from(call.scales() || builder.stages()) * count * size);
+
         if call.collective == Collective::Broadcast {
-            builder.work((me == call.root).then(|| self.prepare(input, output, count)));
-            builder.deal(&slices(output, 1), call.root);
-            builder.spread(&slices(output, 1), Some(call.root));
+            let data = if builder.stages() { staged } else { output };
+            let places = [output].into_iter().chain(builder.stages().then_some(staged));
+            builder.work(places.filter(|_| me == call.root).map(|to| Work::Copy(input, to, count)));
+            builder.deal(&slices(data, 1), call.root);
+            builder.spread(&slices(data, 1), Some(call.root));
+            builder.spread_within_host(&slices(data, 1), (me != call.root).then_some(outputs));
             return builder.round;
         }
-        let mut inputs = slices(input, sizes.input);
-        if call.scales() {
-            let scaled = builder.allocate(count * sizes.wide);
-            builder.work([self.prepare(input, scaled, count)]);
-            inputs = slices(scaled, sizes.wide);
-        }
+
         let is_rooted = call.collective == Collective::Reduce;
-        let start =
-            if is_rooted && me != call.root { builder.allocate(count * sizes.result) } else { output };
-        let results = slices(start, sizes.result);
-        builder.climb(&inputs, call.scales(), &results);
+        let has_output = !is_rooted || me == call.root;
+        let results = if !builder.stages() && (!is_rooted || has_output && builder.is_alone()) {
+            output
+        } else if builder.stages() && !call.converts() {
+            // A rank stages only the slots that it does not own.
+            staged
+        } else {
+            builder.allocate(count * sizes.result)
+        };
+        let (input, staged, results) =
+            (slices(input, sizes.input), slices(staged, size), slices(results, sizes.result));
+        let inputs = builder.share(&input, &staged, call.scales());
+        builder.climb(&inputs, &results);
         // A signature barrier ends only when every rank has heard from the top.
         if is_rooted && !self.shape.exchanges {
             builder.collect(&results, call.root);
         } else {
             builder.spread(&results, None);
         }
-        builder.round
-    }
-
-    fn of_scan(&self, first: u64) -> Round {
-        let Self { call, me, sizes, .. } = *self;
-        let count = self.stride.min(call.count - first);
-        let mut builder = self.builder(&|_| 0);
-        let mut own =
-            Branch { ranks: me..me + 1, is_wide: call.scales(), at: At::Input(first * sizes.input) };
-        if call.scales() {
-            let input = std::mem::replace(&mut own.at, builder.allocate(count * sizes.wide));
-            builder.work([self.prepare(input, own.at, count)]);
-        }
-        builder.scan(
-            own,
-            At::Output(first * sizes.result),
-            count,
-            call.collective == Collective::ExclusiveScan,
-        );
+        builder.spread_within_host(&results, has_output.then_some(outputs));
         builder.round
     }
 
     /// A round of a call with a slot for each rank's shard.
     fn of_shards(&self, first: u64) -> Round {
+        use Collective::*;
         let Self { topology, call, me, sizes, .. } = *self;
-        let side = usize::from(call.op.is_none());
-        let skipped = first * sizes.input;
+        let gathers = matches!(call.collective, AllGather | AllGatherV | Gather);
+        let buffer = if gathers { Buffer::Output } else { Buffer::Input };
+        let part =
+            |buffer, rank| self.shard(buffer, rank).part(first * sizes.input, self.stride * sizes.input);
         let mut slots = vec![Span { start: 0, len: 0 }; self.shape.slots()];
         for rank in 0..topology.ranks() {
-            slots[self.shape.slot_of(topology, rank)] =
-                self.shard(side, rank).part(skipped, self.stride * sizes.input);
+            slots[self.shape.slot_of(topology, rank)] = part(buffer, rank);
         }
         let mut offsets = vec![0];
         slots.iter().for_each(|span| offsets.push(offsets[offsets.len() - 1] + span.len / sizes.input));
@@ -284,22 +369,41 @@ impl<'a> InterNodeSchedule<'a> {
         let own = self.shape.slot_of(topology, me);
 
         // A message of several slots needs them side by side, as they are not in the caller's buffer.
-        let size = if call.scales() { sizes.wide } else { sizes.input };
-        let packed = (topology.levels.len() > 1 || call.scales())
-            .then(|| builder.allocate(offset(slots.len()) * size));
-        let in_buffer = |slot: usize| [At::Input, At::Output][side](slots[slot].start);
-        let place = |slot| packed.map_or_else(|| in_buffer(slot), |packed| packed.plus(offset(slot) * size));
-        let to_copy = (0..slots.len()).filter(|slot| packed.is_some() && slots[*slot].len > 0);
-        if call.op.is_some() {
-            builder.work(
-                to_copy.map(|slot| self.prepare(in_buffer(slot), place(slot), slots[slot].len / sizes.input)),
-            );
-            builder.climb(&place, call.scales(), &|_| At::Output(first * sizes.result));
-        } else {
-            let given = self.shard(0, me).part(skipped, self.stride);
-            builder.work([Work::Copy(At::Input(given.start), place(own), given.len)]);
-            builder.spread(&place, None);
-            builder.work(to_copy.map(|slot| Work::Copy(place(slot), in_buffer(slot), slots[slot].len)));
+        let packs = builder.stages()
+            || call.scales()
+            || call.collective.has_root()
+            || gathers && topology.levels.len() > 2;
+        let size = builder.size(call.scales());
+        let packed = builder.allocate(u64::from(packs) * offset(slots.len()) * size);
+        let in_buffer = |slot: usize| buffer.at(slots[slot].start);
+        let place = |slot| if packs { packed.plus(offset(slot) * size) } else { in_buffer(slot) };
+        let output = Buffer::Output.at(first * sizes.result);
+        match call.collective {
+            _ if gathers => {
+                let given = part(Buffer::Input, me);
+                builder.work([Work::Copy(Buffer::Input.at(given.start), place(own), given.len)]);
+                if call.collective == Gather {
+                    builder.collect(&place, call.root);
+                } else {
+                    builder.spread(&place, None);
+                }
+                let has_output = call.collective != Gather || me == call.root;
+                builder.spread_within_host(&place, has_output.then_some(&in_buffer));
+            }
+            Scatter => {
+                let given = (0..slots.len()).filter(|_| me == call.root);
+                builder.work(given.map(|slot| Work::Copy(in_buffer(slot), place(slot), slots[slot].len)));
+                builder.deal(&place, call.root);
+                builder.work([Work::Copy(place(own), output, slots[own].len)]);
+            }
+            _ => {
+                let inputs = builder.share(&in_buffer, &place, call.scales());
+                if call.op.is_some() {
+                    builder.climb(&inputs, &|_| output);
+                } else {
+                    builder.route(&inputs, |rank| Buffer::Output.at(part(Buffer::Output, rank).start));
+                }
+            }
         }
         builder.round
     }

@@ -9,7 +9,7 @@ use std::ops::Range;
 pub struct HostTopology {
     /// Each rank's. They are numbered by their lowest ranks.
     hosts: Vec<usize>,
-    /// From the bottom up. The last has one group.
+    /// From the hosts up. The last has one group.
     pub(super) levels: Vec<Level>,
 }
 
@@ -34,7 +34,7 @@ impl HostTopology {
     /// The most hosts, or groups of them, that a rank exchanges with in one step.
     pub const WIDTH: usize = 32;
 
-    /// Takes a name for the host of each of two or more ranks. Groups of hosts have at most `width` members, which
+    /// Takes a name for the host of each rank. There are at least two hosts. Groups of hosts have at most `width` members, which
     /// is a power of two.
     pub fn new(names: impl IntoIterator<Item: Hash + Eq>, width: usize) -> Self {
         let mut numbers = HashMap::new();
@@ -48,9 +48,7 @@ impl HostTopology {
         }
         let mut units = residents.len();
         let mut topology = Self { hosts, levels: Vec::new() };
-        if units < topology.ranks() {
-            topology.add_level(residents);
-        }
+        topology.add_level(residents);
         while units > 1 {
             // The bits of a unit's number are spread evenly over the levels that they need.
             let bits = units.next_power_of_two().ilog2();
@@ -104,8 +102,18 @@ impl HostTopology {
     }
 
     /// The ranks on the host of `rank`, ascending.
-    pub fn beside(&self, rank: usize) -> impl Iterator<Item = usize> {
-        (0..self.ranks()).filter(move |other| self.hosts[*other] == self.hosts[rank])
+    pub fn beside(&self, rank: usize) -> &[usize] {
+        &self.levels[0].groups[self.hosts[rank]].members
+    }
+
+    /// A rank's place among those of its host.
+    pub fn local_rank(&self, rank: usize) -> usize {
+        self.levels[0].positions[rank].1
+    }
+
+    /// The number of hosts.
+    pub fn hosts(&self) -> usize {
+        self.levels[0].groups.len()
     }
 }
 

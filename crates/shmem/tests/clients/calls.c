@@ -41,11 +41,11 @@ int main(int argc, char** argv) {
   CHECK(argc == 2 && nvshmemx_init_status() == NVSHMEM_STATUS_NOT_INITIALIZED);
   REFUSED(!nvshmem_malloc(8), "call nvshmem_init first");
   nvshmem_init();
-  int me = nvshmem_team_my_pe(NVSHMEMX_TEAM_NODE), pes = nvshmem_n_pes(), gpus, values[256];
-  CHECK(nvshmemx_init_status() == NVSHMEM_STATUS_IS_BOOTSTRAPPED && pes > 1);
+  int me = nvshmem_my_pe(), on_node = nvshmem_team_my_pe(NVSHMEMX_TEAM_NODE), pes = nvshmem_n_pes(), gpus, values[256];
+  CHECK(nvshmemx_init_status() == NVSHMEM_STATUS_IS_BOOTSTRAPPED && pes > 1 && on_node >= 0);
   CUcontext context;
   CUstream stream;
-  CHECK(!cuInit(0) && !cuDeviceGetCount(&gpus) && !cuDevicePrimaryCtxRetain(&context, me % gpus) && !cuCtxSetCurrent(context));
+  CHECK(!cuInit(0) && !cuDeviceGetCount(&gpus) && !cuDevicePrimaryCtxRetain(&context, on_node % gpus) && !cuCtxSetCurrent(context));
   CHECK(!cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
 
   int *source = nvshmem_malloc(sizeof values), *dest = nvshmem_align(1 << 16, sizeof values);

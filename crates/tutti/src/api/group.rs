@@ -10,7 +10,7 @@ use tutti_plan::{Placement, Protocol};
 use super::on::Sink;
 use super::{On, Queue, call as raw};
 use crate::Communicator;
-use crate::communicator::{Engine, Turn, on_threads};
+use crate::communicator::{Turn, on_threads};
 
 /// Calls that start together: transfers that would otherwise wait for each other, small calls that can share a
 /// launch, or one thread's calls for several ranks.
@@ -241,10 +241,7 @@ fn fuse<'a>(entries: impl Iterator<Item = &'a Entry<'a, HostRequest>> + Clone) -
     let numbers = Vec::from_iter(
         ranks.iter_mut().zip(entries.clone()).map(|(rank, entry)| rank.number(&entry.call.call)),
     );
-    // Ranks of one process are on one host.
-    let engines = ranks
-        .iter()
-        .filter_map(|rank| if let Engine::Cpu(engine) = &rank.engine { Some(engine) } else { None });
+    let engines = ranks.iter().map(|rank| &rank.engine.node);
     let calls = Vec::from_iter(engines.zip(entries.clone().map(|entry| &entry.call)));
     tutti_cpu::run_fused(&calls, &numbers)?;
     entries.for_each(|entry| entry.comm.took(Protocol::Direct, Placement::Fused, false));

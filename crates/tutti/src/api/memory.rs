@@ -56,8 +56,7 @@ impl Allocation {
         Self { start, len, rank, ranks, stride, _owner: Owner::Heap(lease) }
     }
 
-    /// The first byte of a rank's part, for this rank's own loads and stores, or its kernels'. Across hosts, only a heap
-    /// maps other parts than this rank's, and only those on its host.
+    /// The first byte of a rank's part, for this rank's own loads and stores, or its kernels'. Only the parts on this host are mapped.
     pub fn peer(&self, rank: usize) -> Option<*mut c_void> {
         let offset = |rank| self.ranks.binary_search(&rank).ok().map(|place| place * self.stride);
         Some(self.as_ptr().wrapping_byte_sub(offset(self.rank)?).wrapping_byte_add(offset(rank)?))

@@ -11,13 +11,14 @@ use tutti_base::sync::lock;
 use tutti_base::{Error, Result};
 use tutti_control::cluster::{AddressTable, Listeners, Net};
 use tutti_control::node::NodeGroup;
-use tutti_control::p2p::{Link, P2pOwner};
+use tutti_control::p2p::{ComposedLink, Link, P2pOwner};
 use tutti_control::rendezvous::{self, Met, Rendezvous, check_size};
 use tutti_cpu::ShmLink;
 use tutti_net::{NetLink, RmaClient};
 
 use super::{Communicator, Engine, HostRank, Parts};
 use crate::{Config, UniqueId};
+use tutti_base::op::HostPtr;
 
 /// Runs `body` on a thread for each item, and returns each one's outcome. Should a thread not start, the communicator of its item
 /// fails, since the others would wait for it.
@@ -207,15 +208,19 @@ impl Communicator {
             Met::NodeGroup(node_group) => {
                 Self::new(node_group, rendezvous.rank, rendezvous.settings.clone()?, None)
             }
-            Met::Hosts(address_table, listeners) => Self::enter(address_table, *listeners, rendezvous),
+            Met::Hosts(address_table, listeners) => Self::enter(address_table, *listeners, rendezvous, false),
         }
     }
 
     /// Takes the place of a rendezvous's rank in an address table. If all ranks are on one host, they meet again there.
+    ///
+    /// Other hosts do not wait for this one's ranks to meet. So if those fail to, a `survivor` gets a communicator that has failed, with
+    /// which it takes part in the others' next shrink.
     pub(crate) fn enter(
         address_table: AddressTable,
         listeners: Listeners,
         rendezvous: &Rendezvous<'_>,
+        is_survivor: bool,
     ) -> Result<Self> {
         let settings = rendezvous.settings.clone()?;
         if address_table.is_one_host() {
@@ -229,11 +234,19 @@ impl Communicator {
             });
         }
         address_table.check_terms(&settings)?;
-        let node_group = NodeGroup::within_process(1, &settings)?;
-        node_group.control.alias.get_or_init(|| rendezvous.rank);
-        let net =
-            Net::start(address_table, rendezvous.rank, listeners, node_group.control.clone(), settings)?;
-        Self::new(node_group, 0, settings, Some(net.clone())).inspect_err(|_| net.leave())
+        let (net, alone) = Net::start(address_table, rendezvous.rank, listeners, settings)?;
+        let met = match net.topology.beside(net.me) {
+            [_] => Ok((alone, 0)),
+            _ => match net.meet_host(rendezvous) {
+                Ok(node_group) => Ok((node_group, net.topology.local_rank(net.me))),
+                Err(_) if is_survivor => Ok((alone, 0)),
+                Err(error) => Err(error.with_fatal(false)),
+            },
+        };
+        let made = met.and_then(|(node_group, local_rank)| {
+            Self::new(node_group, local_rank, settings, Some(net.clone()))
+        });
+        made.inspect_err(|_| net.leave())
     }
 
     fn new(
@@ -245,26 +258,7 @@ impl Communicator {
         let rank = node_group.control.name(local_rank);
         let size = net.as_ref().map_or(node_group.size(), |net| net.size());
         node_group.control.statuses()[local_rank].set_timeout(&settings);
-        // Across hosts, the control service does a watchdog's work.
-        let engine = match net.clone() {
-            Some(net) => tutti_cpu::HostMemory::new()
-                .map(|memory| Engine::Net(tutti_net::Collectives::on_host(net, Arc::new(memory)))),
-            None => node_group
-                .watch()
-                .and_then(|()| tutti_cpu::Collectives::new(node_group.clone(), local_rank))
-                .map(Engine::Cpu),
-        };
-        let link = match net.clone() {
-            Some(net) => Ok(NetLink::on_host(net)),
-            None => {
-                ShmLink::new(node_group.clone(), local_rank).map(|link| Box::new(link) as Box<dyn Link<_>>)
-            }
-        };
-        let p2p = link.and_then(|link| {
-            P2pOwner::new(link, (node_group.control.clone(), local_rank), net.clone(), false)
-        });
-        let (engine, p2p) = engine
-            .and_then(|engine| Ok((engine, p2p?)))
+        let (engine, p2p) = start_engines(&node_group, local_rank, net.as_ref())
             .map_err(|error| node_group.control.fail(error.on_rank(rank), 0))
             .inspect_err(|_| node_group.control.leave(local_rank))?;
         node_group.control.callers.note(local_rank);
@@ -287,6 +281,31 @@ impl Communicator {
             kept: Default::default(),
             hash: Default::default(),
         });
-        Ok(Self { rank, size, settings, parents: Vec::new(), parts, route: AtomicU32::new(u32::MAX) })
+        Ok(Self {
+            rank,
+            local_rank,
+            size,
+            settings,
+            parents: Vec::new(),
+            parts,
+            route: AtomicU32::new(u32::MAX),
+        })
     }
+}
+
+fn start_engines(
+    node_group: &Arc<NodeGroup>,
+    local_rank: usize,
+    net: Option<&Arc<Net>>,
+) -> Result<(Engine, P2pOwner<HostPtr>)> {
+    let control = node_group.control.clone();
+    node_group.watch()?;
+    let mut engine = Engine { node: tutti_cpu::Collectives::new(node_group.clone(), local_rank)?, net: None };
+    let mut link: Box<dyn Link<_>> = Box::new(ShmLink::new(node_group.clone(), local_rank)?);
+    if let Some(net) = net {
+        let memory = Arc::new(tutti_cpu::HostMemory::new(node_group.clone())?);
+        engine.net = Some(tutti_net::Collectives::on_host(net.clone(), node_group.clone(), memory)?);
+        link = Box::new(ComposedLink::new(link, NetLink::on_host(net.clone()), control.clone()));
+    }
+    Ok((engine, P2pOwner::new(link, (control, local_rank), net.cloned(), false)?))
 }

@@ -5,7 +5,6 @@ use tutti_base::os::process::random;
 use tutti_base::secret::Secret;
 use tutti_base::settings::Settings;
 use tutti_base::{Error, ErrorKind, Result};
-use tutti_control::bootstrap::Bootstrap;
 use tutti_control::cluster::{AddressList, AddressTable, PeerAddress};
 use tutti_control::node::ChildRank;
 use tutti_control::rendezvous::{Rendezvous, check_size, went_away};
@@ -86,6 +85,7 @@ impl Communicator {
                 AddressTable::new(&self.secret(), AddressList { salt, peer_addresses }),
                 listeners,
                 rendezvous,
+                false,
             ),
             None => Self::meet(rendezvous),
         })?;
@@ -104,22 +104,6 @@ impl Communicator {
     /// A communicator of the ranks on this host, unless those are all.
     pub(crate) fn split_off_node(&self) -> Result<Option<Self>> {
         self.net().map_or(Ok(None), |net| self.split(Some(net.topology.host_of(net.me) as u64), 0))
-    }
-
-    /// Has the ranks of each `node` make a collective `step` among themselves. If it fails on any host it fails on all.
-    pub(crate) fn on_node<T>(
-        &self,
-        host: &mut Bootstrap,
-        node: Option<&Self>,
-        step: impl FnOnce(&mut Bootstrap) -> Result<T>,
-    ) -> Result<T> {
-        let Some(node) = node else { return step(host) };
-        let outcome =
-            node.host().and_then(|mut host| step(&mut *host)).map_err(|error| error.in_parent(&node.parents));
-        match outcome {
-            Err(error) if node.check().is_err() => Err(self.node_group().control.fail(error, 0)),
-            outcome => host.agree(outcome),
-        }
     }
 
     /// [`Self::split`] into one communicator of all ranks, in their order.
@@ -229,7 +213,9 @@ impl Communicator {
                 let error = match error.kind() {
                     // The rendezvous's root has not even said who it is.
                     ErrorKind::Timeout if error.ranks().is_empty() => error.blaming(
-                        (0..self.node_group().size()).filter(|rank| control.statuses()[*rank].has_stopped()),
+                        (0..self.node_group().size())
+                            .filter(|rank| control.statuses()[*rank].has_stopped())
+                            .map(|rank| control.name(rank)),
                     ),
                     _ => error.on_rank(rank).in_parent(&members),
                 };

@@ -32,7 +32,7 @@ use tutti_gpu::GpuRank;
 use tutti_hal::Stream;
 use tutti_net::RmaClient;
 use tutti_plan::p2p::Envelope;
-use tutti_plan::{Placement, Protocol};
+use tutti_plan::{Placement, Protocol, SetupStep};
 
 use background::Background;
 pub(crate) use background::{Outcome, Worker};
@@ -52,6 +52,8 @@ pub(crate) type Kept = Mutex<Vec<Box<dyn Any + Send>>>;
 /// have a timeout of at most ten minutes, and otherwise for no peer. Receives that no message has matched are dropped.
 pub struct Communicator {
     rank: usize,
+    /// Its place among the ranks of its host.
+    local_rank: usize,
     size: usize,
     pub(crate) settings: Settings,
     /// The ranks that the first of its own had in the communicator that it was made from.
@@ -84,7 +86,7 @@ struct Parts {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Route {
-    /// How its data travelled. Across hosts, that is always staged.
+    /// How its data travelled. Across hosts, that is how it did within this one.
     pub protocol: Protocol,
     /// How its ranks waited for each other.
     pub placement: Placement,
@@ -111,9 +113,8 @@ impl Communicator {
         self.net().map(|net| net.network)
     }
 
-    /// This rank's place in its node group.
     pub(crate) fn local_rank(&self) -> usize {
-        if self.parts.net.is_some() { 0 } else { self.rank }
+        self.local_rank
     }
 
     pub(crate) fn net(&self) -> Option<&Net> {
@@ -145,20 +146,13 @@ impl Communicator {
             Some(own) => return Err(Error::usage(format!("this rank already has GPU {own}, and keeps it"))),
             None => {}
         }
-        let gpu = GpuRank::attach(&mut *host, device, ranks, &self.settings)?;
-        if let Some(net) = &self.parts.net {
-            drop(host);
-            let node = self.split_off_node()?;
-            let mut buffer_sizes = tutti_net::buffer_sizes(net);
-            host = self.host()?;
-            host.keep_unanimous(std::slice::from_mut(&mut buffer_sizes.is_direct))?;
-            let rings = self.on_node(&mut *host, node.as_ref(), |node| {
-                gpu.make_rings(node, &buffer_sizes, &self.settings)
-            })?;
-            let net = net.clone();
-            let rma_client = self.parts.rma_client.clone();
-            let serve = move |queue| proxy::serve(&net, rma_client.as_deref(), &queue);
-            gpu.start_proxy(&mut *host, (buffer_sizes, rings), &self.settings, serve)?;
+        host.begin(SetupStep::Attach)?;
+        let net = self.parts.net.as_ref().map(|net| (net, tutti_net::buffer_sizes(net)));
+        let proxy_scratch = net.map(|(_, buffer_sizes)| buffer_sizes.scratch);
+        let gpu =
+            host.within_host(|host| GpuRank::attach(host, device, ranks, proxy_scratch, &self.settings))?;
+        if let Some((net, buffer_sizes)) = net {
+            host.agree(proxy::start(self, net, &gpu, buffer_sizes))?;
         }
         self.parts.gpu.get_or_init(|| gpu);
         Ok(())
@@ -280,10 +274,8 @@ impl Communicator {
 
     /// Lets host calls on a window go direct. All ranks adopt the same windows in the same order.
     pub(crate) fn adopt(&self, host: &mut HostRank, window: &Arc<Window>) {
-        if let Engine::Cpu(engine) = &mut host.engine {
-            engine.adopt(window);
-            self.p2p().adopt(window);
-        }
+        host.engine.node.adopt(window);
+        self.p2p().adopt(window);
     }
 
     pub(crate) fn kept(&self) -> &Kept {
@@ -362,7 +354,7 @@ impl Drop for Communicator {
         }
         self.parts.node_group.control.leave(self.local_rank());
         if let Some(net) = self.net() {
-            if let Engine::Net(engine) = &mut lock(&self.parts.host).engine {
+            if let Some(engine) = &mut lock(&self.parts.host).engine.net {
                 engine.close();
             }
             self.rma_client().into_iter().for_each(|rma_client| rma_client.close());

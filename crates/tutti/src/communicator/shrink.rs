@@ -157,7 +157,7 @@ impl Communicator {
         let Agreement { members, address_table, rivals } =
             net.agree_on_survivors(listeners.peer_address, shrink.unwanted, timeout, shrink.aborts)?;
         let watch = || {
-            if net.control.aborts(0) != shrink.aborts {
+            if net.control().aborts(self.local_rank()) != shrink.aborts {
                 return Err(aborted_set_up(members.partition_point(|rank| *rank < self.rank())));
             }
             self.check_none_is_lost(&members)
@@ -167,6 +167,7 @@ impl Communicator {
             address_table,
             listeners,
             &self.rendezvous_of(&members, UniqueId::local()?, shrink, &watch),
+            true,
         );
         let joined = joined.map(|shrunk| {
             let service = net.hand_over(shrunk.net(), &members, rivals);

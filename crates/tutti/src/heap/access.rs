@@ -4,10 +4,8 @@ use std::ffi::c_void;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tutti_base::error::CallName;
 use tutti_base::op::{AtomicKind, Kind, RemoteRma, RmaOp, Strided};
 use tutti_base::{Error, Result};
-use tutti_control::cluster::WaitState;
 use tutti_control::node::misaligned;
 use tutti_cpu::Waiter;
 use tutti_hal::Stream;
@@ -118,7 +116,7 @@ impl Heap<'_> {
     fn remote(&self, access: &Access, rma_op: RmaOp) -> Option<(&Arc<RmaClient>, RemoteRma)> {
         let rma_client = self.world.rma_client()?;
         let pe = access.pe.filter(|pe| self.range.local_rank(*pe).is_none())?;
-        Some((rma_client, RemoteRma { heap: self.name, pe, rma_op, writes: access.writes() }))
+        Some((rma_client, RemoteRma { heap: self.range.name, pe, rma_op, writes: access.writes() }))
     }
 
     /// Makes one-sided calls in order, unless any has a bad argument.
@@ -232,13 +230,9 @@ impl Heap<'_> {
         // A plain store or a kernel wakes no sleeper.
         let longest_sleep =
             Duration::from_millis(if let Backing::Host(_) = self.range.backing { 10 } else { 1 });
-        let waiter = Waiter { node_group: &self.range.node_group, me: self.node().rank(), longest_sleep };
-        let Some(net) = self.world.net() else {
-            return tutti_cpu::heap::wait(waiter, is_ready);
-        };
-        let name = CallName { on_gpu: false, number: CallName::OF_HEAP };
-        let mut wait_state = None;
-        let keep = || wait_state.get_or_insert_with(|| WaitState::new(net, name, None)).keep_for_anybody();
-        tutti_cpu::heap::wait_unwatched(waiter, is_ready, keep)
+        tutti_cpu::heap::wait(
+            Waiter { node_group: &self.range.node_group, me: self.world.local_rank(), longest_sleep },
+            is_ready,
+        )
     }
 }

@@ -3,12 +3,13 @@
 //! - `allocator` places allocations, alike on every PE, and `range` has the memory behind them.
 //! - `access` checks one-sided calls, and `typed` makes them safe. The CPU's engine and the GPU's carry them
 //!   out, and the network's takes them to other hosts.
-//! - `team` makes communicators of some PEs.
+//! - `team` makes communicators of some PEs, and `remote` has what kernels need to reach other hosts.
 
 mod access;
 mod allocator;
 pub(crate) mod handles;
 mod range;
+mod remote;
 mod symmetric;
 mod team;
 mod typed;
@@ -29,6 +30,7 @@ use crate::raw::{Allocation, HeapHandle, KernelLaunch, Memory};
 use crate::{Communicator, Element};
 use allocator::Allocator;
 use range::SymmetricRange;
+use remote::QueueServer;
 
 pub use team::Team;
 pub use tutti_base::op::Compare;
@@ -59,6 +61,7 @@ pub(crate) const FIRST: usize = 256;
 /// # Ok::<(), tutti::Error>(())
 /// ```
 pub struct Heap<'c> {
+    _queue_server: Option<QueueServer>,
     world: Team<'c>,
     /// Unless that is the world.
     node: Option<Team<'c>>,
@@ -66,8 +69,6 @@ pub struct Heap<'c> {
     allocator: Mutex<Allocator>,
     /// The places that have the PEs' own buffers behind them, by ascending offset. It is locked after the allocator.
     buffers: Mutex<Vec<Range<usize>>>,
-    /// The number of the call that made it.
-    name: u64,
 }
 
 /// An allocation's hold on its place.
@@ -91,23 +92,22 @@ impl<'c> Heap<'c> {
             host.begin_with(step, format_args!("of at most {limit} bytes")).map(|()| host.calls())
         })?;
         let node = comm.split_off_node()?;
-        let (mut host, local) = (comm.host()?, node.as_ref());
-        let range = Arc::new(comm.on_node(&mut *host, local, |host| {
-            SymmetricRange::new(comm, local.unwrap_or(comm), host, memory, limit)
-        })?);
+        let mut host = comm.host()?;
+        let range = Arc::new(host.within_host(|host| SymmetricRange::new(comm, host, name, memory, limit))?);
+        let mut queue_server = None;
         if let Some(rma_client) = comm.rma_client() {
             let served = rma_client.serve(name, range.clone(), |flags| host.keep_unanimous(flags));
-            host.agree(served)?;
+            queue_server = host.agree(served.and_then(|()| QueueServer::start(comm, rma_client, &range)))?;
         }
         drop(host);
         let node = node.map(|node| Team::node(node, range.clone())).transpose()?;
         Ok(Self {
             world: Team::world(comm, range.clone())?,
+            _queue_server: queue_server,
             node,
             range,
             allocator: Mutex::default(),
             buffers: Mutex::default(),
-            name,
         })
     }
 
@@ -166,7 +166,10 @@ impl<'c> Heap<'c> {
         let count = bytes / dtype.size();
         host.begin_with(
             SetupStep::HeapAllocate,
-            format_args!("{dtype} x {count}, aligned to {alignment}, in the heap of call {}", self.name),
+            format_args!(
+                "{dtype} x {count}, aligned to {alignment}, in the heap of call {}",
+                self.range.name
+            ),
         )?;
         self.release_dropped(&mut *host, &mut allocator)?;
         let offsets = allocator.find_room(bytes, alignment, FIRST + self.range.limit).ok_or_else(|| {
@@ -176,8 +179,7 @@ impl<'c> Heap<'c> {
                  its limit of {limit} for each PE"
             ))
         })?;
-        self.world
-            .on_node(&mut *host, self.node.as_deref(), |host| self.range.open(host, offsets.clone()))?;
+        host.within_host(|host| self.range.open(host, offsets.clone()))?;
         Ok(self.record(&mut allocator, offsets, bytes))
     }
 
@@ -202,7 +204,7 @@ impl<'c> Heap<'c> {
         let mut allocator = lock(&self.allocator);
         host.begin_with(
             SetupStep::HeapRegister,
-            format_args!("{bytes} bytes, in the heap of call {}", self.name),
+            format_args!("{bytes} bytes, in the heap of call {}", self.range.name),
         )?;
         self.release_dropped(&mut *host, &mut allocator)?;
         let no_room =
@@ -215,8 +217,7 @@ impl<'c> Heap<'c> {
             ));
         }
         let buffer = start.addr()..start.addr().saturating_add(bytes);
-        let mapped =
-            self.world.on_node(&mut *host, self.node.as_deref(), |node| self.range.map_buffer(node, buffer));
+        let mapped = host.within_host(|node| self.range.map_buffer(node, buffer));
         // It may have been mapped on this host alone.
         if self.range.backed() == offsets.end {
             lock(&self.buffers).push(offsets.clone());
@@ -230,7 +231,7 @@ impl<'c> Heap<'c> {
     pub fn reclaim(&self) -> Result<()> {
         let mut host = self.world.host()?;
         let mut allocator = lock(&self.allocator);
-        host.begin_with(SetupStep::HeapReclaim, format_args!("in the heap of call {}", self.name))?;
+        host.begin_with(SetupStep::HeapReclaim, format_args!("in the heap of call {}", self.range.name))?;
         self.release_dropped(&mut *host, &mut allocator)
     }
 
@@ -252,7 +253,7 @@ impl<'c> Heap<'c> {
             }
             Ok(())
         };
-        self.world.on_node(host, self.node.as_deref(), unmap)
+        host.within_host(unmap)
     }
 
     /// Where `pe` has the byte that this PE has at `object`, for plain loads and stores. It must be on this host.

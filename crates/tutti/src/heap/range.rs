@@ -1,11 +1,11 @@
 //! A heap's addresses, and the memory that is put behind them as it grows.
 
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{
     AtomicUsize,
     Ordering::{Acquire, Relaxed, Release},
 };
+use std::sync::{Arc, Weak};
 
 use tutti_base::op::{Kind, RmaOp};
 use tutti_base::{Error, Result};
@@ -15,6 +15,7 @@ use tutti_control::node::{NodeGroup, no_such_pe, outside_heap};
 use super::FIRST;
 use crate::Communicator;
 use crate::raw::Memory;
+use tutti_net::RmaClient;
 
 /// Sizes are multiples of this, or of a larger page.
 const GRANULE: usize = 2 << 20;
@@ -29,6 +30,10 @@ pub(super) enum Backing {
 /// One PE's view of the parts on its host. Only an allocation changes it, under the heap's lock.
 pub(super) struct SymmetricRange {
     pub(super) backing: Backing,
+    /// The number of the call that made it.
+    pub(super) name: u64,
+    /// Across hosts, what serves it. That holds this range.
+    pub(super) rma_client: Option<Weak<RmaClient>>,
     pub(super) pe: usize,
     pub(super) pes: usize,
     /// Where each PE's part lies in the range, unless it is on another host.
@@ -47,15 +52,15 @@ pub(super) struct SymmetricRange {
 }
 
 impl SymmetricRange {
-    /// `comm` has the PEs of this host. It is the `world`, or was split off that.
+    /// The PEs of one host call this together.
     pub(super) fn new(
-        world: &Communicator,
         comm: &Communicator,
         bootstrap: &mut Bootstrap,
+        name: u64,
         memory: Memory,
         limit: usize,
     ) -> Result<Self> {
-        let (pe, pes) = (comm.rank(), comm.size());
+        let (pe, pes) = (comm.local_rank(), comm.node_group().size());
         let gpu = (memory == Memory::Gpu).then(|| comm.gpu()).transpose()?;
         let page = gpu.map_or(rustix::param::page_size(), |gpu| gpu.page());
         let stride = limit.checked_add(FIRST).and_then(|end| end.checked_next_multiple_of(page.max(GRANULE)));
@@ -66,17 +71,16 @@ impl SymmetricRange {
             None => bootstrap
                 .reserve_window(stride)
                 .map(|window| (window.addresses().start + pe * stride, Backing::Host(window)))?,
-            Some(gpu) => tutti_gpu::HeapMemory::new([world.gpu()?, gpu], world.size(), bootstrap, stride)
+            Some(gpu) => tutti_gpu::HeapMemory::new(gpu, comm.size(), bootstrap, stride)
                 .map(|memory| (memory.own(), Backing::Gpu(Box::new(memory))))?,
         };
-        let local_rank = |pe| {
-            if world.net().is_some() { comm.parents.iter().position(|other| *other == pe) } else { Some(pe) }
-        };
-        let pe = world.rank();
-        let pes = world.size();
+        let local_rank = |pe| comm.node_group().control.local_rank(pe);
+        let (pe, pes) = (comm.rank(), comm.size());
         let node_group = comm.node_group().clone();
         let range = Self {
             backing,
+            name,
+            rma_client: comm.rma_client().map(Arc::downgrade),
             pe,
             pes,
             local_ranks: (0..pes).map(local_rank).collect(),

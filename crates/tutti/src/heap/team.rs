@@ -7,6 +7,7 @@ use tutti_base::{Error, Result};
 use tutti_plan::SetupStep;
 
 use super::range::{Backing, SymmetricRange};
+use super::remote::TeamScratch;
 use crate::Communicator;
 use crate::raw::TeamHandle;
 
@@ -22,6 +23,7 @@ enum Held<'c> {
 pub struct Team<'c> {
     /// Dropped while the communicator can still say whether its calls are over.
     gpu: Option<tutti_gpu::TeamMemory>,
+    served: Option<Arc<TeamScratch>>,
     comm: Held<'c>,
     range: Arc<SymmetricRange>,
     /// Those of its ranks.
@@ -47,7 +49,7 @@ impl<'c> Team<'c> {
     }
 
     fn new(comm: Held<'c>, range: Arc<SymmetricRange>, pes: Vec<usize>) -> Result<Self> {
-        let mut team = Self { gpu: None, comm, range, pes };
+        let mut team = Self { gpu: None, served: None, comm, range, pes };
         match &team.range.backing {
             Backing::Host(window) => Communicator::adopt(&team, &mut *team.host()?, window),
             Backing::Gpu(heap) => {
@@ -55,12 +57,24 @@ impl<'c> Team<'c> {
                 let mut host = team.host()?;
                 let local_ranks: Option<Vec<_>> =
                     team.pes.iter().map(|pe| team.range.local_rank(*pe)).collect();
-                let pe_stride = spacing(&team.pes);
-                let serves_kernels = pe_stride.and(local_ranks.as_deref().and_then(spacing)).is_some();
-                let members = (&team.pes[..], pe_stride.unwrap_or(0), serves_kernels);
-                let memory = tutti_gpu::TeamMemory::new(heap, rank, &mut *host, members, &team.settings)?;
+                let strides = [spacing(&team.pes), local_ranks.as_deref().and_then(spacing)];
+                // No heap's name has the top bit.
+                let name = team.net().map(|_| team.hash().wrapping_add(team.range.name) | 1 << 63);
+                let memory = tutti_gpu::TeamMemory::new(
+                    heap,
+                    rank,
+                    &mut *host,
+                    &team.pes,
+                    strides,
+                    name,
+                    &team.settings,
+                )?;
+                // No member may write another's scratch before that is served.
+                let served = name
+                    .map(|name| host.agree(Ok(TeamScratch::serve(&team.range, &memory, name))))
+                    .transpose()?;
                 drop(host);
-                team.gpu = Some(memory);
+                (team.gpu, team.served) = (Some(memory), served.flatten());
             }
         }
         Ok(team)
@@ -123,7 +137,7 @@ impl<'c> Team<'c> {
 
     /// Makes a team of the members that pass the same `colour`, in their order. All call this together, and it waits for them.
     ///
-    /// Kernels can make its collectives only if it is evenly spaced within one host.
+    /// Kernels can make its collectives only if it is evenly spaced.
     pub fn split_by(&self, colour: u64) -> Result<Self> {
         self.adopt(self.split(Some(colour), 0)?)?
             .ok_or_else(|| Error::usage("this rank was left out of its own team"))

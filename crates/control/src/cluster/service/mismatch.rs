@@ -58,7 +58,7 @@ impl Net {
         self.with_service(|service| {
             service.tell(self, 0, &ControlMessage::Mismatch(MismatchMessage::Report(number, own)))
         });
-        Backoff::without_polling().until(APPEAL, || self.control.has_failed());
+        Backoff::without_polling().until(APPEAL, || self.control().has_failed());
         self.fail_in(mismatch(name, BTreeMap::from([(self.me, own), (peer, theirs)])), name)
     }
 }
@@ -68,7 +68,7 @@ impl ControlService {
         match message {
             MismatchMessage::Summons(number) => self.collector.summons = Some(number),
             MismatchMessage::Report(number, words) => {
-                if self.collector.case.is_none() && !net.control.has_failed() {
+                if self.collector.case.is_none() && !net.control().has_failed() {
                     self.collector.case = Some((number, Instant::now(), BTreeMap::new()));
                     (0..net.size()).for_each(|rank| {
                         self.tell(net, rank, &ControlMessage::Mismatch(MismatchMessage::Summons(number)))
@@ -92,7 +92,7 @@ impl ControlService {
         };
         if let Some(((on_gpu, number), _, reports)) = self.collector.case.take_if(is_ripe) {
             let name = CallName { on_gpu, number };
-            net.control.fail_in(mismatch(name, reports), name);
+            net.control().fail_in(mismatch(name, reports), name);
         }
     }
 }

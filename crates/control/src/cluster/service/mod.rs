@@ -6,6 +6,7 @@
 mod accept_queue;
 mod membership;
 mod mismatch;
+mod posted_waits;
 mod succession;
 mod survivor;
 mod waits;
@@ -26,16 +27,16 @@ use tutti_base::{Error, Result};
 use tutti_plan::hosts::InterNodeSchedule;
 
 use super::tcp::TcpSocket;
-use super::{Listeners, Liveness, Net, Purpose};
+use super::{Listeners, Liveness, Net, Purpose, Stream};
 use accept_queue::AcceptQueue;
 use membership::{Membership, MembershipMessage};
 use mismatch::{MismatchCollector, MismatchMessage};
+use posted_waits::PostedWaits;
 use succession::Unconfirmed;
 use waits::{Answer, WaitStates};
 
-pub use accept_queue::Arrival;
 pub use survivor::Agreement;
-pub use waits::{Awaited, KernelWatch, WaitState};
+pub use waits::{Awaited, WaitState};
 
 /// How long a rank whose connection has ended has to answer at its listeners, and so show that it lives.
 const SECOND_OPINION: Duration = Duration::from_millis(500);
@@ -94,7 +95,7 @@ pub(super) struct ControlService {
     doubted: BTreeSet<usize>,
     doubted_before: BTreeSet<usize>,
     unconfirmed: Unconfirmed,
-    arrivals: HashMap<(usize, Purpose), Arrival>,
+    arrivals: HashMap<(usize, Stream), TcpSocket>,
     workers: Vec<Weak<dyn IdleProgress>>,
     /// Whether the failure has been passed on.
     has_told: bool,
@@ -116,8 +117,10 @@ impl Drop for ServiceTask {
 
 pub(super) fn start(net: Arc<Net>, listeners: Listeners) -> Result<Task> {
     let mut service = ServiceTask(net, AcceptQueue::new(listeners));
+    let mut posted_waits = PostedWaits::default();
     Task::start(move || {
         let ServiceTask(net, accept_queue) = &mut service;
+        posted_waits.keep(net);
         net.service().attend(net, accept_queue)
     })
 }
@@ -134,13 +137,18 @@ impl Net {
         outcome
     }
 
-    pub fn take_arrival(&self, peer: usize, purpose: Purpose) -> Option<Arrival> {
-        self.service().arrivals.remove(&(peer, purpose))
+    pub fn take_arrival(&self, peer: usize, stream: Stream) -> Option<TcpSocket> {
+        self.service().arrivals.remove(&(peer, stream))
     }
 
     /// The peers that have come for a connection, and not been given one yet.
     pub fn callers(&self, purpose: Purpose) -> Vec<usize> {
-        self.service().arrivals.keys().filter(|(_, asked)| *asked == purpose).map(|(peer, _)| *peer).collect()
+        self.service()
+            .arrivals
+            .keys()
+            .filter(|(_, asked)| *asked == (purpose, 0))
+            .map(|(peer, _)| *peer)
+            .collect()
     }
 
     /// A count that has grown whenever there are new [`Self::callers`].
@@ -170,7 +178,7 @@ impl Net {
     /// Tells the others that this rank will send no more, and ends its control service, unless a successor keeps that.
     pub fn leave(&self) {
         self.with_service(|service| {
-            service.tell_of_failure(self, true);
+            service.tell_of_failure(self);
             self.neighbours().into_iter().for_each(|peer| service.contact(self, peer));
             service.has_left = true;
             service.arrivals.clear();
@@ -182,13 +190,16 @@ impl Net {
         drop(task);
     }
 
-    /// The peers of this rank in a signature barrier. Through them, news reaches all.
+    /// The peers through which news reaches all: those of a signature barrier, and each host's first rank and its others.
     fn neighbours(&self) -> BTreeSet<usize> {
+        let residents = self.topology.beside(self.me);
+        let mut peers = BTreeSet::from_iter(
+            if residents[0] == self.me { &residents[1..] } else { &residents[..1] }.iter().copied(),
+        );
         let mut signature_barrier = InterNodeSchedule::signature_barrier(&self.topology, self.me);
-        let mut peers = BTreeSet::new();
         while signature_barrier.advance() {
             peers.extend(
-                signature_barrier.stages().flat_map(|(stage, ..)| &stage.sends).map(|message| message.peer),
+                signature_barrier.stages(0).flat_map(|(stage, _)| &stage.sends).map(|message| message.peer),
             );
         }
         peers
@@ -212,12 +223,12 @@ impl ControlService {
                 members.into_iter().for_each(|(member, arrival)| self.admit(net, member, arrival));
                 accept_queue.watch(&mut poll_set);
             }
-            Err(error) => drop(net.control.fail(error.on_rank(net.me), 0)),
+            Err(error) => drop(net.control().fail(error.on_rank(net.me), 0)),
         }
         self.listen(net);
         self.ask_around(net);
         self.collect_mismatches(net);
-        self.tell_of_failure(net, true);
+        self.tell_of_failure(net);
         self.workers.retain(|worker| worker.upgrade().map(|worker| worker.progress_if_idle()).is_some());
 
         self.contacts.iter().for_each(|contact| contact.socket.watch(&mut poll_set));
@@ -225,9 +236,9 @@ impl ControlService {
         poll_set
     }
 
-    fn admit(&mut self, net: &Net, (peer, purpose): (usize, Purpose), arrival: Arrival) {
-        match (purpose, arrival) {
-            (Purpose::Control, Arrival::InterNode(socket)) => {
+    fn admit(&mut self, net: &Net, (peer, stream): (usize, Stream), socket: TcpSocket) {
+        match stream {
+            (Purpose::Control, _) => {
                 let mut contact = Self::contact_over(net, peer, socket);
                 if self.has_told
                     && let Some(message) = Self::failure(net)
@@ -240,8 +251,8 @@ impl ControlService {
                 self.contacts.push(contact);
             }
             _ if self.has_left => {}
-            (_, arrival) => {
-                self.arrivals.insert((peer, purpose), arrival);
+            _ => {
+                self.arrivals.insert((peer, stream), socket);
                 net.arrivals.fetch_add(1, Relaxed);
             }
         }
@@ -277,7 +288,7 @@ impl ControlService {
     }
 
     fn call_on(&mut self, net: &Net, peer: usize) {
-        match net.address_table.connect(net.me, peer, Purpose::Control) {
+        match net.address_table.connect(net.me, peer, (Purpose::Control, 0)) {
             Ok(socket) => self.contacts.push(Self::contact_over(net, peer, socket)),
             Err(error) => drop(net.fail(error)),
         }
@@ -299,18 +310,18 @@ impl ControlService {
     }
 
     fn failure(net: &Net) -> Option<ControlMessage> {
-        net.control
+        net.control()
             .check()
             .err()
-            .map(|cause| ControlMessage::Failed(net.control.abort_flag().stop_from.load(Acquire), cause))
+            .map(|cause| ControlMessage::Failed(net.control().abort_flag().stop_from.load(Acquire), cause))
     }
 
-    fn tell_of_failure(&mut self, net: &Net, is_finder: bool) {
+    fn tell_of_failure(&mut self, net: &Net) {
         if !self.has_told
             && let Some(failure) = Self::failure(net)
         {
             self.has_told = true;
-            let ranks = if is_finder { 0..net.size() } else { 0..0 };
+            let ranks = if net.control().claim_telling() { 0..net.size() } else { 0..0 };
             let spread = ranks.step_by(net.size().div_ceil(FIRST_TOLD));
             self.tell_all(net, spread, &failure);
         }
@@ -356,7 +367,8 @@ impl ControlService {
     /// Returns whether that is news.
     fn lose(&mut self, net: &Net, peer: usize, how: Gone) -> bool {
         let is_news = !self.gone.contains_key(&peer);
-        let with_it = net.topology.beside(peer).filter(|rank| how == Gone::CutOff && *rank != net.me);
+        let with_it =
+            net.topology.beside(peer).iter().copied().filter(|rank| how == Gone::CutOff && *rank != net.me);
         for rank in with_it.chain([peer]) {
             let known = self.gone.entry(rank).or_insert((how, Instant::now()));
             known.0 = if known.0 == Gone::Vanished && how != Gone::CutOff { how } else { known.0 };
@@ -376,7 +388,7 @@ impl ControlService {
         if !matches!(self.gone.get(&peer), Some((Gone::CutOff, _))) {
             return;
         }
-        for rank in net.topology.beside(peer) {
+        for &rank in net.topology.beside(peer) {
             if matches!(self.gone.get(&rank), Some((Gone::CutOff, _))) {
                 self.gone.remove(&rank);
                 self.unreachable.remove(&rank);
@@ -389,9 +401,10 @@ impl ControlService {
     fn hear(&mut self, net: &Net, peer: usize, message: ControlMessage) {
         match message {
             ControlMessage::Failed(from, cause) => {
-                self.tell_of_failure(net, true);
-                net.control.fail(cause, from);
-                self.tell_of_failure(net, false);
+                self.tell_of_failure(net);
+                net.control().claim_telling();
+                net.control().fail(cause, from);
+                self.tell_of_failure(net);
             }
             ControlMessage::Left => drop(self.gone.insert(peer, (Gone::Left, Instant::now()))),
             ControlMessage::Question => {

@@ -72,7 +72,7 @@ impl Net {
             counted: eligible.clone(),
             candidates: eligible.clone(),
             eligible,
-            suspects: self.control.suspects(),
+            suspects: self.control().suspects(),
             coordinator: None,
             join_request: None,
             began: Instant::now(),
@@ -90,10 +90,10 @@ impl Net {
         });
         let mut backoff = Backoff::without_polling();
         let outcome = loop {
-            self.control.heed_interrupt(0);
-            let advanced = self
-                .control
-                .check_shrink_goes_on(0, aborts)
+            let (control, local_rank) = self.place();
+            control.heed_interrupt(local_rank);
+            let advanced = control
+                .check_shrink_goes_on(local_rank, aborts)
                 .and_then(|()| self.with_service(|service| survivor.advance(service)));
             match advanced.transpose() {
                 Some(outcome) => break outcome,
@@ -201,8 +201,12 @@ impl Survivor<'_> {
             true => decision.members.clone(),
             // The next coordinators must hear of it even if this rank leaves at once, and so must a stopped rank that it vouched for.
             false => {
-                let left_out =
-                    net.topology.beside(net.me).filter(|rank| decision.is_final && !decision.has(*rank));
+                let left_out = net
+                    .topology
+                    .beside(net.me)
+                    .iter()
+                    .copied()
+                    .filter(|rank| decision.is_final && !decision.has(*rank));
                 decision.members.iter().copied().take(3).chain(left_out).chain(requesters).collect()
             }
         };
@@ -238,9 +242,9 @@ impl Survivor<'_> {
                 .for_each(|rank| service.contact(net, *rank));
         }
         if self.began.elapsed() > LAST_CHANCE {
-            service
-                .wait_states
-                .suspect(net.topology.beside(net.me).filter(|rank| !service.gone.contains_key(rank)));
+            service.wait_states.suspect(
+                net.topology.beside(net.me).iter().copied().filter(|rank| !service.gone.contains_key(rank)),
+            );
         }
         let join_request = JoinRequest {
             peer_address: self.peer_address,
@@ -248,6 +252,8 @@ impl Survivor<'_> {
             stopped: net
                 .topology
                 .beside(net.me)
+                .iter()
+                .copied()
                 .filter(|rank| service.wait_states.has_stopped(*rank))
                 .collect(),
             unreachable: service.unreachable.clone(),
@@ -308,12 +314,12 @@ impl Survivor<'_> {
             }
             return Ok(());
         }
-        if !left_out.is_empty() && !net.control.has_failed() {
-            net.control.go_on_without(left_out, self.timeout);
+        if !left_out.is_empty() && !net.control().has_failed() {
+            net.control().go_on_without(left_out, self.timeout);
         }
         let peer_addresses = members.iter().map(|rank| join_requests[rank].peer_address).collect();
         let addresses = Some(AddressList { salt: random()?, peer_addresses });
-        let decision = Decision { members, addresses, is_final: net.control.has_failed(), rivals };
+        let decision = Decision { members, addresses, is_final: net.control().has_failed(), rivals };
         if !decision.has(net.me) {
             service.membership.settled = Some(decision.clone());
             service.propose(net, 0..net.size(), MembershipMessage::Decision(decision.clone()));

@@ -4,12 +4,12 @@
 //! has been told. So blame travels back along the waits, over no connection that they do not need.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::deadlock::{self, STUCK_AFTER, SURE_AFTER};
 use serde::{Deserialize, Serialize};
-use tutti_base::error::{CallName, Numbered};
+use tutti_base::error::Numbered;
 use tutti_base::log::log;
 use tutti_base::os::threads;
 use tutti_base::wait::{Deadline, Due};
@@ -19,7 +19,6 @@ use tutti_plan::{Call, name_ranks};
 use super::{Contact, ControlMessage, ControlService, Gone};
 use crate::blame::{self, Blame, PeerState, PeerStatus};
 use crate::cluster::Net;
-use crate::node::WaitSite;
 
 /// The time between two questions to one peer.
 const LONG_WAIT: Duration = Duration::from_millis(100);
@@ -203,7 +202,12 @@ impl ControlService {
         };
         let (kind, what) = match how {
             // Its call on this rank may still be on its way, too.
-            _ if since.elapsed() < REASON * if *has_connection { 1 } else { 7 } => return None,
+            _ if since.elapsed()
+                < REASON
+                    * if *has_connection || net.control().local_rank(*peer).is_some() { 1 } else { 7 } =>
+            {
+                return None;
+            }
             _ if !has_connection
                 && self.arrivals.keys().any(|(caller, _)| caller == peer)
                 && since.elapsed() < 15 * REASON =>
@@ -223,7 +227,7 @@ impl ControlService {
             }
             Gone::CutOff => {
                 let (ranks, ip): (Vec<_>, _) = (
-                    net.topology.beside(*peer).collect(),
+                    net.topology.beside(*peer).to_vec(),
                     net.address_table.peer_addresses[*peer].address.get().ip(),
                 );
                 let message = format!(
@@ -261,14 +265,19 @@ pub struct Awaited {
 }
 
 impl Awaited {
+    /// For a waiter that finds out in shared memory whether the peer has gone.
+    pub fn on_this_host(peer: usize) -> Self {
+        Self { has_connection: true, ..Self::without_connection(peer) }
+    }
+
     pub fn without_connection(peer: usize) -> Self {
         Self { peer, has_connection: false, trouble: None, unacknowledged_for: Duration::ZERO }
     }
 }
 
 /// One long wait, which is posted until it is dropped.
-pub struct WaitState<'a, N> {
-    net: &'a Net,
+pub struct WaitState<N> {
+    net: Arc<Net>,
     name: N,
     /// A call on a heap has none.
     call: Option<Call>,
@@ -282,8 +291,8 @@ pub struct WaitState<'a, N> {
     deadlock: Option<Instant>,
 }
 
-impl<'a, N: Numbered + Copy> WaitState<'a, N> {
-    pub fn new(net: &'a Net, name: N, call: Option<Call>) -> Self {
+impl<N: Numbered + Copy> WaitState<N> {
+    pub fn new(net: &Arc<Net>, name: N, call: Option<Call>) -> Self {
         let wait_states = &mut net.service().wait_states;
         wait_states.made += 1;
         let title = blame::title(name, call);
@@ -297,7 +306,17 @@ impl<'a, N: Numbered + Copy> WaitState<'a, N> {
         };
         wait_states.waits.insert(wait_states.made, wait);
         let (key, deadline) = (wait_states.made, Deadline::start());
-        Self { net, name, call, stranded: None, key, deadline, still: now, looked: now, deadlock: None }
+        Self {
+            net: net.clone(),
+            name,
+            call,
+            stranded: None,
+            key,
+            deadline,
+            still: now,
+            looked: now,
+            deadlock: None,
+        }
     }
 
     /// Says that the wait does not stand still.
@@ -309,7 +328,7 @@ impl<'a, N: Numbered + Copy> WaitState<'a, N> {
 
     /// Notes whether its rank is stuck, and fails the communicator if a transfer is in a deadlock.
     fn look_for_deadlock(&mut self, awaited: &[Awaited]) -> Result<()> {
-        let (net, on_gpu) = (self.net, self.name.is_on_gpu());
+        let (net, on_gpu) = (&self.net.clone(), self.name.is_on_gpu());
         if self.still.elapsed() < STUCK_AFTER || self.looked.elapsed() < 2 * LONG_WAIT {
             return Ok(());
         }
@@ -317,7 +336,7 @@ impl<'a, N: Numbered + Copy> WaitState<'a, N> {
         // A wait on a heap has no call, and data that the network loses is another fault.
         let is_stuck = (self.call.is_some() || self.name.is_transfer())
             && awaited.iter().all(|one| one.unacknowledged_for.is_zero() && one.trouble.is_none())
-            && (on_gpu || net.control.callers.is_alone(threads::current(), 0));
+            && (on_gpu || net.control().callers.is_alone(threads::current(), net.place().1));
         let wait_states = &mut net.service().wait_states;
         wait_states.waits.entry(self.key).and_modify(|wait| wait.is_stuck = is_stuck);
         let found = wait_states
@@ -348,7 +367,7 @@ impl<'a, N: Numbered + Copy> WaitState<'a, N> {
 
     /// [`Self::keep`] for a wait that any rank could end. One that has left is to blame only once all the rest wait too.
     pub fn keep_for_anybody(&mut self) -> Result<()> {
-        let (net, service) = (self.net, self.net.service());
+        let (net, service) = (&self.net, self.net.service());
         let has_left = |rank: &usize| service.has_left(*rank);
         let (left, mut peers): (Vec<_>, Vec<_>) =
             (0..net.size()).filter(|rank| *rank != net.me).partition(has_left);
@@ -368,10 +387,10 @@ impl<'a, N: Numbered + Copy> WaitState<'a, N> {
     }
 
     fn time(&mut self, awaited: &[Awaited], needs_all: bool) -> Result<()> {
-        let (net, number) = (self.net, self.name.place());
-        net.control.heed_interrupt(0);
-        if net.control.abort_flag().stop_from.load(Acquire) <= number.unwrap_or(u64::MAX - 1) {
-            let cause = net.control.cause();
+        let net = &self.net.clone();
+        let (control, local_rank) = net.place();
+        control.heed_interrupt(local_rank);
+        if let Err(cause) = control.check_call(self.name) {
             if cause.kind() == ErrorKind::Timeout {
                 // Another rank's clock was only a little ahead.
                 net.service().doubt_paths_to_silent(awaited);
@@ -386,7 +405,7 @@ impl<'a, N: Numbered + Copy> WaitState<'a, N> {
         }
         let Some(wait) = service.wait_states.waits.get_mut(&self.key) else { return Ok(()) };
         wait.peers.clone_from(&peers);
-        let timeout = net.control.statuses()[0].timeout();
+        let timeout = control.statuses()[local_rank].timeout();
         let (due, title) = match self.deadline.due(timeout) {
             Due::Nothing => return Ok(()),
             due => (due, wait.call.clone()),
@@ -414,47 +433,15 @@ impl<'a, N: Numbered + Copy> WaitState<'a, N> {
             return Ok(());
         }
         Err(net.fail_from(
-            blame::timed_out(self.call, &net.control.statuses()[0], &story).blaming(ranks).in_call(self.name),
+            blame::timed_out(self.call, &control.statuses()[local_rank], &story)
+                .blaming(ranks)
+                .in_call(self.name),
             0,
         ))
     }
 }
 
-/// Keeps a wait state for a kernel that waits on a heap, as a monitor does on one host.
-pub struct KernelWatch<'a> {
-    net: &'a Net,
-    /// With the post's count of endings when it began.
-    wait_state: Option<(u32, WaitState<'a, CallName>)>,
-    kept: Instant,
-}
-
-impl<'a> KernelWatch<'a> {
-    pub fn new(net: &'a Net) -> Self {
-        Self { net, wait_state: None, kept: Instant::now() }
-    }
-
-    /// It may be called at any rate, and fails the communicator if the wait is in vain.
-    pub fn keep(&mut self) {
-        if self.kept.elapsed() < LONG_WAIT / 4 {
-            return;
-        }
-        let net = self.net;
-        let post = self.net.control.statuses()[0].wait(WaitSite::Kernel);
-        let wait = post.read();
-        let ended = post.ended.load(Relaxed);
-        self.kept = Instant::now();
-        self.wait_state.take_if(|(before, _)| *before != ended || wait.is_none());
-        let Some((number, peer)) = wait.filter(|(_, peer)| *peer < net.size()) else { return };
-        let begin = || (ended, WaitState::new(net, CallName { on_gpu: true, number }, None));
-        let (_, wait_state) = self.wait_state.get_or_insert_with(begin);
-        let _ = match peer == net.me {
-            true => wait_state.keep_for_anybody(),
-            false => wait_state.keep(&[Awaited::without_connection(peer)]),
-        };
-    }
-}
-
-impl<N> Drop for WaitState<'_, N> {
+impl<N> Drop for WaitState<N> {
     fn drop(&mut self) {
         self.net.service().wait_states.waits.remove(&self.key);
     }

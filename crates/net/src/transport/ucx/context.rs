@@ -24,39 +24,45 @@ pub(crate) struct Context {
 }
 
 impl Context {
-    /// This process's for an interface. One without RDMA is slower than plain sockets, so it must be `asked` for.
-    pub(crate) fn get(interface: &str, asked: Option<Network>) -> Result<Self> {
+    /// This process's for an interface, and for one RDMA `card` or all. One without RDMA is slower than plain sockets, so it must be `asked` for.
+    pub(crate) fn get(interface: &str, asked: Option<Network>, card: Option<&str>) -> Result<Self> {
         static CONTEXTS: PerProcess<Mutex<HashMap<String, Result<Context>>>> = PerProcess::empty();
         let ucx = Library::get()?;
         let contexts = CONTEXTS.get(process::identity()?);
-        let choose = || Self::choose(ucx, interface).doing("start UCX");
-        match lock(contexts).entry(interface.to_owned()).or_insert_with(choose).clone()? {
+        let choose = || Self::choose(ucx, interface, card).doing("start UCX");
+        match lock(contexts).entry(format!("{interface} {card:?}")).or_insert_with(choose).clone()? {
             context if context.has_rdma || asked == Some(Network::Ucx) => Ok(context),
             _ => Err(Error::new(ErrorKind::Unavailable, "UCX has no RDMA device")),
         }
     }
 
     /// Only a worker opens ports, so it does no harm to make a context just to see what it finds.
-    fn choose(ucx: &'static Library, interface: &str) -> io::Result<Self> {
+    fn choose(ucx: &'static Library, interface: &str, card: Option<&str>) -> io::Result<Self> {
         // Ranks that share memory do so without UCX.
         let trial = open(ucx, &[("TLS", "^sm,self")])?;
         // SAFETY: it is live until it is closed here, and has no worker.
-        let has_rdma = unsafe {
+        let description = unsafe {
             let description = describe(ucx, trial);
             (ucx.ucp_cleanup)(trial);
-            lists_rdma(&description?)
+            description?
         };
+        let has_rdma = lists_rdma(&description);
+        // It warns of a transport that is ruled out and does not exist.
+        let local = if description.contains(" cuda_ipc/") { "^sm,self,cuda_ipc" } else { "^sm,self" };
+        let local_and_tcp = format!("{local},tcp");
         // Among RDMA devices it chooses better than an interface's name could.
-        let [nonblocking_connect, events_at_once] =
-            ["CONN_NB", "MAX_POLL"].map(|name| tcp_setting(ucx, name));
+        let [nonblocking_connect, events_at_once, sent, received] =
+            ["CONN_NB", "MAX_POLL", "TX_SEG_SIZE", "RX_SEG_SIZE"].map(|name| tcp_setting(ucx, name));
         // Without the last two, a peer's death can abort this process: while a connect blocks, or when one event closes the
         // connection that the next is for.
         let settings: &[_] = if has_rdma {
-            &[("TLS", "^sm,self,tcp")]
+            &[("TLS", &local_and_tcp[..]), ("NET_DEVICES", card.unwrap_or("all"))]
         } else {
             &[
-                ("TLS", "^sm,self"),
+                ("TLS", local),
                 ("NET_DEVICES", interface),
+                (&sent, "256k"),
+                (&received, "256k"),
                 (&nonblocking_connect, "y"),
                 (&events_at_once, "1"),
             ]
@@ -64,22 +70,25 @@ impl Context {
         Ok(Self { ucx, handle: Owned(open(ucx, settings)?), has_rdma })
     }
 
-    /// Whether this UCX was built for GPU memory.
-    pub(crate) fn accepts_cuda(self) -> bool {
+    /// Fails unless this UCX was built for GPU memory, and knows the kind that Tutti allocates.
+    pub(crate) fn check_takes_gpu_memory(self) -> Result<()> {
         const CUDA: u64 = 1 << 1;
         let mut facts = ContextFacts { mask: 1 << 2, ..ContextFacts::default() };
         // SAFETY: it writes only the field that the mask names.
         unsafe { (self.ucx.ucp_context_query)(self.handle.0, &raw mut facts) };
-        facts.memory_types & CUDA != 0
+        match self.ucx.version() {
+            _ if facts.memory_types & CUDA == 0 => Err(Error::unavailable("this UCX was built without CUDA")),
+            (major, minor) if (major, minor) < (1, 19) => {
+                Err(Error::unavailable(format!("UCX {major}.{minor} is older than 1.19")))
+            }
+            _ => Ok(()),
+        }
     }
 }
 
 /// What this version calls a setting of its TCP transport.
 fn tcp_setting(ucx: &Library, name: &str) -> String {
-    let [mut major, mut minor, mut patch] = [0; 3];
-    // SAFETY: it writes three integers.
-    unsafe { (ucx.ucp_get_version)(&raw mut major, &raw mut minor, &raw mut patch) };
-    if (major, minor) < (1, 17) { name.to_owned() } else { format!("TCP_{name}") }
+    if ucx.version() < (1, 17) { name.to_owned() } else { format!("TCP_{name}") }
 }
 
 /// UCX's own variables win over these `defaults`.

@@ -59,6 +59,13 @@ pub(super) struct RequestFields {
     pub(super) unused: [u64; 12],
 }
 
+impl RequestFields {
+    /// Such a receive has a request even if it is complete at once.
+    pub(super) fn for_receive() -> Self {
+        Self { mask: 1 << 16, ..Self::default() }
+    }
+}
+
 macro_rules! functions {
     ($($name:ident($($argument:ty),*) $(-> $output:ty)?;)*) => {
         pub(super) struct Library {
@@ -121,6 +128,14 @@ impl Library {
                 format!("UCX cannot be loaded ({why}); install it, or set TUTTI_UCX to its folder"),
             )
         })
+    }
+
+    /// The major and the minor one.
+    pub(super) fn version(&self) -> (u32, u32) {
+        let [mut major, mut minor, mut patch] = [0; 3];
+        // SAFETY: it writes three integers.
+        unsafe { (self.ucp_get_version)(&raw mut major, &raw mut minor, &raw mut patch) };
+        (major, minor)
     }
 
     pub(super) fn check(&self, status: Status) -> std::io::Result<()> {

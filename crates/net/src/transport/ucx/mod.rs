@@ -1,36 +1,49 @@
-//! A transport of tagged UCX messages, one for each part that is written.
+//! A transport of tagged UCX messages, one for each part that is written, and for each body in bulk.
 //!
 //! It begins as a TCP connection, which the job's secret admits. Over that, the ends swap their workers' addresses and
 //! a random tag each, without which no message is received. It then stays open, to tell when the peer has gone.
 
+mod cards;
 mod context;
 mod library;
+mod loop_back;
 mod worker;
 
+use std::collections::VecDeque;
 use std::io;
 use std::os::fd::BorrowedFd;
-use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+pub(crate) use cards::nearest_card;
 pub(crate) use context::Context;
+pub(crate) use loop_back::loop_back;
 use tutti_base::Result;
+use tutti_base::op::{Direction, PerDirection};
 use tutti_base::os::poll::PollSet;
 use tutti_base::os::process;
 use tutti_base::sync::lock;
-use tutti_base::wait::Backoff;
 use tutti_control::cluster::tcp::TcpSocket;
 
 use super::{Bytes, Transport};
-use library::{EndpointFields, Handle, IN_PROGRESS, Owned, RequestFields, Status};
+use library::{IN_PROGRESS, Owned, RequestFields};
 
 pub(crate) use worker::Worker;
 
 /// How long a pause in the data may be, once the peer has hung up.
 const STRAGGLERS: Duration = Duration::from_millis(500);
-/// How long a request that has been called off has to end.
-const CANCELLING: Duration = Duration::from_millis(200);
+/// The most bodies that UCX has at once, each way.
+const WINDOW: usize = 8;
+/// Tells a body in bulk from the stream.
+const BULK_TAG: u64 = 1;
+
+/// A body in bulk, its request once it has begun, and whether that is complete.
+struct Body {
+    bytes: Bytes,
+    request: Option<Owned>,
+    is_done: bool,
+}
 
 pub(crate) struct Ucx {
     worker: Arc<Worker>,
@@ -41,6 +54,9 @@ pub(crate) struct Ucx {
     sending: Option<Owned>,
     receiving: Option<Owned>,
     flushing: Option<Owned>,
+    bulk: PerDirection<VecDeque<Body>>,
+    /// Why one of those has failed.
+    has_failed: Option<String>,
     /// Whether it has sent anything since it was last drained.
     has_sent: bool,
     /// Once the peer has hung up: since when the worker's count of activity has been this.
@@ -54,34 +70,35 @@ impl Ucx {
         socket.send(&[&own_tag, &worker.address[..]].concat());
         let (own_tag, (peer, sending, receiving, flushing, has_sent, hung_up)) =
             (u64::from_le_bytes(own_tag), Default::default());
-        Ok(Self { worker, socket, own_tag, peer, sending, receiving, flushing, has_sent, hung_up })
+        Ok(Self {
+            worker,
+            socket,
+            own_tag,
+            peer,
+            sending,
+            receiving,
+            flushing,
+            bulk: Default::default(),
+            has_failed: None,
+            has_sent,
+            hung_up,
+        })
     }
 
     /// The endpoint and the peer's tag.
     fn peer(&mut self) -> io::Result<Option<(Owned, u64)>> {
-        // A failure also completes every request, which is where it is heard.
-        extern "C" fn on_error(_: Handle, _: Handle, _: Status) {}
-        const SURVIVES_PEERS: i32 = 1;
         if self.peer.is_none()
             && let Some(message) = self.socket.receive()?
         {
             let (tag, address) = message.split_first_chunk().ok_or(io::ErrorKind::InvalidData)?;
-            let fields = EndpointFields {
-                mask: 0b111,
-                address: address.as_ptr(),
-                error_mode: SURVIVES_PEERS,
-                on_error,
-                argument: null_mut(),
-            };
-            let (ucx, mut endpoint) = (self.worker.ucx, null_mut());
-            // SAFETY: the worker is locked, and the address is a member's.
-            ucx.check(unsafe {
-                (ucx.ucp_ep_create)(lock(&self.worker.handle).0, &fields, &raw mut endpoint)
-            })?;
-            self.worker.has_endpoint.store(true, Relaxed);
-            self.peer = Some((Owned(endpoint), u64::from_le_bytes(*tag)));
+            self.peer = Some((self.worker.connect(address)?, u64::from_le_bytes(*tag)));
         }
         Ok(self.peer)
+    }
+
+    fn requests(&self, direction: Direction) -> impl Iterator<Item = Owned> {
+        let on_stream = if direction.is_send() { self.sending } else { self.receiving };
+        self.bulk[direction].iter().filter_map(|body| body.request).chain(on_stream)
     }
 
     fn look_for_hang_up(&mut self) {
@@ -97,20 +114,6 @@ impl Ucx {
             *since = Instant::now();
         }
         if since.elapsed() > STRAGGLERS { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(moved) }
-    }
-
-    /// Drives an operation for a short while, and then lets go of it.
-    ///
-    /// # Safety
-    /// As for [`Worker::drive`].
-    unsafe fn conclude(&self, mut pending: Option<Owned>, begin: impl Fn(Handle) -> Handle) {
-        // SAFETY: `begin` and `pending` are of this transport's worker.
-        unsafe {
-            Backoff::default()
-                .until(CANCELLING, || !matches!(self.worker.drive(&mut pending, &begin), Ok(false)));
-            let _locked = lock(&self.worker.handle);
-            pending.into_iter().for_each(|Owned(request)| (self.worker.ucx.ucp_request_free)(request));
-        }
     }
 }
 
@@ -130,12 +133,11 @@ impl Transport for Ucx {
     }
 
     unsafe fn read(&mut self, into: &Bytes) -> io::Result<usize> {
-        const ALWAYS_A_REQUEST: u32 = 1 << 16;
         if self.peer()?.is_none() {
             return Ok(0);
         }
         let ucx = self.worker.ucx;
-        let fields = RequestFields { mask: ALWAYS_A_REQUEST, ..Default::default() };
+        let fields = RequestFields::for_receive();
         let mut tag_and_len = [0; 2];
         // SAFETY: the buffer is lent until the request is complete.
         let has_come = unsafe {
@@ -147,6 +149,47 @@ impl Transport for Ucx {
             })
         }?;
         self.or_ended(if has_come { tag_and_len[1] as usize } else { 0 })
+    }
+
+    fn is_bulk(&self, len: usize) -> bool {
+        len > crate::connection::SMALL
+    }
+
+    unsafe fn start_bulk(&mut self, direction: Direction, bytes: Bytes) {
+        self.bulk[direction].push_back(Body { bytes, request: None, is_done: false });
+    }
+
+    fn progress_bulk(&mut self) -> io::Result<bool> {
+        // A body that has failed must not begin again.
+        self.has_failed.clone().map_or(Ok(()), |why| Err(io::Error::other(why)))?;
+        let Some((endpoint, tag)) = self.peer()? else { return Ok(false) };
+        let (mut has_moved, mut outcome) = (false, Ok(()));
+        for (direction, tag) in [(Direction::Receive, self.own_tag), (Direction::Send, tag)] {
+            let bodies = &mut self.bulk[direction];
+            for Body { bytes, request, is_done } in
+                bodies.iter_mut().take(WINDOW).filter(|body| !body.is_done)
+            {
+                // SAFETY: the body was lent to `start_bulk`, and the endpoint is this worker's.
+                match unsafe {
+                    self.worker.drive_message(request, direction, (endpoint, tag ^ BULK_TAG), bytes)
+                } {
+                    Ok(is_over) => (*is_done, has_moved) = (is_over, has_moved | is_over),
+                    Err(why) => {
+                        outcome = Err(why);
+                        break;
+                    }
+                }
+            }
+            let finished = bodies.iter().take_while(|body| body.is_done).count();
+            self.has_sent |= direction.is_send() && bodies.iter().any(|body| body.is_done);
+            bodies.drain(..finished);
+        }
+        self.has_failed = self.has_failed.take().or(outcome.err().map(|why| why.to_string()));
+        self.or_ended(has_moved.into()).map(|moved| moved > 0)
+    }
+
+    fn open_bulk(&self, direction: Direction) -> usize {
+        self.bulk[direction].len()
     }
 
     fn watch(&mut self, _: bool, _: bool, poll_set: &mut PollSet) {
@@ -163,7 +206,7 @@ impl Transport for Ucx {
         unsafe {
             // Progress for another transport may have completed them.
             let is_over = |Owned(request)| (ucx.ucp_request_check_status)(request) != IN_PROGRESS;
-            if [self.sending, self.receiving].into_iter().flatten().any(is_over)
+            if Direction::BOTH.into_iter().flat_map(|direction| self.requests(direction)).any(is_over)
                 || (ucx.ucp_worker_arm)(handle.0) != 0
             {
                 self.worker.progress(&handle);
@@ -193,19 +236,12 @@ impl Transport for Ucx {
 
 impl Drop for Ucx {
     fn drop(&mut self) {
-        let ucx = self.worker.ucx;
-        let at_once = RequestFields { mask: 1 << 4, flags: 1, ..Default::default() };
-        let Some((Owned(endpoint), _)) = self.peer else { return };
-        // SAFETY: the handles are live until here. Closing the endpoint ends every request that has begun to use it,
-        // and cancelling ends a receive that has not, so no buffer is touched afterwards.
-        unsafe {
-            if let Some(Owned(request)) = self.receiving {
-                (ucx.ucp_request_cancel)(lock(&self.worker.handle).0, request);
-            }
-            self.conclude(None, |_| (ucx.ucp_ep_close_nbx)(endpoint, &at_once));
-            [self.sending, self.receiving, self.flushing]
-                .into_iter()
-                .for_each(|pending| self.conclude(pending, |_| null_mut()));
+        if let Some((endpoint, _)) = self.peer {
+            let others = self.requests(Direction::Send).chain(self.flushing);
+            // SAFETY: the endpoint and the requests are this worker's, and are not used again.
+            unsafe {
+                self.worker.disconnect(endpoint, &Vec::from_iter(self.requests(Direction::Receive)), others)
+            };
         }
     }
 }

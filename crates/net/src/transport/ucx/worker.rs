@@ -5,6 +5,7 @@ use std::os::fd::RawFd;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Once, Weak};
+use std::time::Duration;
 
 use tutti_base::Result;
 use tutti_base::error::Doing;
@@ -15,7 +16,14 @@ use tutti_base::wait::Backoff;
 use tutti_control::cluster::IdleProgress;
 
 use super::Context;
-use super::library::{Handle, IN_PROGRESS, Library, Owned, RequestFields, Status, WorkerFields};
+use super::library::{
+    EndpointFields, Handle, IN_PROGRESS, Library, Owned, RequestFields, Status, WorkerFields,
+};
+use crate::transport::Bytes;
+use tutti_base::op::{DevicePtr, Direction, MemoryOps};
+
+/// How long a request that has been called off has to end.
+const CANCELLING: Duration = Duration::from_millis(200);
 
 static WORKERS: PerProcess<Mutex<Vec<Weak<Worker>>>> = PerProcess::empty();
 
@@ -29,6 +37,8 @@ pub(crate) struct Worker {
     /// Until then it makes no progress: see [`Self::can_be_shared`].
     pub(super) has_endpoint: AtomicBool,
     was_used: AtomicBool,
+    /// That of the GPU memory which it is given, if any.
+    device: Option<Arc<dyn MemoryOps<DevicePtr>>>,
 }
 
 /// A send is complete once UCX has the data, so a process that exits without dropping its communicators must deliver that.
@@ -53,7 +63,10 @@ extern "C" fn deliver_at_exit() {
 }
 
 impl Worker {
-    pub(crate) fn new(Context { ucx, handle: Owned(context), .. }: Context) -> Result<Arc<Self>> {
+    pub(crate) fn new(
+        Context { ucx, handle: Owned(context), .. }: Context,
+        device: Option<Arc<dyn MemoryOps<DevicePtr>>>,
+    ) -> Result<Arc<Self>> {
         const ONE_THREAD_AT_A_TIME: i32 = 1;
         static HOOK: Once = Once::new();
         let mut handle = null_mut();
@@ -72,6 +85,7 @@ impl Worker {
                 activity: Default::default(),
                 has_endpoint: Default::default(),
                 was_used: Default::default(),
+                device,
             };
             check((ucx.ucp_worker_get_efd)(handle, &raw mut worker.events))?;
             check((ucx.ucp_worker_get_address)(handle, &raw mut address, &raw mut len))?;
@@ -91,6 +105,88 @@ impl Worker {
     /// already taken. So there each transport has a worker of its own, which makes no progress before that has its endpoint.
     pub(crate) fn can_be_shared(context: Context) -> bool {
         context.has_rdma
+    }
+
+    /// Makes an endpoint for the worker that has given this address.
+    pub(super) fn connect(&self, address: &[u8]) -> io::Result<Owned> {
+        // A failure also completes every request, which is where it is heard.
+        extern "C" fn on_error(_: Handle, _: Handle, _: Status) {}
+        const SURVIVES_PEERS: i32 = 1;
+        let fields = EndpointFields {
+            mask: 0b111,
+            address: address.as_ptr(),
+            error_mode: SURVIVES_PEERS,
+            on_error,
+            argument: null_mut(),
+        };
+        let mut endpoint = null_mut();
+        // SAFETY: the worker is locked, and the address is a member's.
+        let status = unsafe { (self.ucx.ucp_ep_create)(lock(&self.handle).0, &fields, &raw mut endpoint) };
+        self.ucx.check(status)?;
+        self.has_endpoint.store(true, Relaxed);
+        Ok(Owned(endpoint))
+    }
+
+    /// Closing an endpoint ends every request that has begun to use it, and cancelling ends a receive that has not. So no buffer is
+    /// touched afterwards.
+    ///
+    /// # Safety
+    /// All must be this worker's, and are not to be used again.
+    pub(super) unsafe fn disconnect(
+        &self,
+        Owned(endpoint): Owned,
+        receives: &[Owned],
+        others: impl Iterator<Item = Owned>,
+    ) {
+        let at_once = RequestFields { mask: 1 << 4, flags: 1, ..Default::default() };
+        let mut waited = Backoff::default();
+        // SAFETY: the handles are live until here, and each request is freed once.
+        unsafe {
+            receives
+                .iter()
+                .for_each(|Owned(request)| (self.ucx.ucp_request_cancel)(lock(&self.handle).0, *request));
+            let close = |_| (self.ucx.ucp_ep_close_nbx)(endpoint, &at_once);
+            for mut pending in [None].into_iter().chain(receives.iter().copied().chain(others).map(Some)) {
+                while matches!(self.drive(&mut pending, close), Ok(false)) && waited.waited() < CANCELLING {
+                    waited.pause();
+                }
+                let _locked = lock(&self.handle);
+                pending.into_iter().for_each(|Owned(request)| (self.ucx.ucp_request_free)(request));
+            }
+        }
+    }
+
+    /// [`Self::drive`] for one end of a message whose size both know.
+    ///
+    /// # Safety
+    /// The endpoint must be this worker's, and the bytes be lent until it is complete or has been disconnected.
+    pub(super) unsafe fn drive_message(
+        &self,
+        pending: &mut Option<Owned>,
+        direction: Direction,
+        (Owned(endpoint), tag): (Owned, u64),
+        bytes: &Bytes,
+    ) -> io::Result<bool> {
+        // SAFETY: passed on.
+        unsafe {
+            self.drive(pending, |worker| match direction {
+                Direction::Send => (self.ucx.ucp_tag_send_nbx)(
+                    endpoint,
+                    bytes.start,
+                    bytes.len(),
+                    tag,
+                    &RequestFields::default(),
+                ),
+                Direction::Receive => (self.ucx.ucp_tag_recv_nbx)(
+                    worker,
+                    bytes.start,
+                    bytes.len(),
+                    tag,
+                    u64::MAX,
+                    &RequestFields::for_receive(),
+                ),
+            })
+        }
     }
 
     /// Returns whether there was anything to do. `handle` is its own, under its lock.
@@ -161,7 +257,11 @@ impl IdleProgress for Worker {
         if !self.was_used.swap(false, Relaxed)
             && let Ok(handle) = self.handle.try_lock()
         {
-            self.progress(&handle);
+            let mut progress = || _ = self.progress(&handle);
+            match &self.device {
+                Some(device) => device.in_context(&mut progress),
+                None => progress(),
+            }
         }
     }
 }

@@ -83,6 +83,7 @@ fn a_hundred_ranks() {
 }
 
 #[test]
+#[ignore = "it keeps two cores busy for half a minute"]
 fn a_thousand_ranks() {
     run_job("a_thousand_ranks", 128);
 }

@@ -13,6 +13,8 @@ pub(crate) const MOST_RANKS: usize = 8;
 /// Across hosts, the player of index `n` is on host `n % HOSTS`.
 pub(crate) const HOSTS: usize = 4;
 pub(crate) const HOST_TIMEOUT: Duration = Duration::from_secs(1);
+/// That of an act in which no wait should last until the timeout.
+pub(crate) const LONG_TIMEOUT: Duration = Duration::from_secs(30);
 pub(crate) const STEPS: usize = 6;
 /// The elements in the larger buffer of a case.
 const TOTALS: [usize; 5] = [8, 200, 5000, 60_000, 400_000];
@@ -158,7 +160,7 @@ impl Act {
             Fault::Kill if self.step.is_none() => Duration::from_secs(2),
             Fault::Partition if self.step.is_none() => Duration::from_secs(4),
             Fault::HealingPartition if self.step.is_none() => Duration::from_secs(6),
-            _ => Duration::from_secs(30),
+            _ => LONG_TIMEOUT,
         }
     }
 

@@ -123,7 +123,8 @@ impl<'a> Troupe<'a> {
         command
             .env("TUTTI_HOST_TIMEOUT", format!("{HOST_TIMEOUT:?}"))
             .env("TUTTI_TOKEN", "campaign")
-            .env("TUTTI_NET", "tcp");
+            .env("UCX_LOG_FILE", "stderr")
+            .env("TUTTI_NET", std::env::var("TUTTI_NET").as_deref().unwrap_or("tcp"));
         command
             .env(PLAYER, if self.stage == Stage::Gpu { "gpu" } else { "cpu" })
             .current_dir(self.folder)

@@ -36,6 +36,10 @@ pub(crate) fn serve(on_gpu: bool) -> Result<()> {
     for ranks in [2, 4, 8].into_iter().filter(|_| on_gpu) {
         Communicator::on_devices(&vec![0; ranks])?;
     }
+    // UCX keeps some descriptors once it has started.
+    if std::env::var_os("TUTTI_NET").is_some_and(|network| network == "ucx") {
+        tutti_check::lacks_ucx().map_or(Ok(()), |why| Err(anyhow::anyhow!(why)))?;
+    }
     let holdings = Holdings::now()?;
     tell(&News::Idle);
     for line in std::io::stdin().lines() {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::act::{Act, Fault, Report, Stage};
+use crate::act::{Act, Fault, LONG_TIMEOUT, Report, Stage};
 
 /// Seconds, by what was timed.
 #[derive(Default)]
@@ -43,6 +43,8 @@ impl Figures {
         }
         let [asked, done] =
             [0, 1].map(|end| latest(reports.iter().filter_map(|report| Some(report.shrink?[end])).collect()));
+        let took = done.zip(asked).map_or(0.0, |(done, asked)| done - asked);
+        ensure!(took < LONG_TIMEOUT.as_secs_f64(), "a shrink waited until its timeout");
         if let (Some(asked), Some(done), None) = (asked, done, act.second_victim) {
             self.times
                 .entry("from the last rank's shrink until all have done".to_owned())

@@ -264,10 +264,12 @@ struct Heap {
     if constexpr (sizeof(T) <= sizeof(Vector) && sizeof(T) == alignof(T)) {
       RemoteCall call = {0, Address(theirs) - own, their_stride, count, 0, 0, sizeof(T), u32(pe), kind};
       return call_remotely<Scope>(caller(), remote_queue(), call, Address(ours), our_stride);
+    } else {
+      for (long long at = 0; u64(at) < count; ++at)
+        if (!copy_remotely<Scope>(kind, theirs + at * their_stride, ours + at * our_stride, sizeof(T), pe))
+          return false;
+      return true;
     }
-    for (long long at = 0; u64(at) < count; ++at)
-      if (!copy_remotely<Scope>(kind, theirs + at * their_stride, ours + at * our_stride, sizeof(T), pe)) return false;
-    return true;
   }
 
   // A store, a load or an atomic. Only this function has the word in memory.

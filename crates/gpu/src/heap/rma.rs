@@ -50,7 +50,7 @@ impl HeapMemory {
     }
 
     /// Refuses a copy that a kernel is to make and cannot, and gives it the addresses that kernels use. A kernel makes
-    /// those that are strided, and those that go to other hosts.
+    /// those that are strided, and those that go to other hosts, unless the proxy's thread can.
     pub fn admit(&self, mut rma_op: RmaOp, is_remote: bool) -> Result<RmaOp> {
         let size = rma_op.element_bytes;
         let is_strided = !rma_op.is_contiguous();
@@ -66,6 +66,9 @@ impl HeapMemory {
         }
         let _current = self.rank.device.enter()?;
         let extents = [rma_op.to, rma_op.from].map(|end| rma_op.extent(end));
+        if !is_strided && self.has_pageable_end(&[rma_op.to, rma_op.from])? {
+            return Ok(rma_op);
+        }
         for ((lowest, bytes), end) in extents.into_iter().zip([&mut rma_op.to, &mut rma_op.from]) {
             let inspect =
                 |address| memory::inspect(self.rank.device, address).map(|pointer| pointer.on_device);
@@ -85,6 +88,13 @@ impl HeapMemory {
         Ok(rma_op)
     }
 
+    /// Whether some end is ordinary host memory, which the driver does not know.
+    fn has_pageable_end(&self, ends: &[Strided]) -> Result<bool> {
+        let _current = self.rank.device.enter()?;
+        ends.iter()
+            .try_fold(false, |any, end| Ok(any || !memory::inspect(self.rank.device, end.first)?.is_known))
+    }
+
     /// # Safety
     /// The RMA operation must have been admitted, and its memory must outlast it.
     pub unsafe fn enqueue(&self, rma_op: &RmaOp, stream: Stream, may_capture: bool) -> Result<()> {
@@ -98,7 +108,9 @@ impl HeapMemory {
     /// As for that.
     pub unsafe fn proxy(&self, remote: RemoteRma, stream: Stream, may_capture: bool) -> Result<()> {
         let proxy = self.rank.proxy.get().ok_or_else(|| Error::usage("this rank has no GPU across hosts"))?;
-        let proxy_op = ProxyOp::RmaOp(remote);
+        let own = if remote.writes { remote.rma_op.from } else { remote.rma_op.to };
+        let is_pageable = remote.rma_op.kind == Kind::Copy && self.has_pageable_end(&[own])?;
+        let proxy_op = ProxyOp::RmaOp { remote, is_pageable };
         // SAFETY: `admit` has found its memory within reach, and that outlasts it.
         self.place(stream, may_capture, || unsafe {
             proxy.launch_rma_op(&self.rank, proxy_op, stream, may_capture)

@@ -26,7 +26,7 @@ impl ProxyOp {
             // A rank may have no buffer, and still pass data on.
             Self::Collective(request, _) => of_request(request).max(request.call.shard_bytes() as usize),
             Self::Transfers(requests) => requests.iter().map(of_request).sum(),
-            Self::RmaOp(remote) => remote.rma_op.count * remote.rma_op.element_bytes,
+            Self::RmaOp { remote, .. } => remote.rma_op.count * remote.rma_op.element_bytes,
         }
     }
 }

@@ -25,8 +25,8 @@ pub enum ProxyOp {
     Collective(DeviceRequest, RegistrationKey),
     /// They progress together.
     Transfers(Vec<DeviceRequest>),
-    /// A one-sided call.
-    RmaOp(RemoteRma),
+    /// A one-sided call, and whether this rank's side of it is ordinary host memory.
+    RmaOp { remote: RemoteRma, is_pageable: bool },
 }
 
 pub(super) struct ProxyEntry {

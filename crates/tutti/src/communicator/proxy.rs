@@ -82,13 +82,13 @@ impl<'a> ProxyThread<'a> {
                     .map(|id| self.transfers.finish(id?).map(drop))
                     .fold(Ok(()), Result::and)?;
             }
-            ProxyOp::RmaOp(remote) => {
+            ProxyOp::RmaOp { remote, is_pageable } => {
                 let rma_client = self
                     .rma_client
                     .as_ref()
                     .ok_or_else(|| Error::usage("this rank has no heap across hosts"))?;
                 // SAFETY: whoever launched its kernel has lent its memory until that ends.
-                unsafe { rma_client.send(remote, Some(&*self.queue.proxy_kernel)) }?;
+                unsafe { rma_client.send(remote, (!is_pageable).then_some(&*self.queue.proxy_kernel)) }?;
             }
         }
         Ok(Protocol::Staged)

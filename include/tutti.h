@@ -33,6 +33,8 @@ typedef enum {
 const char *tutti_error_message(void);
 /* The ranks at fault, ascending. It returns how many there are; `ranks` may be NULL. */
 int tutti_error_ranks(const int **ranks);
+/* The number of the call that failed, or -1. */
+long long tutti_error_call(void);
 /* Whether the communicator has failed, so that only tutti_comm_shrink and tutti_comm_destroy are of use. */
 int tutti_error_is_fatal(void);
 
@@ -70,6 +72,8 @@ int tutti_comm_parent_rank(const tutti_comm *comm, int rank);
 
 /* Gives the rank a GPU. All ranks call it together; otherwise the first call on a stream does. */
 tutti_result tutti_comm_attach(tutti_comm *comm, int device);
+/* Changes how long this rank waits for a peer, in calls that are under way too. 0 restores what it was made with. */
+tutti_result tutti_comm_set_timeout(tutti_comm *comm, double timeout);
 /* Returns the communicator's error, if it has failed. Check after waiting for a stream. */
 tutti_result tutti_comm_check(tutti_comm *comm);
 /* Waits for the rank's GPU calls outside graphs, and then checks. */

@@ -1,6 +1,7 @@
-//! Making, asking and freeing communicators. A `tutti_comm` is a boxed [`Communicator`].
+//! Making, asking and freeing communicators. A `tutti_comm` is a [`Communicator`] in an `Arc`, so that Python can share it.
 
 use std::ffi::c_int;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tutti::{Communicator, Config, UniqueId};
@@ -8,21 +9,25 @@ use tutti_ffi::{Failure, Outcome, natural, needed};
 
 use crate::submit::{Comm, list, list_mut};
 
-type Made<'a> = Option<&'a mut *mut Communicator>;
+type Made<'a> = Option<&'a mut *const Communicator>;
 
-fn config(timeout: f64) -> Outcome<Config> {
+fn seconds(timeout: f64) -> Outcome<Option<Duration>> {
     match timeout {
-        0.0 => Ok(Config::new()),
-        0.0.. => Ok(Config::new().timeout(Duration::try_from_secs_f64(timeout).unwrap_or(Duration::MAX))),
+        0.0 => Ok(None),
+        0.0.. => Ok(Some(Duration::try_from_secs_f64(timeout).unwrap_or(Duration::MAX))),
         _ => Err(Failure::argument(format_args!("`timeout` is {timeout}, but must not be negative"))),
     }
+}
+
+fn config(timeout: f64) -> Outcome<Config> {
+    Ok(seconds(timeout)?.map_or(Config::new(), |timeout| Config::new().timeout(timeout)))
 }
 
 /// Leaves null, unless `make` gives a communicator.
 fn hand_over(made: Made<'_>, make: impl FnOnce() -> Outcome<Option<Communicator>>) -> Outcome {
     let made = needed(made, "the place for the new communicator")?;
-    *made = std::ptr::null_mut();
-    make()?.into_iter().for_each(|comm| *made = Box::into_raw(Box::new(comm)));
+    *made = std::ptr::null();
+    make()?.into_iter().for_each(|comm| *made = Arc::into_raw(Arc::new(comm)));
     Ok(())
 }
 
@@ -43,10 +48,10 @@ c_functions! {
         })
     }
 
-    fn tutti_comm_local(size: c_int, timeout: f64, comms: *mut *mut Communicator) {
+    fn tutti_comm_local(size: c_int, timeout: f64, comms: *mut *const Communicator) {
         let comms = list_mut(comms, natural(size, "size")?, "comms")?;
         let made = config(timeout)?.local(comms.len())?;
-        comms.iter_mut().zip(made).for_each(|(place, comm)| *place = Box::into_raw(Box::new(comm)));
+        comms.iter_mut().zip(made).for_each(|(place, comm)| *place = Arc::into_raw(Arc::new(comm)));
         Ok(())
     }
 
@@ -69,6 +74,10 @@ c_functions! {
         Ok(needed(comm, "comm")?.attach(natural(device, "device")?)?)
     }
 
+    fn tutti_comm_set_timeout(comm: Comm<'_>, timeout: f64) {
+        Ok(needed(comm, "comm")?.set_timeout(seconds(timeout)?)?)
+    }
+
     fn tutti_comm_check(comm: Comm<'_>) {
         Ok(needed(comm, "comm")?.check()?)
     }
@@ -83,7 +92,9 @@ c_functions! {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn tutti_comm_destroy(comm: Option<Box<Communicator>>) {
+unsafe extern "C" fn tutti_comm_destroy(comm: *const Communicator) {
+    // SAFETY: it is one of ours, which the caller gives up once.
+    let comm = (!comm.is_null()).then(|| unsafe { Arc::from_raw(comm) });
     crate::error::report(|| {
         drop(comm);
         Ok(())

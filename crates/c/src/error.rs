@@ -1,7 +1,7 @@
 //! Results as codes, and each thread's latest error. Ranks may be threads, so one for the process would not do.
 
 use std::cell::RefCell;
-use std::ffi::{CString, c_char, c_int};
+use std::ffi::{CString, c_char, c_int, c_longlong};
 
 use tutti::ErrorKind;
 use tutti_ffi::{Failure, Outcome, catch};
@@ -30,6 +30,7 @@ const KINDS: [ErrorKind; 13] = {
 struct Latest {
     message: CString,
     ranks: Vec<c_int>,
+    call: Option<u64>,
     is_fatal: bool,
 }
 
@@ -46,6 +47,7 @@ fn keep(failure: Failure) -> c_int {
     let latest = Latest {
         message: CString::new(failure.to_string().replace('\0', " ")).unwrap_or_default(),
         ranks: error.iter().flat_map(|error| error.ranks()).map(|rank| *rank as c_int).collect(),
+        call: error.and_then(|error| error.call()),
         is_fatal: error.is_some_and(|error| error.is_fatal()),
     };
     // A thread that is ending keeps none.
@@ -65,6 +67,11 @@ extern "C" fn tutti_error_ranks(ranks: Option<&mut *const c_int>) -> c_int {
     let (start, count) = list.unwrap_or((std::ptr::null(), 0));
     ranks.into_iter().for_each(|ranks| *ranks = start);
     count as c_int
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tutti_error_call() -> c_longlong {
+    LATEST.try_with(|latest| latest.borrow().call).ok().flatten().map_or(-1, |call| call as c_longlong)
 }
 
 #[unsafe(no_mangle)]

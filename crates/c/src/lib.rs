@@ -1,4 +1,4 @@
-//! `libtutti.so`, over the public API. `include/tutti.h` declares and documents its functions.
+//! The C API, over the public one. `include/tutti.h` declares and documents its functions.
 //!
 //! - `communicator` and `operator` make and free those, and `error` keeps each thread's latest error.
 //! - `collectives` and `transfers` turn C's arguments into raw calls, which `submit` makes and `request` waits for.

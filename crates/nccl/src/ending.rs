@@ -12,6 +12,8 @@ use crate::abi::Handle;
 use crate::exports;
 use crate::group::{AsyncJob, Task, submit};
 use crate::handle::Comm;
+use crate::status::warn_once;
+use std::sync::atomic::AtomicBool;
 
 /// Drops a communicator, unless a graph has its calls: a replay may be queued, and must still work. Such ones are
 /// kept until a later drop finds their graphs gone.
@@ -35,7 +37,13 @@ exports! {
 
     /// Calls in an open group hold the communicator until they are launched.
     fn ncclCommDestroy(comm: Handle) {
-        (comm != 0).then(|| Comm::take(comm).map(let_go)).transpose().map(drop)
+        let Some(comm) = (comm != 0).then(|| Comm::take(comm)).transpose()? else { return Ok(()) };
+        let is_known = AtomicBool::new(comm.has_warned.load(SeqCst) || comm.is_stopped.load(SeqCst));
+        let health = comm.inner.get().map(Communicator::health);
+        let_go(comm);
+        // A program that does not finalize would never hear that its last call failed.
+        health.and_then(|health| health.check().err()).inspect(|error| warn_once(&is_known, error));
+        Ok(())
     }
 
     fn ncclCommAbort(comm: Handle) {

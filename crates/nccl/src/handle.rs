@@ -47,6 +47,10 @@ pub(crate) struct Comm {
     /// Whether it has been revoked or aborted, and whether the latter.
     pub(crate) is_stopped: AtomicBool,
     pub(crate) is_aborted: AtomicBool,
+    /// Whether its failure has been printed.
+    pub(crate) has_warned: AtomicBool,
+    /// The latest from `ncclCommGetUniqueId`, whose maker need not pass it to `ncclCommGrow`.
+    pub(crate) id_to_grow: Mutex<Option<tutti::UniqueId>>,
 }
 
 impl Comm {

@@ -11,6 +11,7 @@ use crate::environment::{Options, shared_id, start_logging};
 use crate::exports;
 use crate::group::{AsyncJob, Task, submit};
 use crate::handle::Comm;
+use tutti_base::sync::lock;
 
 const NO_COLOUR: c_int = -1;
 const SHRINK_ABORT: c_int = 1;
@@ -107,7 +108,8 @@ exports! {
     }
 
     fn ncclCommGetUniqueId(comm: Handle, id: Option<&mut Id>) {
-        *Comm::get(comm).and(needed(id, "uniqueId"))? = Id(UniqueId::new()?.to_bytes());
+        let (comm, id) = (Comm::get(comm)?, needed(id, "uniqueId")?);
+        *id = Id(lock(&comm.id_to_grow).insert(UniqueId::new()?).to_bytes());
         Ok(())
     }
 
@@ -175,9 +177,9 @@ exports! {
     }
 
     fn ncclCommGrow(parent: Handle, size: c_int, id: Option<&Id>, rank: c_int, slot: Slot, config: *const Config) {
-        let prepare = |_: &Comm| {
+        let prepare = |parent: &Comm| {
             let size = natural(size, "nRanks")?;
-            let id = id.map(|id| id.read()).transpose()?;
+            let id = id.map(|id| id.read()).transpose()?.or(lock(&parent.id_to_grow).take());
             Ok(move |config: &tutti::Config, parent: &Comm| {
                 let inner = parent.working()?;
                 let grown = config.grow(inner, id.as_ref(), size)?;

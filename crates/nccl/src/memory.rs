@@ -35,11 +35,12 @@ exports! {
         (!pointer.is_null()).then(|| lock(&ALLOCATIONS).remove(&pointer.addr()).ok_or_else(unknown)).transpose().map(drop)
     }
 
-    /// As in NCCL, there is no handle for no memory.
+    /// As in NCCL, there is no handle for no memory. Nor is there on a communicator that has failed, since PyTorch registers from within
+    /// its allocator, for all communicators alike.
     fn ncclCommRegister(comm: Handle, buffer: Output, bytes: usize, handle: Option<&mut Output>) {
         let (comm, handle) = (Comm::get(comm)?, needed(handle, "handle")?);
         *handle = std::ptr::null_mut();
-        if bytes > 0 && !buffer.is_null() {
+        if bytes > 0 && !buffer.is_null() && comm.ready()?.check().is_ok() {
             // SAFETY: NCCL's callers keep the memory until they deregister it.
             let registration = unsafe { comm.ready()?.register_local(buffer, bytes) }?;
             *handle = std::ptr::without_provenance_mut(fresh_handle());

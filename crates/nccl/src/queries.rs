@@ -11,6 +11,7 @@ use tutti_ffi::{Failure, Outcome, needed};
 use crate::abi::{Handle, Header, Team, VERSION};
 use crate::exports;
 use crate::handle::{Comm, inspect};
+use crate::status::warn_once;
 use crate::status::{self, Code};
 
 fn tell<T>(comm: Handle, place: Option<&mut T>, answer: impl FnOnce(&Communicator) -> Outcome<T>) -> Outcome {
@@ -87,7 +88,7 @@ exports! {
         let outcome = match (is_busy, lock(&comm.failure).clone(), if comm.is_ready.load(SeqCst) { comm.inner.get() } else { None }) {
             (false, Some(failure), _) => Err(failure),
             (false, None, Some(_)) if comm.is_stopped.load(SeqCst) => Ok(()),
-            (false, None, Some(inner)) => inner.check().map_err(Failure::from),
+            (false, None, Some(inner)) => inner.check().inspect_err(|error| warn_once(&comm.has_warned, error)).map_err(Failure::from),
             _ => Err(Failure::InProgress),
         };
         *state = outcome.map_or_else(|failure| crate::status::publish(failure, "a communicator"), |()| Code::Success) as c_int;

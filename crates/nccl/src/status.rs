@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, c_int};
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use tutti::ErrorKind;
 use tutti_ffi::{Failure, Outcome, catch, keep_error};
 
@@ -53,6 +54,13 @@ pub(crate) fn publish(failure: Failure, function: &str) -> Code {
         |message| tracing::warn!(target: "tutti", "{message}"),
     );
     code
+}
+
+/// Prints a failure that no call returns. PyTorch's watchdog ends the process without asking for its message.
+pub(crate) fn warn_once(has_warned: &AtomicBool, error: &tutti::Error) {
+    if !has_warned.swap(true, Relaxed) {
+        tutti_base::log::log!(WARN, "a communicator has failed: {error}");
+    }
 }
 
 #[inline]

@@ -1,6 +1,7 @@
 """Builds the extension module, the `tutti` command and the drop-in library with one run of cargo, and puts them in the wheel.
 
-PROFILE=dev takes cargo's quick build. KERNELS names a folder from `tutti kernels`, which the wheel carries too.
+PROFILE=dev takes cargo's quick build. KERNELS names a folder from `tutti kernels`, which the wheel carries too, and
+BACKENDS one with compiled backends for PyTorch.
 """
 
 import json
@@ -45,6 +46,9 @@ class Hook(BuildHookInterface[Any]):
         if kernels := os.environ.get("KERNELS"):
             build_data["shared_data"][kernels] = "share/tutti/kernels"
 
+        if backends := os.environ.get("BACKENDS"):
+            for module in Path(backends).glob("*.so"):
+                build_data["force_include"][str(module.resolve())] = f"tutti/distributed/compiled/{module.name}"
         # They need nothing but the C library, in the latest version that any of their symbols names.
         needs = (int(minor) for place in staged.values() for minor in re.findall(rb"\0GLIBC_2\.(\d+)", place.read_bytes()))
         build_data["tag"] = f"cp311-abi3-manylinux_2_{max(needs)}_{platform.machine()}"

@@ -55,7 +55,12 @@ fn unique_id(bytes: &[u8]) -> PyResult<UniqueId> {
 
 impl From<tutti::Communicator> for Communicator {
     fn from(comm: tutti::Communicator) -> Self {
-        let comm = Arc::new(comm);
+        Self::sharing(Arc::new(comm))
+    }
+}
+
+impl Communicator {
+    fn sharing(comm: Arc<tutti::Communicator>) -> Self {
         Self {
             rank: comm.rank(),
             size: comm.size(),
@@ -63,9 +68,7 @@ impl From<tutti::Communicator> for Communicator {
             inner: Mutex::new(Some(comm)),
         }
     }
-}
 
-impl Communicator {
     fn open(&self) -> PyResult<Arc<tutti::Communicator>> {
         lock(&self.inner).clone().ok_or_else(|| misuse("the communicator is closed"))
     }
@@ -164,6 +167,22 @@ impl Communicator {
             Ok((outcome, raised.into_inner()))
         })?;
         raised.map_or_else(|| outcome.map(Self::from).map_err(raise), Err)
+    }
+
+    /// A `tutti_comm *` of the C API, which the caller must destroy.
+    fn _handle(&self) -> PyResult<usize> {
+        Ok(Arc::into_raw(self.open()?).expose_provenance())
+    }
+
+    /// Shares a live `tutti_comm *` of this module's C API.
+    #[staticmethod]
+    fn _from_handle(handle: usize) -> Self {
+        let comm = std::ptr::with_exposed_provenance(handle);
+        // SAFETY: only the backend calls this, while it holds the communicator.
+        unsafe {
+            Arc::increment_strong_count(comm);
+            Self::sharing(Arc::from_raw(comm))
+        }
     }
 
     /// Makes all ranks of a job within this process, to hand to threads.

@@ -2,9 +2,10 @@
 //!
 //! - `communicator` is the class, `calls` and `transfers` its calls on arrays, and `request` those that do not block.
 //! - `array` borrows arrays: `torch`'s directly, and others through `buffer`, `dlpack` or `interface`.
-//! - `waiting` releases the GIL and answers signals, and `error` raises exceptions.
+//! - `waiting` releases the GIL and answers signals, and `error` raises exceptions. `backend` serves the backend for PyTorch.
 
 mod array;
+mod backend;
 mod buffer;
 mod calls;
 mod communicator;

@@ -12,9 +12,13 @@ thread_local! {
     static IS_IN_HANDLER: Cell<bool> = const { Cell::new(false) };
 }
 
+/// No other thread has handlers to run, and a daemon must not take the GIL while the interpreter ends.
+pub(crate) fn is_main_thread() -> bool {
+    rustix::thread::gettid() == rustix::process::getpid()
+}
+
 pub(crate) fn has_handler_raised() -> bool {
-    // No other thread has handlers to run, and a daemon must not take the GIL while the interpreter ends.
-    if rustix::thread::gettid() == rustix::process::getpid() && RAISED.with_borrow(Option::is_none) {
+    if is_main_thread() && RAISED.with_borrow(Option::is_none) {
         IS_IN_HANDLER.set(true);
         let raised = Python::attach(|py| py.check_signals().err());
         IS_IN_HANDLER.set(false);

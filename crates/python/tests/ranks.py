@@ -45,6 +45,13 @@ def in_group(size, body, statuses=None, timeout=120):
         in_processes(size, run, statuses)
 
 
+def wait_until(holds, what):
+    deadline = time.monotonic() + LIMIT / 4
+    while not holds():
+        assert time.monotonic() < deadline, f"it never became true that {what}"
+        time.sleep(0.01)
+
+
 def values(seed, *shape, dtype=torch.float32, device="cpu"):
     """Whole numbers that differ by seed and index, and are small enough for any order of sums and products."""
     numbers = torch.randint(0, 4, (2, *shape), generator=torch.Generator().manual_seed(seed))

@@ -4,7 +4,6 @@ import gc
 import itertools
 import os
 import signal
-import threading
 import time
 import weakref
 from datetime import timedelta
@@ -13,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from ranks import in_group, in_processes, values
+from ranks import in_group, in_processes, values, wait_until
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
@@ -214,7 +213,7 @@ def test_an_async_call_overlaps_and_keeps_its_tensors():
             with pytest.raises(tutti.RankTimeoutError):
                 kept.wait(timedelta(milliseconds=10))
             dist.barrier(side)
-        assert kept.get_future().then(go_on).wait().eq(6).all() and data.eq(3).all() and kept.is_success()
+        assert kept.get_future().then(go_on).wait().eq(6).all() and data.eq(3).all() and kept.get_future_result().wait() == 0
         # A blocking call follows those before it.
         dist.all_reduce(last := torch.ones(1, dtype=torch.int8))
         dist.barrier(async_op=True).wait()
@@ -265,12 +264,14 @@ def test_a_checkpoint_is_saved_in_the_background(tmp_path):
 
 def test_bad_input_names_its_argument():
     def body(rank):
+        (freed := torch.ones(2)).untyped_storage().resize_(0)
         for words, call in {
             "`output` has 3 elements": lambda: dist.all_gather_into_tensor(torch.ones(3), torch.ones(2)),
             "`tensor_list` has 1 tensors": lambda: dist.all_gather([torch.ones(2)], torch.ones(2), async_op=True).wait(),
-            r"`gather_list\[1\]` is \(3,\)": lambda: dist.gather(torch.ones(2), [torch.ones(2), torch.ones(3)], rank),
-            "`input` has float32, for which there is no and": lambda: dist.all_reduce(torch.ones(2), Op.BAND),
-            "`input` is on the device meta": lambda: dist.all_reduce(torch.ones(2, device="meta")),
+            r"`gather_list\[1\]` has 3 elements": lambda: dist.gather(torch.ones(2), [torch.ones(2), torch.ones(3)], rank),
+            "tensors of Float have no bitwise": lambda: dist.all_reduce(torch.ones(2), Op.BAND),
+            "`tensor` has no plain memory": lambda: dist.all_reduce(freed),
+            "must share 2 rows among 2 ranks": lambda: dist.all_to_all_single(torch.ones(2), torch.ones(2), [1, 1], [2, 1]),
             "`root` is 5": lambda: dist.broadcast(torch.ones(2), 5),
             "`dst` is 5": lambda: dist.send(torch.ones(2), 5),
         }.items():
@@ -291,7 +292,7 @@ def test_a_mismatch_names_the_global_rank(device):
     def body(rank):
         group = dist.new_group([1, 2, 3])
         if rank:
-            with pytest.raises(tutti.MismatchError, match="rank 2 of this group is global rank 3"):
+            with pytest.raises(tutti.MismatchError, match="rank 2 here is global rank 3"):
                 dist.all_reduce(torch.ones(5 if rank == 3 else 4, device=device), group=group)
                 dist.barrier(group)
 
@@ -305,12 +306,12 @@ def test_a_death_reaches_handles_futures_and_ddp():
         dist.barrier()
         if rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
-        with pytest.raises(RuntimeError, match="RankDiedError.*rank 1"):
+        with pytest.raises(RuntimeError, match="rank 1.*died"):
             loss.backward()
         for work in (dist.irecv(torch.ones(1), 1, side), dist.barrier(async_op=True)):
-            with pytest.raises(tutti.RankDiedError, match="rank 1"):
+            with pytest.raises(tutti.RankDiedError, match="rank 1") as raised:
                 work.wait()
-            assert work.exception().ranks == (1,) and not work.is_success()
+            assert raised.value.ranks == (1,) and raised.value.is_fatal and work.get_future_result().wait() != 0
 
     in_group(3, body, [0, -9, 0])
 
@@ -341,8 +342,11 @@ def test_a_receive_from_anybody_has_the_timeout_too():
 
 
 def test_groups_can_be_made_again_and_leave_no_thread(tmp_path):
+    def threads():
+        return len(os.listdir("/proc/self/task"))
+
     def body(rank):
-        store, before = dist.FileStore(str(tmp_path / "store"), 3), threading.active_count()
+        store, before = dist.FileStore(str(tmp_path / "store"), 3), threads()
         for round in range(40):
             dist.init_process_group("tutti", store=store, rank=rank, world_size=3)
             if round % 2:
@@ -350,7 +354,7 @@ def test_groups_can_be_made_again_and_leave_no_thread(tmp_path):
                 assert data == 3
             time.sleep(0.002 * (round % 3 == rank))
             dist.destroy_process_group()
-        assert threading.active_count() == before
+        wait_until(lambda: threads() <= before + 1, "only the monitor is left")
 
     in_processes(3, body)
 

@@ -6,19 +6,19 @@ use std::ptr::{null, null_mut};
 use std::sync::atomic::{AtomicUsize, Ordering::Acquire};
 use std::time::Duration;
 
+use ::nccl::*;
 use anyhow::{Context as _, Result, ensure};
-use nccl::*;
 use tutti::{DType, Op, Protocol};
 use tutti_check::memory::{Buffers, Span};
 use tutti_check::{Arguments, Case, Collective, Pattern, Rig, Trial, Variant};
 
 use crate::setups::{Layout, Setup};
 
-const FLOAT: i32 = 7;
+pub(crate) const FLOAT: i32 = 7;
 
-static REFUSING: std::sync::Mutex<()> = std::sync::Mutex::new(());
+pub(crate) static REFUSING: std::sync::Mutex<()> = std::sync::Mutex::new(());
 
-fn last_error() -> String {
+pub(crate) fn last_error() -> String {
     unsafe { CStr::from_ptr(ncclGetLastError(0)) }.to_string_lossy().into_owned()
 }
 
@@ -28,13 +28,13 @@ fn succeeds(code: Code) -> Result<()> {
 }
 
 /// Makes a call, which must give this code, or else success.
-macro_rules! nccl {
+macro_rules! expect_of_nccl {
     ($call:expr) => {
-        nccl!($call, Success, "")
+        $crate::drop_in::nccl!($call, Success, "")
     };
     ($call:expr, $code:ident, $words:expr) => {{
         // The last error is the process's, so threads take turns at refusals, which wait for no peer.
-        let _turn = (Code::$code == Code::InvalidArgument).then(|| REFUSING.lock());
+        let _turn = (Code::$code == Code::InvalidArgument).then(|| $crate::drop_in::REFUSING.lock());
         let code = unsafe { $call };
         ensure!(
             code == Code::$code && last_error().contains($words),
@@ -45,8 +45,10 @@ macro_rules! nccl {
     }};
 }
 
+pub(crate) use expect_of_nccl as nccl;
+
 /// A place for a handle.
-fn slot() -> &'static AtomicUsize {
+pub(crate) fn slot() -> &'static AtomicUsize {
     Box::leak(Box::default())
 }
 
@@ -70,7 +72,7 @@ fn shared_id(rig: &Rig) -> Result<Id> {
     rig.team.share(&mut id.0).map(|()| id)
 }
 
-fn init(rig: &Rig, config: &Config) -> Result<Vec<Handle>> {
+pub(crate) fn init(rig: &Rig, config: &Config) -> Result<Vec<Handle>> {
     let (id, size) = (shared_id(rig)?, rig.size as i32);
     grouped(rig, |index, slot| {
         rig.places[index].stream()?.context.enter()?;
@@ -78,7 +80,7 @@ fn init(rig: &Rig, config: &Config) -> Result<Vec<Handle>> {
     })
 }
 
-fn state(comm: Handle) -> Result<i32> {
+pub(crate) fn state(comm: Handle) -> Result<i32> {
     loop {
         let mut state = -1;
         nccl!(ncclCommGetAsyncError(comm, Some(&mut state)));
@@ -168,7 +170,7 @@ fn run(rig: &mut Rig, comms: &[Handle], trial: &Trial) -> Result<u32> {
     Ok(graphs.iter().map(|graph| graph.blocks).max().unwrap_or(0))
 }
 
-fn check(rig: &mut Rig, comms: &[Handle], case: Case) -> Result<u32> {
+pub(crate) fn check(rig: &mut Rig, comms: &[Handle], case: Case) -> Result<u32> {
     rig.load(case).and_then(|trial| run(rig, comms, &trial))
 }
 
@@ -305,7 +307,7 @@ pub(crate) fn nccl_keeps_to_max_ctas(rig: &mut Rig, _: &Setup) -> Result<()> {
 }
 
 /// The sum of `rank + 1` over a communicator's members.
-fn signature_barrier(rig: &mut Rig, comm: Handle) -> Result<u8> {
+pub(crate) fn signature_barrier(rig: &mut Rig, comm: Handle) -> Result<u8> {
     let (byte, stream) = (rig.places[0].allocate(1)?, rig.places[0].stream()?.handle());
     rig.places[0].write(&[rig.ranks.start as u8 + 1], byte)?;
     nccl!(ncclAllReduce(byte.address(), byte.address(), 1, 1, 0, comm, stream));

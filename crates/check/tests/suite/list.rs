@@ -5,8 +5,8 @@ use tutti::Placement;
 use crate::algorithms;
 use crate::setups::*;
 use crate::{
-    arguments, drop_in, failures, gpu_memory, guest, heap, in_kernels, lateness, mapping, messages,
-    operators, ordering, recovery, results, separate_gpus, sequences, start_up, transfers,
+    arguments, drop_in, drop_in_pytorch, failures, gpu_memory, guest, heap, in_kernels, lateness, mapping,
+    messages, operators, ordering, recovery, results, separate_gpus, sequences, start_up, transfers,
 };
 
 pub(crate) fn all() -> Vec<Test> {
@@ -521,6 +521,7 @@ pub(crate) fn all() -> Vec<Test> {
     add!(gpu_memory::a_heap_maps_its_users_buffers, [threads, processes, tcp, own_processes], [3]);
     let few_groups = &on("gpu::separate::few_groups", Processes, "gpus=2 multiprocessors=1 groups=2", true);
     add!(gpu_memory::dropped_teams_give_their_multicast_groups_back, [few_groups], [2]);
+    add!(drop_in_pytorch::nccl_serves_pytorch, [processes, own_processes], [3]);
     add!(drop_in::nccl_sleeps_and_wakes, [processes, group, own_group], [2]);
     let one_visible =
         &sees_one(on("gpu::separate::one_visible", Processes, "gpus=2 multiprocessors=1", true));

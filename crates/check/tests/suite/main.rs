@@ -6,6 +6,7 @@
 mod algorithms;
 mod arguments;
 mod drop_in;
+mod drop_in_pytorch;
 mod failures;
 mod gpu_memory;
 mod guest;

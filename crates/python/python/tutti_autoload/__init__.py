@@ -4,14 +4,10 @@ from typing import Any
 
 
 def create(options: Any, _backend_options: Any) -> Any:
-    from torch.distributed import distributed_c10d
+    from tutti.distributed._loading import backend
 
-    from tutti.distributed import ProcessGroup
-
-    # From 2.16 on, PyTorch attaches its flight recorder to the groups of all other backends, which needs a C++ one.
-    getattr(distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add("tutti")
     ranks = options.global_ranks_in_group or range(options.group_size)
-    return ProcessGroup(options.store, options.group_rank, list(ranks), options.timeout)
+    return backend().Backend(options.store, options.group_rank, list(ranks), options.timeout)
 
 
 def register() -> None:

@@ -34,6 +34,7 @@ use tutti_net::RmaClient;
 use tutti_plan::p2p::Envelope;
 use tutti_plan::{Placement, Protocol, SetupStep};
 
+use crate::Config;
 use background::Background;
 pub(crate) use background::{Outcome, Worker};
 use turn::InCollective;
@@ -167,6 +168,14 @@ impl Communicator {
     /// so check after synchronising its stream. A peer that dies between calls fails the next call that needs it.
     pub fn check(&self) -> Result<()> {
         self.parts.node_group.control.check()
+    }
+
+    /// Changes how long this rank waits for a peer, in calls that are under way too. `None` restores what the communicator was made
+    /// with, which those that are made from it take in any case.
+    pub fn set_timeout(&self, timeout: Option<Duration>) -> Result<()> {
+        let config = timeout.map_or(Config::new(), |timeout| Config::new().timeout(timeout));
+        self.node_group().control.statuses()[self.local_rank].set_timeout(&config.0.over(self.settings)?);
+        Ok(())
     }
 
     /// A forked child cannot use CUDA.

@@ -1,13 +1,23 @@
 """The `torch.distributed` backend. PyTorch finds it by itself; importing this also works where autoloading is off.
 
-- `_group` has PyTorch's calls in terms of the communicator's, with the help of `_lists`, and `_meeting` makes that.
-- `_runner` decides on which thread or stream a collective runs, and `_mail` matches sends and receives by their tags.
-- `_work` has the handles that calls return, and `_worker` the threads.
+It is C++ over the C API, in `backend/`. `_build` compiles that, `_loading` loads it, and `_meeting` makes a group's communicator.
 """
 
-import tutti_autoload
-from tutti.distributed._group import ProcessGroup
+import torch.distributed as dist
 
-__all__ = ["ProcessGroup"]
+import tutti_autoload
+from tutti import Communicator, InvalidArgumentError
+
+__all__ = ["communicator"]
+
+
+def communicator(group: dist.ProcessGroup | None = None) -> Communicator:
+    """The communicator under a group, as for symmetric memory. The rank stays in it until this is closed or dropped too."""
+    group = group or dist.distributed_c10d._get_default_group()
+    for device in group._device_types:
+        if isinstance(comm := getattr(group._get_backend(device), "comm", None), Communicator):
+            return comm
+    raise InvalidArgumentError(f"`group` has the backend {dist.get_backend(group)}, and not tutti")
+
 
 tutti_autoload.register()

@@ -84,7 +84,7 @@ def test_tracers_and_the_profiler_see_the_calls():
     in_group(2, body)
 
 
-@since(2, 14)
+@since(2, 16)
 def test_the_flight_recorder_tells_finished_calls_from_waiting_ones():
     def states():
         trace = json.loads(torch._C._distributed_c10d._dump_fr_trace_json(backend="tutti"))

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import time
 
 import numpy as np
 import pytest
@@ -61,7 +60,7 @@ def test_requests_keep_their_arrays_and_give_results():
 def test_a_request_is_awaited_beside_other_tasks():
     async def main(comm):
         if comm.rank == 1:
-            time.sleep(0.1)
+            await asyncio.sleep(0.1)
             return await comm.send_object({"late": 1}, 0, blocking=False), await comm.scan(2, blocking=False)
         total = asyncio.ensure_future(comm.scan(5, blocking=False))
         await asyncio.sleep(0)

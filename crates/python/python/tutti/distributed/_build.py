@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 SOURCES = Path(__file__).with_name("backend")
-OLDEST = (2, 10)
+OLDEST = "2.10"
 
 
 class BuildError(Exception):
@@ -35,8 +35,9 @@ def command(output: Path) -> list[str]:
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     of_torch, of_python = Path(torch.__file__).parent, Path(sysconfig.get_path("include"))
     cure = f"or install a wheel that `TORCH={sys.executable} scripts/package DIR` has made"
+    # It compares as a version.
     if torch.__version__ < OLDEST:
-        raise BuildError(f"the backend needs PyTorch {'.'.join(map(str, OLDEST))} or later, and this is {torch.__version__}")
+        raise BuildError(f"the backend needs PyTorch {OLDEST} or later, and this is {torch.__version__}")
     if not shutil.which(compiler[0]):
         raise BuildError(f"the backend is compiled on first use, and there is no `{compiler[0]}`; install g++, set CXX, {cure}")
     if not (of_python / "Python.h").exists():

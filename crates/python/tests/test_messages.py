@@ -51,6 +51,8 @@ def test_requests_keep_their_arrays_and_give_results():
         status, _, total, _ = tutti.wait_all(requests)
         assert (status.count, list(total)) == (LARGE, [1000, 1002]) and np.array_equal(strided, ramp(peer))
         assert not standing.is_done() and (comm.rank == 0 or standing.cancel())
+        # A receive from any rank ends once all others have left.
+        comm.barrier()
         with pytest.raises(tutti.InvalidUsageError, match="listed twice"):
             tutti.wait_all(requests + requests)
 

@@ -81,6 +81,15 @@ tutti_result tutti_comm_synchronize(tutti_comm *comm);
 /* Fails the communicator on all ranks. It needs no peer, and any thread may call it. */
 tutti_result tutti_comm_abort(tutti_comm *comm);
 
+/* GPU memory on which large calls go direct between processes, in all communicators. See docs/gpu.md. */
+
+tutti_result tutti_mem_alloc(int device, size_t bytes, void **start);
+/* No call or kernel may be using it. */
+tutti_result tutti_mem_free(void *start);
+/* For an allocator's own segments, which are whole allocations. Deregister any part before it is freed or unmapped. */
+tutti_result tutti_segment_register(int device, void *start, size_t bytes);
+tutti_result tutti_segment_deregister(int device, void *start, size_t bytes);
+
 /* Types and operators. A struct travels as TUTTI_UINT8. */
 
 typedef enum {
@@ -234,6 +243,79 @@ tutti_result tutti_wait_any(tutti_request **requests, int count, int *index, tut
 tutti_result tutti_wait_all(tutti_request **requests, int count, tutti_status *statuses);
 /* Takes back a host receive that no message has matched, and frees it. Any other request must still be waited for. */
 tutti_result tutti_cancel(tutti_request **request, int *is_cancelled);
+
+/* The calls for serving. docs/serving.md says what they compute. Rows lie end to end, and are of TUTTI_FLOAT16,
+ * TUTTI_BFLOAT16 or TUTTI_FLOAT32. Start each struct as zeros: a NULL pointer leaves that part out.
+ *
+ * All ranks create a handle together, for host memory or for an attached rank's GPU. Destroying one waits for nobody. */
+
+typedef struct tutti_norm tutti_norm;
+
+/* One scale, which is read; or one for each row, or for each 128 values of a row, which are written. */
+typedef enum { TUTTI_SCALE_STATIC, TUTTI_SCALE_ROW, TUTTI_SCALE_GROUP } tutti_scaling;
+
+/* `output` may be `input`, and `new_residual` may be `input` or `residual`. */
+typedef struct {
+  size_t tokens;
+  const void *input;
+  void *output;
+  const void *residual;
+  void *new_residual;
+  const void *bias, *weight; /* one row each */
+  float epsilon, weight_offset;
+  void *quantized; /* the output again, as e4m3 */
+  float *scales;
+  tutti_scaling scaling;
+} tutti_norm_args;
+
+tutti_result tutti_norm_create(tutti_comm *comm, size_t width, tutti_type type, int on_gpu, tutti_norm **norm);
+void tutti_norm_destroy(tutti_norm *norm);
+tutti_result tutti_all_reduce_norm(tutti_comm *comm, tutti_norm *norm, const tutti_norm_args *args, tutti_stream stream);
+
+typedef struct tutti_experts tutti_experts;
+
+typedef struct {
+  size_t experts, top_k, width, max_tokens;
+  size_t max_rows, alignment, max_payload_bytes; /* 0 stands for the default */
+  tutti_type type;
+} tutti_experts_config;
+
+/* A whole call; or the half that reads the inputs and waits for nobody; or the half that waits and writes the outputs. */
+typedef enum { TUTTI_BOTH_HALVES, TUTTI_SEND_HALF, TUTTI_RECEIVE_HALF } tutti_phase;
+
+/* Outputs for each row have room for tutti_experts_max_rows. Both halves need `quantizes`, and each payload's `bytes`. */
+typedef struct {
+  size_t tokens;
+  const void *input;
+  const int *ids; /* top_k for each token; -1 is none */
+  int quantizes;
+  struct {
+    size_t bytes; /* for each token */
+    const void *input;
+    void *output;
+  } payloads[4];
+  void *rows;
+  float *scales;
+  int *counts, *offsets, *origins; /* one for each of the rank's experts, one more than that, and one for each row */
+} tutti_dispatch_args;
+
+typedef struct {
+  const void *rows;
+  const int *offsets, *origins;
+  size_t tokens; /* this and the rest are for the half that receives */
+  const int *ids;
+  const float *weights;
+  void *output;
+} tutti_combine_args;
+
+tutti_result tutti_experts_create(tutti_comm *comm, const tutti_experts_config *config, int on_gpu,
+                                  tutti_experts **experts);
+void tutti_experts_destroy(tutti_experts *experts);
+size_t tutti_experts_max_rows(const tutti_experts *experts);
+tutti_result tutti_experts_dispatch(tutti_comm *comm, tutti_experts *experts, const tutti_dispatch_args *args,
+                                    tutti_phase phase, tutti_stream stream);
+tutti_result tutti_experts_combine(tutti_comm *comm, tutti_experts *experts, const tutti_combine_args *args,
+                                   tutti_phase phase, tutti_stream stream);
 
 #ifdef __cplusplus
 }

@@ -1,7 +1,7 @@
 //! The C API, over the public one. `include/tutti.h` declares and documents its functions.
 //!
-//! - `communicator` and `operator` make and free those, and `error` keeps each thread's latest error.
-//! - `collectives` and `transfers` turn C's arguments into raw calls, which `submit` makes and `request` waits for.
+//! - `communicator`, `memory` and `operator` make and free those, and `error` keeps each thread's latest error.
+//! - `collectives` and `transfers` turn C's arguments into raw calls, which `submit` makes and `request` waits for. `serving` has its calls.
 //!
 //! All are unsafe in the same way: each pointer must be null or as the header says.
 
@@ -20,7 +20,9 @@ macro_rules! c_functions {
 mod collectives;
 mod communicator;
 mod error;
+mod memory;
 mod operator;
 mod request;
+mod serving;
 mod submit;
 mod transfers;

@@ -14,6 +14,10 @@ pub(crate) type RequestSlot<'a> = Option<&'a mut *mut Request<'static>>;
 /// `TUTTI_HOST`.
 pub(crate) const HOST: Stream = std::ptr::without_provenance_mut(usize::MAX);
 
+pub(crate) fn queue(stream: Stream) -> Queue {
+    if stream == HOST { Queue::Host } else { Queue::Stream(stream) }
+}
+
 pub(crate) fn dtype(code: c_int) -> Outcome<DType> {
     let dtype = usize::try_from(code).ok().and_then(|code| DType::ALL.get(code).copied());
     dtype.ok_or_else(|| Failure::argument(format_args!("`type` is {code}, which is no tutti_type")))
@@ -50,8 +54,7 @@ pub(crate) unsafe fn submit(
     stream: Stream,
     request: RequestSlot<'_>,
 ) -> Outcome {
-    let (comm, queue) =
-        (needed(comm, "comm")?, if stream == HOST { Queue::Host } else { Queue::Stream(stream) });
+    let (comm, queue) = (needed(comm, "comm")?, queue(stream));
     // SAFETY: passed on.
     unsafe {
         let Some(request) = request else { return Ok(comm.submit_together(calls, queue, true)?) };

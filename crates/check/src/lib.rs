@@ -11,6 +11,7 @@ pub mod matrix;
 pub mod memory;
 mod part;
 mod rig;
+pub mod serving;
 mod team;
 pub mod tile;
 

@@ -8,8 +8,11 @@ use anyhow::Result;
 use clap::ValueEnum;
 use tutti::{Config, DType, Op, Protocol};
 
+use crate::serving::{Aliasing, ServingCall, ServingCase, Shape as ServingShape};
 use crate::tile::PERIOD;
 use crate::{Case, Collective, Kind, Pattern, Rig, Scope, Shape, Variant, hash, heap, spelling};
+use clap::builder::PossibleValue;
+use std::sync::LazyLock;
 
 /// A rank's memory for each kind of buffer, unless a case needs more.
 const ARENA: usize = 17 << 20;
@@ -39,6 +42,31 @@ pub enum Choice {
     Direct,
 }
 
+/// A call that can be checked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(missing_docs, reason = "each type has its own")]
+pub enum Checked {
+    Collective(Collective),
+    Serving(ServingCall),
+}
+
+impl ValueEnum for Checked {
+    fn value_variants<'a>() -> &'a [Self] {
+        static ALL: LazyLock<Vec<Checked>> = LazyLock::new(|| {
+            let collectives = Collective::value_variants().iter().copied().map(Checked::Collective);
+            collectives.chain(ServingCall::value_variants().iter().copied().map(Checked::Serving)).collect()
+        });
+        &ALL
+    }
+
+    fn to_possible_value(&self) -> Option<PossibleValue> {
+        match self {
+            Self::Collective(collective) => collective.to_possible_value(),
+            Self::Serving(call) => call.to_possible_value(),
+        }
+    }
+}
+
 /// A list that is one flag's value. Spelt `Vec`, it would make clap parse the items one by one.
 pub type Names<T> = Vec<T>;
 
@@ -59,7 +87,7 @@ pub struct Matrix {
     pub full: bool,
     /// Only these collectives
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
-    pub collective: Vec<Collective>,
+    pub collective: Vec<Checked>,
     /// Only these element types
     #[arg(short = 'd', long = "datatype", value_name = "LIST", default_value = "all")]
     #[arg(value_parser = |text: &str| parse_names(text, DType::ALL))]
@@ -246,7 +274,7 @@ impl Matrix {
             .filter(|left| !left.is_empty())
         }
         let narrowed = || {
-            only(&self.collective, &[Collective::AllToAllV])?;
+            only(&self.collective, &[Checked::Collective(Collective::AllToAllV)])?;
             Some(Self {
                 full: true,
                 dtypes: only(&self.dtypes, &SKEWED.0)?,
@@ -276,7 +304,10 @@ impl Matrix {
         let mut scopes = or_all(&self.scope, Scope::value_variants());
         scopes.retain(|scope| callers.contains(scope) && (on_gpu || *scope == Scope::Stream));
         let of_protocol = |choice| {
-            let collectives = &or_all(&self.collective, Collective::value_variants());
+            let collectives = or_all(&self.collective, Checked::value_variants()).into_iter();
+            let collectives = &Vec::from_iter(collectives.filter_map(|call| {
+                if let Checked::Collective(collective) = call { Some(collective) } else { None }
+            }));
             let drawn = [None].into_iter().chain(scopes.iter().copied().map(Some)).flat_map(|scope| {
                 let seed = hash((seed, choice, scope));
                 collectives
@@ -291,6 +322,47 @@ impl Matrix {
             (choice, drawn.chain(fixed).collect())
         };
         or_all(&self.protocol, Choice::value_variants()).into_iter().map(of_protocol).collect()
+    }
+
+    /// The cases of the serving calls, for a job with a thread for each rank. A filter on an axis that they lack leaves none.
+    pub fn serving_cases(&self, ranks: usize, on_gpu: bool, seed: impl Hash + Copy) -> Vec<ServingCase> {
+        let others = [
+            self.variant.len(),
+            self.pattern.len(),
+            self.root.len(),
+            self.count.len(),
+            self.buffers.len(),
+            self.scope.len(),
+            self.team.len(),
+            self.protocol.len(),
+        ];
+        let mut dtypes = or_all(&self.dtypes, DType::ALL);
+        dtypes.retain(|dtype| matches!(dtype, DType::F16 | DType::BF16 | DType::F32));
+        if others != [0; 8] || dtypes.is_empty() || !or_all(&self.ops, Op::ALL).contains(&Op::Sum) {
+            return Vec::new();
+        }
+        let passes = |case: &ServingCase| {
+            let is_in_place =
+                matches!(case.call, ServingShape::Norm(norm) if norm.aliasing == Aliasing::InPlace);
+            let flags = [
+                (self.in_place, is_in_place),
+                (self.misaligned, case.is_misaligned),
+                (self.graph, case.graph),
+            ];
+            flags.into_iter().all(|(wanted, own)| wanted.is_none_or(|wanted| wanted == own))
+        };
+        let (dtypes, samples) = (&dtypes, if self.full { 50 * SAMPLES } else { SAMPLES });
+        let sample = |call| {
+            let draw = move |at: usize| {
+                ServingCase::drawn(call, dtypes[at % dtypes.len()], hash((seed, ranks, at)), ranks, on_gpu)
+            };
+            (0..20 * samples).map(draw).filter(passes).take(samples)
+        };
+        let calls = or_all(&self.collective, Checked::value_variants()).into_iter();
+        calls
+            .filter_map(|call| if let Checked::Serving(call) = call { Some(call) } else { None })
+            .flat_map(sample)
+            .collect()
     }
 }
 
@@ -328,6 +400,24 @@ pub fn run(rig: &mut Rig, cases: &[(Choice, Vec<Case>)], mut done: impl FnMut(&s
         if !on_heap.is_empty() {
             heap::run(rig, &on_heap, tile, report)?;
         }
+    }
+    Ok(())
+}
+
+/// The same for cases of the serving calls.
+pub fn run_serving(rig: &mut Rig, cases: &[ServingCase], mut done: impl FnMut(&str, u64)) -> Result<()> {
+    if !cases.is_empty() {
+        rig.connect(&Config::new())?;
+    }
+    for case in cases {
+        let call = if matches!(case.call, ServingShape::Norm(_)) {
+            ServingCall::AllReduceNorm
+        } else {
+            ServingCall::DispatchCombine
+        };
+        let flags = format!("--collective {} # {case:?}", spelling(call));
+        let wrong = case.count_wrong(rig).and_then(|wrong| rig.team.sum(wrong));
+        wrong.map(|wrong| done(&flags, wrong)).map_err(|error| error.context(flags))?;
     }
     Ok(())
 }

@@ -131,7 +131,7 @@ impl<'a> Rig<'a> {
     }
 
     /// The arenas of this thread's ranks.
-    fn arenas(&mut self, kind: Kind) -> Result<Vec<Span>> {
+    pub fn arenas(&mut self, kind: Kind) -> Result<Vec<Span>> {
         let private = if kind.needs_gpu() { kind } else { Kind::Plain };
         if kind != Kind::Symmetric && !self.private.contains_key(&private) {
             self.meet()?;
@@ -274,8 +274,12 @@ impl<'a> Rig<'a> {
 
     /// Makes a trial's call, and waits for it.
     pub fn make(&self, trial: &Trial) -> Result<()> {
-        let call = || Ok(self.call_all(&[trial])?);
-        if trial.case.graph {
+        self.make_with(trial.case.graph, || Ok(self.call_all(&[trial])?))
+    }
+
+    /// The same for any call, which may be replayed from a graph.
+    pub fn make_with(&self, in_graph: bool, call: impl FnOnce() -> Result<()>) -> Result<()> {
+        if in_graph {
             let graphs = self.capture(call)?;
             self.replay(&graphs)?;
             self.meet()?;

@@ -13,6 +13,7 @@ use tutti_check::{Rig, Scope, Team, spelling};
 
 use crate::placing::{self, Device, Layout, QUEUES, parse_rank_counts};
 use crate::process::{exit_now, progress_bar, say};
+use tutti_check::serving::ServingCase;
 
 /// Tells a process that `tutti check` started it, as one rank of a job. Its value says whether the job can have a heap.
 const RANK_OF_JOB: &str = "_TUTTI_CHECK_JOB";
@@ -146,8 +147,16 @@ impl Job<'_> {
         self.matrix.cases(self.ranks, !self.gpus.is_empty(), callers, self.layout)
     }
 
+    fn serving_cases(&self) -> Vec<ServingCase> {
+        if self.layout == Layout::Group {
+            Vec::new()
+        } else {
+            self.matrix.serving_cases(self.ranks, !self.gpus.is_empty(), self.layout)
+        }
+    }
+
     fn count(&self) -> usize {
-        self.cases().iter().map(|(_, cases)| cases.len()).sum()
+        self.cases().iter().map(|(_, cases)| cases.len()).sum::<usize>() + self.serving_cases().len()
     }
 
     /// The command that selects this job.
@@ -165,14 +174,18 @@ impl Job<'_> {
 
     /// Does one thread's part. Rank 0 reports, and returns whether anything was wrong.
     fn run_on(&self, comm: Option<&Communicator>) -> bool {
-        let cases = self.cases();
+        let (cases, serving) = (self.cases(), self.serving_cases());
+        let arena = serving
+            .iter()
+            .map(|case| case.room(self.ranks))
+            .fold(matrix::arena_for(&cases, self.ranks), usize::max);
         let reports = comm.is_none_or(|comm| comm.rank() == 0);
         let title = format!("{} ranks, {}", self.ranks, spelling(self.layout));
         let bar = if reports { progress_bar(title, self.count()) } else { ProgressBar::hidden() };
         let mut has_failed = false;
-        let rig = Rig::new(Team(comm), self.ranks, self.gpus, matrix::arena_for(&cases, self.ranks));
+        let rig = Rig::new(Team(comm), self.ranks, self.gpus, arena);
         let outcome = rig.and_then(|mut rig| {
-            matrix::run(&mut rig, &cases, |flags, wrong| {
+            let mut report = |flags: &str, wrong| {
                 bar.inc(1);
                 if wrong > 0 && reports {
                     has_failed = true;
@@ -180,7 +193,9 @@ impl Job<'_> {
                         say(format_args!("{wrong} wrong values from: {} {flags}", self.command()))
                     });
                 }
-            })?;
+            };
+            matrix::run(&mut rig, &cases, &mut report)?;
+            matrix::run_serving(&mut rig, &serving, report)?;
             rig.meet()
         });
         bar.finish_and_clear();

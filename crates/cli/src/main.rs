@@ -29,9 +29,10 @@ enum Command {
     /// Time a collective and check its results
     #[command(after_help = examples!(
         "tutti bench all-reduce --graph --floor --against libnccl.so.2 --plot all-reduce.svg",
-        "tutti bench all-gather --device cpu --layout processes -b 1K -e 16M --format csv"
+        "tutti bench all-gather --device cpu --layout processes -b 1K -e 16M --format csv",
+        "tutti bench all-reduce-norm --graph --width 8192"
     ))]
-    Bench(Box<bench::Flags>),
+    Bench(Box<bench::Command>),
     /// Find this machine's fastest settings, and save them for the library
     #[command(after_help = examples!("tutti tune", "tutti tune --device cpu --ranks 2,4 --layout processes -o table.toml"))]
     Tune(tune::Flags),
@@ -59,7 +60,7 @@ fn print(text: &[u8]) -> anyhow::Result<u8> {
 fn main() -> ExitCode {
     let status = match Command::parse() {
         Command::Run(flags) => launch::run(&flags),
-        Command::Bench(flags) => bench::run(&flags),
+        Command::Bench(command) => command.run(),
         Command::Check(flags) => check::run(&flags),
         Command::Doctor => doctor::run(),
         Command::Tune(flags) => tune::run(&flags),

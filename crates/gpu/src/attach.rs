@@ -32,7 +32,7 @@ pub(crate) struct SharedResources {
     pub(crate) tuning: Tuning,
     pub(crate) placement: Placement,
     /// See [`Topology::waiting_blocks`]. A wider call waits behind an arrival barrier.
-    waiting_blocks: u64,
+    pub(crate) waiting_blocks: u64,
     /// Those of the smallest GPU.
     resident_blocks: u64,
     sm_budget: SmBudget,

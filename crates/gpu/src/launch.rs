@@ -1,14 +1,15 @@
 //! A call that has passed its checks: ordered after the rank's last, numbered, and launched.
 
+use std::ops::Range;
 use std::sync::{Arc, MutexGuard, OnceLock};
 
 use tutti_base::error::CallName;
-use tutti_base::op::{DeviceRequest, Direction};
+use tutti_base::op::{DevicePtr, DeviceRequest, Direction};
 use tutti_base::op::{Operand, RegistrationKey, Request};
 use tutti_base::sync::lock;
 use tutti_base::{Error, Result};
 use tutti_hal::{Capture, Device, Event, Function, OwnStream, Stream};
-use tutti_plan::{MAX_RANKS, Placement, Protocol, Schedule};
+use tutti_plan::{Call, Collective, MAX_RANKS, Placement, Protocol, Schedule};
 
 use crate::abi::{AliasCheck, Aliases, DeviceOp, Ends, Launch, Split};
 use crate::ipc::Exposed;
@@ -151,6 +152,21 @@ impl EnqueuedOp<'_> {
         self.follow()
     }
 
+    /// The same for a custom kernel, which counts as a call only if it is a collective. Its argument has the header alone.
+    pub(crate) fn begin_custom(&mut self, is_collective: bool, buffers: &[Range<usize>]) -> Result<Launch> {
+        let ValidatedOp { rank, request, .. } = self.op;
+        let number = self.next_number();
+        if is_collective {
+            self.state.calls = number;
+            self.note(number);
+        }
+        self.follow()?;
+        self.capture.map(|capture| self.keep_windows_of(capture, buffers.iter())).transpose()?;
+        let barrier = Call::untyped(Collective::Barrier, 0);
+        let schedule = Schedule::new(&barrier, rank.rank, rank.shared.node_group.size(), &rank.shared.tuning);
+        Ok(Launch::without_buffers(schedule, request, number, rank.shared.node_group.size()))
+    }
+
     #[inline]
     fn follow(&mut self) -> Result<()> {
         let (stream, stream_id) = (self.op.stream, self.stream_id);
@@ -189,29 +205,32 @@ impl EnqueuedOp<'_> {
             && !schedule.plan.widens
             && schedule.chunk.is_multiple_of(128);
         Ok(Launch {
-            schedule,
-            signature: request.call.signature(number),
-            device_op: DeviceOp::new(request, ranks),
             input: request.start(Direction::Send) + key.shifts.send,
             output: request.start(Direction::Receive) + key.shifts.receive,
             input_base: key.input_base,
             output_base: key.output_base,
             key: key.id,
-            number,
             passes_through,
             discards: passes_through && rank.shared.shares_l2() && fills_lines,
-            split: Split::default(),
-            first_channel: 0,
+            ..Launch::without_buffers(schedule, request, number, ranks)
         })
     }
 
     /// Makes the graph keep those of the call's buffers that are ours.
     fn keep_windows(&mut self, capture: Capture) -> Result<()> {
-        let (ValidatedOp { rank, request, .. }, State { windows, captures, .. }) =
-            (self.op, &mut *self.state);
+        let request = &self.op.request;
         let scalar = if let Some(Operand::ScalarAt(at)) = request.operand() { *at..*at + 1 } else { 0..0 };
-        let mut used = request.buffers().chain([&scalar]).filter_map(|buffer| windows.window(buffer));
-        used.try_for_each(|window| captures.keep(rank.device, capture, window))
+        self.keep_windows_of(capture, request.buffers().chain([&scalar]))
+    }
+
+    fn keep_windows_of<'b>(
+        &mut self,
+        capture: Capture,
+        buffers: impl Iterator<Item = &'b Range<usize>>,
+    ) -> Result<()> {
+        let State { windows, captures, .. } = &mut *self.state;
+        let mut used = buffers.filter_map(|buffer| windows.window(buffer));
+        used.try_for_each(|window| captures.keep(self.op.rank.device, capture, window))
     }
 
     /// Records this rank's own event at the present end of its stream.
@@ -317,6 +336,25 @@ impl EnqueuedOp<'_> {
 }
 
 impl Launch {
+    #[inline]
+    fn without_buffers(schedule: Schedule, request: &Request, number: u64, ranks: usize) -> Self {
+        Self {
+            schedule,
+            signature: request.call.signature(number),
+            device_op: DeviceOp::new(request, ranks),
+            input: DevicePtr::NULL,
+            output: DevicePtr::NULL,
+            input_base: 0,
+            output_base: 0,
+            key: 0,
+            number,
+            passes_through: false,
+            discards: false,
+            split: Split::default(),
+            first_channel: 0,
+        }
+    }
+
     pub(crate) fn hoped_protocol(&self) -> Protocol {
         if self.schedule.protocol == Protocol::Direct && self.key == 0 {
             Protocol::Staged

@@ -6,7 +6,7 @@
 //! - `ipc` maps ordinary buffers for other processes, and `multicast` binds windows to a switch.
 //! - `validate` checks a call, `expose` tells how peers reach its buffers, and `launch` places it on its stream. `captures` has what graphs need,
 //!   and `mark` what requests do.
-//! - `p2p` launches transfers, and `group` does all this for a group.
+//! - `p2p` launches transfers, and `group` does all this for a group. `custom` launches other crates' kernels.
 //! - `abi` has the types that kernels share with the host, and `shared_gpu` all that only ranks on one GPU need.
 //! - `proxy` makes the calls of a communicator that spans hosts.
 
@@ -17,6 +17,7 @@ mod attach;
 mod builtins;
 mod captures;
 mod compile;
+mod custom;
 pub mod diagnose;
 mod expose;
 mod group;
@@ -60,12 +61,13 @@ use window::Window;
 pub use abi::{HeapHandle, TeamHandle};
 pub use builtins::Kernels;
 pub use compile::{
-    check_kernels, compile_kernels, compile_program, device_header, load_kernel, ship_kernels,
+    check_kernels, compile_custom, compile_kernels, compile_program, device_header, load_kernel, ship_kernels,
 };
+pub use custom::{CustomLaunch, KernelLimits};
 pub use diagnose::diagnose;
 pub use group::launch_group;
 pub use heap::{HeapMemory, RemoteQueue, TeamMemory};
-pub use ipc::Registration;
+pub use ipc::{Registration, deregister_segment, register_segment};
 pub use mark::StreamMark;
 pub use memory::{Part, Shareable};
 pub use proxy::{LoopBack, ProxyOp, ProxyQueue};

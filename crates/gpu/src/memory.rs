@@ -12,9 +12,10 @@ use tutti_hal::memory::{self, Physical, Plain, Reservation};
 use tutti_hal::{Device, gpus};
 use tutti_plan::SetupStep;
 
+use crate::ipc::Segment;
 use crate::scratch::{PeerAccess, denies_peer_access};
 use crate::window::{Sizes, Window};
-use crate::{GpuRank, Registration, State, multicast};
+use crate::{GpuRank, State, multicast};
 
 impl GpuRank {
     /// Takes a window out of use. Those that are out of use are let go once no call could be in them.
@@ -121,9 +122,9 @@ impl Shareable {
         let mut addresses = Reservation::new(device, whole)?;
         let users: Vec<_> = (0..gpus()?.len()).filter(|peer| device.can_reach(*peer)).collect();
         addresses.map(0, whole, &memory, &users)?;
-        let registration = Registration::for_all_ranks(ordinal, addresses.addresses.clone());
+        let segment = Segment::new(ordinal, addresses.addresses.clone());
         // The handle is held so that an export can find it again.
-        Ok(Self { start: addresses.addresses.start, _memory: Box::new((registration, addresses, memory)) })
+        Ok(Self { start: addresses.addresses.start, _memory: Box::new((segment, addresses, memory)) })
     }
 
     pub fn start(&self) -> usize {

@@ -6,7 +6,7 @@ use tutti_base::op::DeviceRequest;
 use tutti_base::op::{Matching, Operand};
 use tutti_base::{Error, Result};
 use tutti_hal::{Capture, Stream, memory};
-use tutti_plan::{Call, Placement, Protocol};
+use tutti_plan::{Placement, Protocol};
 
 use crate::shared_gpu::colocated;
 use crate::{GpuRank, group};
@@ -22,7 +22,12 @@ pub struct ValidatedOp<'a> {
 impl GpuRank {
     /// Checks that a buffer is memory that this rank's kernels can use, and returns its addresses in them.
     #[inline]
-    fn locate(&self, call: &Call, name: &str, buffer: &Range<usize>) -> Result<Range<usize>> {
+    pub(crate) fn locate(
+        &self,
+        call: &dyn std::fmt::Display,
+        name: &str,
+        buffer: &Range<usize>,
+    ) -> Result<Range<usize>> {
         if buffer.is_empty() {
             return Ok(buffer.clone());
         }
@@ -114,7 +119,10 @@ impl GpuRank {
         if colocated::is_joint(&pending, &[])? {
             return colocated::launch_jointly(pending);
         }
-        self.colocated().check_input_is_own(&pending)?;
+        if !op.may_capture {
+            let inputs = std::slice::from_ref(&op.request.input);
+            self.colocated().check_inputs_are_own(self, &op.request.call, pending.next_number(), inputs)?;
+        }
         pending.number().and_then(|launch| pending.launch_alone(launch))
     }
 }

@@ -1,8 +1,6 @@
 //! Allocation, registration, windows, and the release of a communicator's own memory.
 
-use std::collections::BTreeMap;
 use std::ffi::c_int;
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::Release;
 
 use tutti::raw::Shareable;
@@ -15,24 +13,19 @@ use crate::group::{AsyncJob, Task, submit};
 use crate::handle::{Comm, fresh_handle};
 use crate::making::{Slot, cleared};
 
-/// What `ncclMemAlloc` has given, by address.
-static ALLOCATIONS: Mutex<BTreeMap<usize, Shareable>> = Mutex::new(BTreeMap::new());
-
 exports! {
     fn ncclMemAlloc(pointer: Option<&mut Output>, bytes: usize) {
         let pointer = needed(pointer, "ptr")?;
         *pointer = std::ptr::null_mut();
         if bytes > 0 {
-            let memory = Shareable::new(tutti::current_device()?, bytes)?;
-            *pointer = memory.as_ptr();
-            lock(&ALLOCATIONS).insert(pointer.addr(), memory);
+            *pointer = Shareable::new(tutti::current_device()?, bytes)?.into_raw();
         }
         Ok(())
     }
 
     fn ncclMemFree(pointer: Output) {
         let unknown = || Failure::argument(format_args!("{pointer:?} is not from ncclMemAlloc, or has been freed"));
-        (!pointer.is_null()).then(|| lock(&ALLOCATIONS).remove(&pointer.addr()).ok_or_else(unknown)).transpose().map(drop)
+        (!pointer.is_null()).then(|| Shareable::from_raw(pointer).ok_or_else(unknown)).transpose().map(drop)
     }
 
     /// As in NCCL, there is no handle for no memory. Nor is there on a communicator that has failed, since PyTorch registers from within

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::text::named_enum;
-use crate::{DType, Fingerprint, Op, Reducer, SetupStep};
+use crate::{DType, Fingerprint, Label, Op, Reducer, SetupStep};
 
 named_enum! {
     /// The things that ranks do together: all of them, but for a send and its receive.
@@ -244,6 +244,9 @@ impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         use Collective::*;
         let Self { collective, count, op, root, fingerprint, .. } = *self;
+        if let Some(label) = Label::of(fingerprint) {
+            return write!(f, "{} in {label}", Self { fingerprint: Fingerprint::NONE, ..*self });
+        }
         let how = match op {
             Some(Reducer::Custom { .. }) if collective != ReduceScatterV => {
                 format!("operator {fingerprint}, ")
@@ -252,6 +255,7 @@ impl fmt::Display for Call {
         };
         let what = self.describe_elements();
         match collective {
+            Barrier if fingerprint != Fingerprint::NONE => write!(f, "{collective}() in {fingerprint}"),
             Barrier => write!(f, "{collective}()"),
             Setup => match SetupStep::ALL.get(count as usize) {
                 Some(step) => write!(f, "{step}()"),

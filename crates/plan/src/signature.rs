@@ -243,6 +243,19 @@ mod tests {
     }
 
     #[test]
+    fn a_label_is_shown_where_it_is_known() {
+        let label = crate::Label::new("the first step");
+        let barrier =
+            |fingerprint| Call { fingerprint, ..Call::untyped(Collective::Barrier, 0) }.signature(3);
+        let unknown = Fingerprint::NONE.with_name("the second step");
+        let (_, text) = describe_mismatch([(0, barrier(label.fingerprint())), (1, barrier(unknown))], 3);
+        assert_eq!(
+            text,
+            format!("rank 1 called barrier() in {unknown}, but rank 0 called barrier() in the first step")
+        );
+    }
+
+    #[test]
     fn calls_out_of_order_keep_their_whole_numbers() {
         let number = 1 << 32;
         let (ranks, text) =

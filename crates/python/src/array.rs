@@ -7,6 +7,7 @@ use crate::buffer::Buffer;
 use crate::element::Element;
 use crate::error::{bad_type, bad_value};
 use crate::{Any, dlpack, interface, torch};
+use tutti::raw::Queue;
 
 pub(crate) struct Array {
     pub(crate) name: &'static str,
@@ -50,6 +51,10 @@ impl Array {
 
 pub(crate) fn place(gpu: Option<usize>) -> String {
     gpu.map_or("the host".to_owned(), |gpu| format!("GPU {gpu}"))
+}
+
+pub(crate) fn queue(stream: Option<usize>) -> Queue {
+    stream.map_or(Queue::Host, |stream| Queue::Stream(std::ptr::with_exposed_provenance_mut(stream)))
 }
 
 /// A call's stream: the one that was given, or else the current one of the first array whose library has one.
@@ -109,6 +114,15 @@ impl Loan {
 
     pub(crate) fn output(&mut self, name: &'static str, object: &Any<'_>) -> PyResult<Array> {
         self.borrow(name, object, true)
+    }
+
+    /// Where a call on these arrays runs. It refuses those of another GPU than the rank's.
+    pub(crate) fn stream(&self) -> PyResult<Option<usize>> {
+        let (name, gpu) = self.first.unwrap_or_default();
+        if let Some((gpu, own)) = gpu.zip(self.own_gpu).filter(|(gpu, own)| gpu != own) {
+            return Err(bad_value(name, format_args!("is on GPU {gpu}, but this rank has GPU {own}")));
+        }
+        Ok(gpu.map(|_| self.stream.handle.unwrap_or(0)))
     }
 
     /// Whether it is in host memory that cannot be written.

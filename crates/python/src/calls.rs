@@ -8,7 +8,7 @@ use tutti::raw::{Call, Queue, Reduction};
 use tutti::{Communicator, Op};
 
 use crate::Any;
-use crate::array::{Array, Held, Loan};
+use crate::array::{Array, Held, Loan, queue};
 use crate::element::Element;
 use crate::error::{bad_type, bad_value, natural};
 use crate::request::{Answer, Request};
@@ -200,18 +200,13 @@ impl<'py> Making<'_, 'py> {
 
     /// Makes the calls together, where their arrays are.
     pub(crate) fn make_together(mut self, calls: &[Call<'_>]) -> PyResult<Py<PyAny>> {
-        let (comm, (name, gpu)) = (self.comm, self.loan.first.unwrap_or_default());
-        if let Some((gpu, own)) = gpu.zip(comm.device()).filter(|(gpu, own)| gpu != own) {
-            return Err(bad_value(name, format_args!("is on GPU {gpu}, but this rank has GPU {own}")));
-        }
-        let stream = gpu.map(|_| self.loan.stream.handle.unwrap_or(0));
+        let (comm, (_, gpu), stream) = (self.comm, self.loan.first.unwrap_or_default(), self.loan.stream()?);
         // Another stream tells its GPU by itself, unless it is capturing.
         let newcomer = if comm.device().is_none() && stream <= Some(2) { gpu } else { None };
         let is_blocking = self.is_blocking;
         let (request, status) = wait(self.py, || {
             newcomer.map_or(Ok(()), |gpu| comm.attach(gpu))?;
-            let queue = stream
-                .map_or(Queue::Host, |stream| Queue::Stream(std::ptr::with_exposed_provenance_mut(stream)));
+            let queue = queue(stream);
             // SAFETY: the loan or the request holds the arrays, whose sizes have been checked. On a stream, their owner keeps them as for
             // any other library's work there.
             unsafe {

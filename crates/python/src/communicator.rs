@@ -69,7 +69,7 @@ impl Communicator {
         }
     }
 
-    fn open(&self) -> PyResult<Arc<tutti::Communicator>> {
+    pub(crate) fn open(&self) -> PyResult<Arc<tutti::Communicator>> {
         lock(&self.inner).clone().ok_or_else(|| misuse("the communicator is closed"))
     }
 
@@ -198,6 +198,12 @@ impl Communicator {
     #[getter]
     fn device(&self) -> PyResult<Option<usize>> {
         Ok(self.open()?.device())
+    }
+
+    /// How the latest call's data travelled: "inline", "staged" or "direct". For a GPU call, ask once it is over.
+    #[getter]
+    fn last_protocol(&self) -> PyResult<Option<String>> {
+        Ok(self.open()?.last_route().map(|route| route.protocol.to_string()))
     }
 
     /// Gives this rank a GPU. All ranks call it together; otherwise the first call on GPU arrays does.

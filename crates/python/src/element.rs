@@ -3,8 +3,12 @@
 use std::ffi::CStr;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 
+use pyo3::prelude::*;
 use tutti::DType;
 use tutti::raw::Call;
+
+use crate::Any;
+use crate::error::bad_type;
 
 /// DLPack's codes.
 const INT: u8 = 0;
@@ -57,6 +61,14 @@ impl Element {
         // All ranks have the same build, and so the same hash.
         let foreign = BuildHasherDefault::<DefaultHasher>::default().hash_one((description, bytes));
         Self { name: "a type that Tutti can only copy", dtype: DType::U8, bytes, code: u8::MAX, foreign }
+    }
+
+    /// The one that a `dtype` argument names.
+    pub(crate) fn named(dtype: &Any<'_>) -> PyResult<Self> {
+        // NumPy's scalar types are classes, and every other way to say it prints as the name, or ends with that.
+        let name = dtype.getattr("__name__").unwrap_or_else(|_| dtype.clone()).str()?.to_string();
+        let element = KNOWN.into_iter().find(|known| name.rsplit('.').next() == Some(known.name));
+        element.ok_or_else(|| bad_type("dtype", format_args!("is {name}; name one such as float32 or int64")))
     }
 
     /// Has ranks compare this type, where its `DType` does not tell it from others.

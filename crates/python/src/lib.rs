@@ -1,6 +1,6 @@
 //! `tutti._native`, over the public API. `python/tutti/_native.pyi` has its types.
 //!
-//! - `communicator` is the class, `calls` and `transfers` its calls on arrays, and `request` those that do not block.
+//! - `communicator` is the class, `calls` and `transfers` its calls on arrays, and `request` those that do not block. `serving` has its classes.
 //! - `array` borrows arrays: `torch`'s directly, and others through `buffer`, `dlpack` or `interface`.
 //! - `waiting` releases the GIL and answers signals, and `error` raises exceptions. `backend` serves the backend for PyTorch.
 
@@ -14,6 +14,7 @@ mod element;
 mod error;
 mod interface;
 mod request;
+mod serving;
 mod symmetric;
 mod torch;
 mod transfers;
@@ -29,6 +30,7 @@ mod _native {
     use crate::{
         communicator::Communicator,
         request::{Request, Status, wait_all, wait_any},
+        serving::{AllReduceNorm, Experts},
         symmetric::Symmetric,
     };
 

@@ -8,7 +8,7 @@ use pyo3::types::{PyCapsule, PyDict, PyTuple};
 use tutti::raw::{Allocation, Memory};
 
 use crate::array::Array;
-use crate::element::KNOWN;
+use crate::element::Element;
 use crate::error::{bad_type, bad_value, natural};
 use crate::waiting::wait;
 use crate::{Any, dlpack, interface};
@@ -32,11 +32,7 @@ impl Symmetric {
             extents.map_err(|_| bad_type("shape", "is neither an integer nor a sequence of them"))?;
         let extents =
             extents.into_iter().map(|extent| natural("shape", extent)).collect::<PyResult<Vec<_>>>()?;
-        // NumPy's scalar types are classes, and every other way to say it prints as the name, or ends with that.
-        let name = dtype.getattr("__name__").unwrap_or_else(|_| dtype.clone()).str()?.to_string();
-        let element = KNOWN.into_iter().find(|known| name.rsplit('.').next() == Some(known.name));
-        let element = element
-            .ok_or_else(|| bad_type("dtype", format_args!("is {name}; name one such as float32 or int64")))?;
+        let element = Element::named(dtype)?;
         let bytes = extents.iter().try_fold(element.bytes, |bytes, extent| bytes.checked_mul(*extent));
         let bytes = bytes.ok_or_else(|| bad_value("shape", "is more than any memory can hold"))?;
 

@@ -8,6 +8,7 @@ mod data;
 mod element;
 mod minifloat;
 mod reduce;
+pub mod serving;
 
 pub use data::{awkward, random};
 pub use element::{decode, differences, encode};

@@ -74,7 +74,7 @@ pub fn reduce_converting(dtype: DType, op: Op, inputs: &[&[u8]], scalars: &[u8],
 }
 
 /// Combines neighbours level by level, emptying `values`. An odd one moves up as it is.
-fn tree<T: Copy>(values: &mut Vec<T>, combine: impl Fn(T, T) -> T) -> T {
+pub(crate) fn tree<T: Copy>(values: &mut Vec<T>, combine: impl Fn(T, T) -> T) -> T {
     while values.len() > 1 {
         let parents = values.len().div_ceil(2);
         for parent in 0..parents {

@@ -141,6 +141,22 @@ impl Simd {
         unsafe { (self.0.convert)(&Task { conversion, sources, destinations, bytes }, dtype, op) }
     }
 
+    /// Runs `body` in the default floating-point mode. All that is `#[inline(always)]` in it, itself too, is compiled for this instruction set.
+    #[inline]
+    pub fn vectorize<T>(self, body: impl FnOnce() -> T) -> T {
+        let _mode = DefaultFloatMode::enter();
+        // SAFETY: a `Simd` exists only for a supported level.
+        unsafe {
+            match self.0.name {
+                #[cfg(target_arch = "x86_64")]
+                x86::Avx512::NAME => x86::Avx512::vectorize(body),
+                #[cfg(target_arch = "x86_64")]
+                x86::Avx2::NAME => x86::Avx2::vectorize(body),
+                _ => portable::Portable::vectorize(body),
+            }
+        }
+    }
+
     /// Copies `bytes` from `source` to `destination`.
     ///
     /// # Safety

@@ -77,6 +77,9 @@ pub(crate) unsafe trait Line: Copy {
     /// [`Recoding::run`], compiled for this instruction set.
     unsafe fn recode(recoding: &Recoding);
 
+    /// Calls `body` from a function that is compiled for this instruction set.
+    unsafe fn vectorize<T>(body: impl FnOnce() -> T) -> T;
+
     /// [`crate::copy::stream`], compiled for this instruction set.
     unsafe fn stream_copy(source: *const u8, destination: *mut u8, bytes: usize);
 
@@ -133,6 +136,12 @@ macro_rules! entry_points {
         unsafe fn convert(task: &$crate::convert::Task<'_>, dtype: tutti_plan::DType, op: tutti_plan::Op) {
             // SAFETY: the contract is the same.
             unsafe { task.run::<Self>(dtype, op) }
+        }
+
+        $(#[$features])?
+        #[inline(never)]
+        unsafe fn vectorize<T>(body: impl FnOnce() -> T) -> T {
+            body()
         }
 
         $(#[$features])?

@@ -6,8 +6,6 @@ use tutti_plan::hosts::Branch;
 use tutti_plan::{Call, DType, Op, Reducer};
 
 use crate::float_mode::DefaultFloatMode;
-use crate::line::LINE;
-use crate::recode::Recoding;
 use crate::reduce::MAX_SOURCES;
 use crate::{Conversion, Custom, Simd, Store};
 
@@ -84,7 +82,7 @@ impl Tree<'_> {
                     divide(dtype.wide(), root, count, leaves);
                 }
                 if is_root && wide != size && !self.call.widens() {
-                    self.recode(false, found, to.add(first * size), count);
+                    self.simd.recode(self.call.dtype, false, found, to.add(first * size), count);
                 } else {
                     to.add(first * wide).copy_from(found, count * wide);
                 }
@@ -125,7 +123,7 @@ impl Tree<'_> {
         unsafe {
             match branches {
                 [only] if only.is_wide || wide_size == size => return only.at.add(first * wide_size),
-                [only] => self.recode(true, only.at.add(first * size), to, count),
+                [only] => self.simd.recode(self.call.dtype, true, only.at.add(first * size), to, count),
                 _ => {
                     let (left, right) = Branch::halves(branches);
                     let mut spare = Block::new();
@@ -146,7 +144,13 @@ impl Tree<'_> {
         // SAFETY: as for `reduce`, and a scalar has room for any element.
         unsafe {
             if wide != self.call.dtype {
-                self.recode(true, (&raw const self.scalar).cast(), (&raw mut scalar).cast(), 1);
+                self.simd.recode(
+                    self.call.dtype,
+                    true,
+                    (&raw const self.scalar).cast(),
+                    (&raw mut scalar).cast(),
+                    1,
+                );
             }
             self.simd.convert(
                 (wide, Op::Sum),
@@ -155,26 +159,6 @@ impl Tree<'_> {
                 &[to],
                 bytes,
             );
-        }
-    }
-
-    /// Widens or narrows `count` floats.
-    unsafe fn recode(&self, widens: bool, from: *const u8, to: *mut u8, count: usize) {
-        let dtype = self.call.dtype;
-        let per_line = LINE / self.call.dtype.size();
-        let [read, written] = if widens { [dtype.size(), 4] } else { [4, dtype.size()] };
-        let lines = count / per_line;
-        let rest = count % per_line;
-        let mut padded = [[0u8; 4 * LINE]; 2];
-        // SAFETY: a `Simd` exists only for a supported level. The last elements go through room for a whole line.
-        unsafe {
-            (self.simd.0.recode)(&Recoding { dtype, widens, from, to, lines });
-            if rest > 0 {
-                let [given, taken] = padded.each_mut().map(|room| room.as_mut_ptr());
-                given.copy_from_nonoverlapping(from.add((count - rest) * read), rest * read);
-                (self.simd.0.recode)(&Recoding { dtype, widens, from: given, to: taken, lines: 1 });
-                taken.copy_to_nonoverlapping(to.add((count - rest) * written), rest * written);
-            }
         }
     }
 }

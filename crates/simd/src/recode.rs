@@ -2,6 +2,7 @@
 
 use tutti_plan::DType;
 
+use crate::Simd;
 use crate::format::{BF16, E4M3, E5M2, F16, Format};
 use crate::line::{LINE, Line};
 
@@ -14,6 +15,33 @@ pub(crate) struct Recoding {
     pub(crate) from: *const u8,
     pub(crate) to: *mut u8,
     pub(crate) lines: usize,
+}
+
+impl Simd {
+    /// Widens `count` floats of a type to `f32`, or narrows them to it. The thread must be in the default floating-point mode.
+    ///
+    /// # Safety
+    /// The type is a float of at most 32 bits. The buffers hold that much, and lie apart.
+    pub unsafe fn recode(self, dtype: DType, widens: bool, from: *const u8, to: *mut u8, count: usize) {
+        let per_line = LINE / dtype.size();
+        let [read, written] = if widens { [dtype.size(), 4] } else { [4, dtype.size()] };
+        let lines = count / per_line;
+        let rest = count % per_line;
+        let mut padded = [[0u8; 4 * LINE]; 2];
+        // SAFETY: a `Simd` exists only for a supported level. The last elements go through room for a whole line.
+        unsafe {
+            if dtype == DType::F32 {
+                return to.copy_from_nonoverlapping(from, 4 * count);
+            }
+            (self.0.recode)(&Recoding { dtype, widens, from, to, lines });
+            if rest > 0 {
+                let [given, taken] = padded.each_mut().map(|room| room.as_mut_ptr());
+                given.copy_from_nonoverlapping(from.add((count - rest) * read), rest * read);
+                (self.0.recode)(&Recoding { dtype, widens, from: given, to: taken, lines: 1 });
+                taken.copy_to_nonoverlapping(to.add((count - rest) * written), rest * written);
+            }
+        }
+    }
 }
 
 impl Recoding {

@@ -51,7 +51,7 @@ pub use tutti_base::{Error, ErrorKind, Result};
 pub use tutti_control::rendezvous::EndedRanks;
 pub use tutti_control::rendezvous::{Launched, UniqueId, launched};
 #[doc(hidden)]
-pub use tutti_cpu::simd;
+pub use tutti_cpu::{chosen_simd, simd};
 pub use tutti_gpu::device_header;
 #[doc(hidden)]
 pub use tutti_gpu::{check_kernels, ship_kernels};

@@ -171,10 +171,50 @@ static void membership(void) {
   tutti_comm_destroy(survivors), tutti_comm_destroy(other);
 }
 
+static void fused_norm(void) {
+  tutti_norm *norm;
+  CHECK(tutti_norm_create(comm, 2, I32, 0, &norm) == TUTTI_INVALID_ARGUMENT && !norm);
+  OK(tutti_norm_create(comm, 2, TUTTI_FLOAT32, 0, &norm));
+  float row[2] = {me, -me}, bias[2] = {2, 0}, residual[2] = {3, -5}, weight[2] = {6, 2.5f}, sums[2], output[2], scale;
+  unsigned char narrow[2];
+  const tutti_norm_args args = {.tokens = 1, .input = row, .output = output, .residual = residual, .new_residual = sums,
+                                .bias = bias, .weight = weight, .epsilon = 1e-9f, .weight_offset = 1,
+                                .quantized = narrow, .scales = &scale, .scaling = TUTTI_SCALE_ROW};
+  OK(tutti_all_reduce_norm(comm, norm, &args, TUTTI_HOST));
+  CHECK(sums[0] == 8 && sums[1] == -8 && output[0] == 7 && output[1] == -3.5f);
+  /* Those are 448 and -224. */
+  CHECK(scale == 1.0f / 64 && narrow[0] == 0x7e && narrow[1] == 0xf6);
+  tutti_norm_destroy(norm);
+}
+
+/* A token chooses the next rank's expert, and then its own. */
+static void dispatch_and_combine(void) {
+  tutti_experts *experts;
+  const tutti_experts_config config = {.experts = 3, .top_k = 2, .width = 1, .max_tokens = 1, .max_rows = 4, .alignment = 3,
+                                       .type = TUTTI_FLOAT32};
+  OK(tutti_experts_create(comm, &config, 0, &experts));
+  CHECK(tutti_experts_max_rows(experts) == 4);
+  const int ids[2] = {(me + 1) % 3, me}, tag = 70 + me;
+  float token = me + 1, weights[2] = {10, 100}, rows[4], output;
+  int tags[4], counts[1], offsets[2], origins[4];
+  const tutti_dispatch_args dispatch = {.tokens = 1, .input = &token, .ids = ids, .payloads = {{sizeof tag, &tag, tags}},
+                                        .rows = rows, .counts = counts, .offsets = offsets, .origins = origins};
+  OK(tutti_experts_dispatch(comm, experts, &dispatch, TUTTI_SEND_HALF, TUTTI_HOST));
+  OK(tutti_experts_dispatch(comm, experts, &dispatch, TUTTI_RECEIVE_HALF, TUTTI_HOST));
+  CHECK(counts[0] == 2 && offsets[0] == 0 && offsets[1] == 3);
+  if (me == 2) SAME(origins, 2, 5, -1, -1);
+  if (me == 0) SAME(tags, 70, 72, 0);
+  rows[0] *= me + 1, rows[1] *= me + 1;
+  const tutti_combine_args combine = {rows, offsets, origins, 1, ids, weights, &output};
+  OK(tutti_experts_combine(comm, experts, &combine, TUTTI_BOTH_HALVES, TUTTI_HOST));
+  CHECK(output == token * (10 * (ids[0] + 1) + 100 * (me + 1)));
+  tutti_experts_destroy(experts);
+}
+
 int main(void) {
   OK(tutti_comm_from_env(60, &comm));
   CHECK(tutti_comm_size(comm) == 3 && *tutti_version());
   me = tutti_comm_rank(comm);
-  collectives(), transfers(), mistakes(), membership();
+  collectives(), transfers(), mistakes(), fused_norm(), dispatch_and_combine(), membership();
   tutti_comm_destroy(comm);
 }

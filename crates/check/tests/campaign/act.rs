@@ -8,6 +8,8 @@ use tutti::{DType, Op};
 use tutti_check::{Case, Collective, Kind, Pattern, hash};
 
 use crate::namespaces::Switch;
+use clap::ValueEnum;
+use tutti_check::serving::{ExpertsCase, ServingCall, ServingCase, Shape};
 
 pub(crate) const MOST_RANKS: usize = 8;
 /// Across hosts, the player of index `n` is on host `n % HOSTS`.
@@ -172,6 +174,29 @@ impl Act {
         } else {
             self.moment("stopped", Duration::from_millis(300))
         }
+    }
+
+    /// The serving call that takes the place of a step's collective, if one does. Its arguments are as for [`Self::case`].
+    pub(crate) fn serving_case(
+        &self,
+        (life, step): (usize, usize),
+        rank: usize,
+        ranks: usize,
+    ) -> Option<ServingCase> {
+        let call = *ServingCall::value_variants().get(self.roll((life, step, "serving"), 10))?;
+        let may_replay = self.on_gpu() && self.threads_of != Some(0);
+        let case = ServingCase::drawn(call, DType::BF16, hash((self.seed, life, step)), ranks, may_replay);
+        // So that it fits in the arena.
+        let case = ServingCase { tokens: case.tokens.min(7), ..case };
+        let disagrees =
+            self.fault == Fault::Mismatch && (life, Some(step), rank) == (0, self.step, self.victim);
+        Some(match case.call {
+            _ if !disagrees => case,
+            Shape::Norm(_) => ServingCase { tokens: case.tokens + 1, ..case },
+            Shape::Experts(own) => {
+                ServingCase { call: Shape::Experts(ExpertsCase { quantizes: !own.quantizes, ..own }), ..case }
+            }
+        })
     }
 
     /// What a rank calls at a step. `life` counts the shrinks so far, and `ranks` is how many are left.

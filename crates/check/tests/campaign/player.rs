@@ -7,12 +7,14 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Signal, getpid, kill_process};
 use tutti::raw::Memory;
-use tutti::{Communicator, Config, ErrorKind, UniqueId};
+use tutti::{Communicator, Config, DType, ErrorKind, UniqueId};
 use tutti_check::memory::{Buffers, Place, Span};
-use tutti_check::{Case, Holdings, Kind, Part, hash, host_seconds, submit};
+use tutti_check::{Holdings, Kind, Part, hash, host_seconds, on_each, submit};
 
 use crate::act::{ARENA, Act, Cue, Fault, MOST_RANKS, News, Report, STEPS, Stage};
 use crate::namespaces::Switch;
+use clap::ValueEnum;
+use tutti_check::serving::{ServingCall, ServingCase};
 
 fn tell(news: &News) {
     let line = serde_json::to_string(news).expect("it is plain data") + "\n";
@@ -34,7 +36,12 @@ pub(crate) fn serve(on_gpu: bool) -> Result<()> {
     let mut seats = (0..MOST_RANKS).map(seat).collect::<Result<Vec<_>>>()?;
     // Loading the kernels could outlast an act's timeout.
     for ranks in [2, 4, 8].into_iter().filter(|_| on_gpu) {
-        Communicator::on_devices(&vec![0; ranks])?;
+        let comms = Communicator::on_devices(&vec![0; ranks])?;
+        for call in ServingCall::value_variants() {
+            on_each(&comms, |comm| {
+                ServingCase::drawn(*call, DType::BF16, 0, ranks, true).set_up(comm, true)
+            })?;
+        }
     }
     // UCX keeps some descriptors once it has started.
     if std::env::var_os("TUTTI_NET").is_some_and(|network| network == "ucx") {
@@ -137,28 +144,16 @@ impl Player<'_> {
             comm.duplicate()?;
         }
         let allocation = comm.allocate(ARENA, if act.on_gpu() { Memory::Gpu } else { Memory::Host })?;
+        // SAFETY: each step waits for its call, and the allocation outlives them all.
+        let symmetric = unsafe { Span::new(allocation.as_ptr(), ARENA) };
         for step in 0..STEPS {
-            let case = act.case((life, step), comm.rank(), comm.size());
-            let arena = if case.kind == Kind::Symmetric {
-                // SAFETY: each step waits for its call, and the allocation outlives them all.
-                unsafe { Span::new(allocation.as_ptr(), ARENA) }
-            } else {
-                self.seat.1
+            let stays = match act.serving_case((life, step), comm.rank(), comm.size()) {
+                Some(case) => self.serve(comm, (life, step), &case)?,
+                None => self.call_collective(comm, (life, step), symmetric)?,
             };
-            let room = Buffers { input: arena.part(0, ARENA / 2), output: arena.part(ARENA / 2, ARENA / 2) };
-            let tile = |rank, shard| case.random_tile(hash((act.seed, life, step, shard)), rank);
-            let part = Part::new(&case, comm.rank(), comm.size(), room, tile);
-            part.write(&self.seat.0)?;
-            if (life, Some(step), comm.rank()) == (0, act.step, act.victim) && !self.strike(Some(comm))? {
-                self.seat.0.wait()?;
+            if !stays {
                 return Ok(false);
             }
-            let outcome = self.call(comm, &case, &part);
-            let place = &mut self.seat.0;
-            let wrong =
-                if outcome.is_ok() { part.count_wrong(place, true)? } else { part.count_harmed(place)? };
-            ensure!(wrong == 0, "{wrong} wrong values after {outcome:?} in {case:?}");
-            outcome?;
             self.report.checked_calls += 1;
         }
         // No fault may come so late that only some ranks see it. One side of a partition may still pass the first barrier.
@@ -167,12 +162,55 @@ impl Player<'_> {
         Ok(comm.barrier().map(|()| true)?)
     }
 
-    fn call(&self, comm: &Communicator, case: &Case, part: &Part) -> Result<()> {
-        let (place, (call, more)) = (&self.seat.0, part.arguments.calls());
-        let calls: Vec<_> = [call].into_iter().chain(more).map(|call| (comm, call, place.queue())).collect();
+    /// This and the next two return false if this rank is to leave.
+    fn begin_step(&mut self, comm: &Communicator, (life, step): (usize, usize)) -> Result<bool> {
+        let leaves = (life, Some(step), comm.rank()) == (0, self.act.step, self.act.victim)
+            && !self.strike(Some(comm))?;
+        leaves.then(|| self.seat.0.wait()).transpose().map(|_| !leaves)
+    }
+
+    fn call_collective(
+        &mut self,
+        comm: &Communicator,
+        (life, step): (usize, usize),
+        symmetric: Span,
+    ) -> Result<bool> {
+        let (act, case) = (self.act, self.act.case((life, step), comm.rank(), comm.size()));
+        let arena = if case.kind == Kind::Symmetric { symmetric } else { self.seat.1 };
+        let room = Buffers { input: arena.part(0, ARENA / 2), output: arena.part(ARENA / 2, ARENA / 2) };
+        let tile = |rank, shard| case.random_tile(hash((act.seed, life, step, shard)), rank);
+        let part = Part::new(&case, comm.rank(), comm.size(), room, tile);
+        part.write(&self.seat.0)?;
+        if !self.begin_step(comm, (life, step))? {
+            return Ok(false);
+        }
+        let (call, more) = part.arguments.calls();
+        let calls: Vec<_> =
+            [call].into_iter().chain(more).map(|call| (comm, call, self.seat.0.queue())).collect();
         // SAFETY: the stream is waited for before the buffers are read.
-        let call = || unsafe { submit(&calls, false) };
-        if !case.graph {
+        let outcome = self.call(comm, case.graph, || unsafe { submit(&calls, false) });
+        let place = &mut self.seat.0;
+        let wrong = if outcome.is_ok() { part.count_wrong(place, true)? } else { part.count_harmed(place)? };
+        ensure!(wrong == 0, "{wrong} wrong values after {outcome:?} in {case:?}");
+        outcome.map(|()| true)
+    }
+
+    fn serve(&mut self, comm: &Communicator, when: (usize, usize), case: &ServingCase) -> Result<bool> {
+        let handle = case.set_up(comm, self.act.on_gpu())?;
+        let (calls, arena) = case.load(comm.rank(), comm.size(), &self.seat.0, self.seat.1)?;
+        if !self.begin_step(comm, when)? {
+            return Ok(false);
+        }
+        let outcome = self.call(comm, case.graph, || handle.call(comm, &calls, self.seat.0.queue()));
+        let place = &mut self.seat.0;
+        let wrong = if outcome.is_ok() { arena.count_wrong(place)? } else { arena.count_harmed(place)? };
+        ensure!(wrong == 0, "{wrong} wrong values after {outcome:?} in {case:?}");
+        outcome.map(|()| true)
+    }
+
+    fn call(&self, comm: &Communicator, in_graph: bool, call: impl Fn() -> tutti::Result<()>) -> Result<()> {
+        let place = &self.seat.0;
+        if !in_graph {
             let made = call();
             place.wait()?;
             return Ok(made.and_then(|()| if self.act.on_gpu() { comm.check() } else { Ok(()) })?);

@@ -34,6 +34,7 @@
 template <class A, class B> auto min(A a, B b) { return a < b ? a : b; }
 template <class A, class B> constexpr auto max(A a, B b) { return a < b ? b : a; }
 inline int __clz(int bits) { return bits ? __builtin_clz(bits) : 32; }
+inline int __popcll(unsigned long long bits) { return __builtin_popcountll(bits); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline void __nanosleep(unsigned) { stand_in::poll(); }
@@ -46,6 +47,12 @@ inline void __syncwarp(unsigned = ~0u) { stand_in::meet(true); }
 inline int __any_sync(unsigned, int yes) { return stand_in::meet(true, yes).not_zero != 0; }
 inline int __all_sync(unsigned mask, int yes) { return !__any_sync(mask, !yes); }
 template <class T> T __shfl_sync(unsigned, T own, int from) { return stand_in::meet(true, own).values[from]; }
+inline unsigned __shfl_xor_sync(unsigned, unsigned own, int bits) { return stand_in::meet(true, own).values[threadIdx.x % 32 ^ bits]; }
+inline unsigned __ballot_sync(unsigned, int yes) {
+  unsigned bits = 0, lane = 0;
+  for (unsigned long long value : stand_in::meet(true, yes).values) bits |= unsigned(value != 0) << lane++;
+  return bits;
+}
 inline int __reduce_max_sync(unsigned, int own) {
   unsigned long long most = 0;
   for (unsigned long long value : stand_in::meet(true, own + (1ll << 31)).values) most = max(most, value);

@@ -7,7 +7,7 @@ use anyhow::{Context as _, Result, ensure};
 use tutti::raw::{Allocation, KernelLaunch, TeamHandle, load_kernel};
 use tutti::{Atomic, Compare, Config, DType, ErrorKind, GpuSymmetric, Heap, Op};
 use tutti_check::heap::heap_of;
-use tutti_check::matrix::{Choice, Matrix};
+use tutti_check::matrix::{Checked, Choice, Matrix};
 use tutti_check::{Collective, Rig, Scope, Shape};
 
 use crate::failures::expect;
@@ -76,7 +76,7 @@ pub(crate) fn every_collective_scope_and_team(rig: &mut Rig, _: &Setup) -> Resul
 }
 
 pub(crate) fn many_types_and_operators(rig: &mut Rig, _: &Setup) -> Result<()> {
-    let collective = vec![Collective::AllReduce, Collective::ReduceScatter];
+    let collective = [Collective::AllReduce, Collective::ReduceScatter].map(Checked::Collective).to_vec();
     let usual = Matrix {
         full: true,
         collective,

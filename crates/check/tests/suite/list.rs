@@ -6,7 +6,7 @@ use crate::algorithms;
 use crate::setups::*;
 use crate::{
     arguments, drop_in, drop_in_pytorch, failures, gpu_memory, guest, heap, in_kernels, lateness, mapping,
-    messages, operators, ordering, recovery, results, separate_gpus, sequences, start_up, transfers,
+    messages, operators, ordering, recovery, results, separate_gpus, sequences, serving, start_up, transfers,
 };
 
 pub(crate) fn all() -> Vec<Test> {
@@ -493,6 +493,7 @@ pub(crate) fn all() -> Vec<Test> {
     add!(in mapping::a_graphs_buffers_go_direct, [processes, own_processes], [3]);
     add!(in mapping::memory_is_freed_under_a_graph, [processes, tidy], [2]);
     add!(in mapping::a_graph_is_replayed_on_new_memory, [processes, tidy], [2]);
+    add!(in mapping::an_allocators_segments_come_and_go, [processes, tidy], [2]);
     add!(in mapping::registered_and_own_memory_goes_direct, [processes, tidy], [2]);
     let killing = &Setup { victim: Some(2), ..own_processes.clone() };
     add("an_owner_is_killed", recovery::a_killed_rank_is_survived, &[killing], &[3]);
@@ -532,5 +533,22 @@ pub(crate) fn all() -> Vec<Test> {
     add!(drop_in::nccl_windows_go_direct, [own_processes], [4]);
     add!(in heap::every_collective_on_every_team, [own_processes], [4]);
     add!(in heap::atomics_count_once, [own_threads], [8]);
+
+    let without_access = &pairs_of_gpus[0];
+    add!(in serving::a_sample_of_all_types, [cpu_threads, threads], [1, 2, 5]);
+    add!(in serving::a_sample_of_all_types, [cpu_processes, portable, cpu_tcp, processes, ampere], [3]);
+    add!(in serving::a_sample, [threads], [8, 11]);
+    add!(in serving::a_sample, [host_barrier, peer_link, host_link, colocated, pairs], [3]);
+    add!(in serving::a_sample, [own_processes, pcie, without_access, time_sliced], [2]);
+    add!(in serving::wide_rows, [cpu_threads, threads, peer_link], [2, 8]);
+    add!(in serving::wide_rows, [several_blocks], [4]);
+    add!(in serving::a_token_has_the_same_bits_in_any_batch, [cpu_threads, cpu_tcp, threads, peer_link, own_threads], [2]);
+    add!(in serving::ranks_may_be_empty_or_have_all_rows, [cpu_threads, cpu_tcp, threads, host_link, own_threads], [4]);
+    add!(in serving::a_graph_is_replayed_on_new_data, [threads, processes, host_link, own_threads, tcp], [2]);
+    add!(in serving::calls_follow_each_other, [cpu_processes, threads, own_processes], [4]);
+    add!(in serving::bad_routing_names_the_rank, [cpu_processes, cpu_tcp, threads, own_threads, tcp], [3]);
+    add!(in serving::a_replay_between_two_halves_is_an_error, [threads, own_threads], [2]);
+    add!(in serving::unlike_calls_are_a_mismatch, [cpu_processes, cpu_tcp, threads, several_blocks], [3]);
+    add!(in serving::bad_arguments_write_nothing, [cpu_threads, threads, own_threads], [2]);
     tests
 }

@@ -22,6 +22,7 @@ mod recovery;
 mod results;
 mod separate_gpus;
 mod sequences;
+mod serving;
 mod setups;
 mod start_up;
 mod transfers;

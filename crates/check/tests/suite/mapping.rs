@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, ensure};
-use tutti::raw::Shareable;
+use tutti::raw::{Shareable, deregister_segment, register_segment};
 use tutti::{Config, DType, Protocol};
 use tutti_check::cuda::{Graph, VIRTUAL_ALLOCATION};
 use tutti_check::memory::{Buffers, Span};
@@ -200,4 +200,34 @@ pub(crate) fn registered_and_own_memory_goes_direct(rig: &mut Rig, setup: &Setup
         rig.meet()?;
     }
     Ok(())
+}
+
+/// As under PyTorch's expandable segments, a buffer lies across two that were registered apart, and one of those is replaced.
+pub(crate) fn an_allocators_segments_come_and_go(rig: &mut Rig, setup: &Setup) -> Result<()> {
+    let (expected, wholes) = (connect(rig, setup)?, allocate(rig, Kind::Virtual)?);
+    let (device, is_last) = (rig.comms[0].device().unwrap_or(0), rig.ranks.end == rig.size);
+    let route = |rig: &mut Rig| load(rig, sum(), wholes).and_then(|trial| Ok(rig.run(&trial)?.protocol));
+    let segment = |whole: Span, at: usize| whole.address().wrapping_byte_add(at * VIRTUAL_ALLOCATION);
+    // SAFETY: each is deregistered before its memory goes.
+    let register = |whole, at| unsafe { register_segment(device, segment(whole, at), VIRTUAL_ALLOCATION) };
+    for at in [0, 1] {
+        for _ in 0..3 {
+            ensure!(route(rig)? == Protocol::Staged, "a buffer that lies partly in no segment was mapped");
+        }
+        wholes.iter().try_for_each(|whole| register(*whole, at))?;
+    }
+    for whole in wholes {
+        soon(rig, "a segment stays staged", |rig| Ok(route(rig)? == expected))?;
+        if is_last {
+            deregister_segment(device, segment(whole, 0), VIRTUAL_ALLOCATION)?;
+            remap(rig, whole)?;
+        }
+        ensure!(route(rig)? == Protocol::Staged);
+        register(whole, 0)?;
+    }
+    soon(rig, "a new segment stays staged", |rig| Ok(route(rig)? == expected))?;
+    wholes
+        .iter()
+        .try_for_each(|whole| deregister_segment(device, whole.address(), 2 * VIRTUAL_ALLOCATION))?;
+    free(rig, Kind::Virtual, wholes)
 }

@@ -17,6 +17,8 @@ macro_rules! fields {
     };
 }
 
+pub(super) use fields;
+
 /// What holds for the whole run.
 pub(super) struct Header {
     /// What was run. The CSV repeats it in every row.
@@ -125,10 +127,10 @@ pub(super) fn row(settings: &Settings, case: &Case, measured: &Measurement) -> F
     row
 }
 
-fn micros(seconds: f64) -> f64 {
+pub(super) fn micros(seconds: f64) -> f64 {
     rounded(seconds * 1e6)
 }
 
-fn rounded(value: f64) -> f64 {
+pub(super) fn rounded(value: f64) -> f64 {
     (value * 1e3).round() / 1e3
 }

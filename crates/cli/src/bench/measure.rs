@@ -12,9 +12,9 @@ use super::flags::Fault;
 use super::{data, nccl};
 
 const BATCHES: usize = 7;
-const BATCH_SECONDS: f64 = 0.01;
+pub(super) const BATCH_SECONDS: f64 = 0.01;
 const MOST_CPU_CALLS: u32 = 1 << 20;
-const MOST_GPU_CALLS: u32 = 100;
+pub(super) const MOST_GPU_CALLS: u32 = 100;
 const MOST_CPU_SAMPLES: usize = 10_000;
 const MOST_GPU_SAMPLES: usize = 200;
 /// So few launches cannot fill a stream's queue, which would make the host wait for the GPU.
@@ -252,7 +252,7 @@ impl<'a> Meter<'a> {
     }
 }
 
-fn median_of_batches(mut time: impl FnMut() -> Result<f64>) -> Result<f64> {
+pub(super) fn median_of_batches(mut time: impl FnMut() -> Result<f64>) -> Result<f64> {
     let mut times = (0..BATCHES).map(|_| time()).collect::<Result<Vec<_>>>()?;
     times.sort_by(f64::total_cmp);
     Ok(percentile(&times, 50))

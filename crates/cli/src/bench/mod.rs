@@ -11,6 +11,7 @@ mod measure;
 mod nccl;
 mod plot;
 mod report;
+mod serving;
 mod settings;
 
 use std::io::{self, ErrorKind};
@@ -24,15 +25,39 @@ use crate::launch;
 use crate::placing::Layout;
 use crate::process::{exit_now, say};
 use caller::Caller;
-pub(crate) use flags::{Flags, parse_size};
+use flags::Flags;
+pub(crate) use flags::parse_size;
 use job::Job;
 use measure::Meter;
 use nccl::Nccl;
 use report::Report;
 use settings::Settings;
 
-/// Runs the benchmark, or this process's rank of it, and returns the exit status.
-pub(crate) fn run(flags: &Flags) -> Result<u8> {
+#[derive(clap::Args)]
+#[command(
+    args_conflicts_with_subcommands = true,
+    subcommand_negates_reqs = true,
+    disable_help_subcommand = true
+)]
+#[command(subcommand_help_heading = "Serving calls", subcommand_value_name = "SERVING_CALL")]
+pub(crate) struct Command {
+    #[command(subcommand)]
+    serving: Option<serving::Command>,
+    #[command(flatten)]
+    flags: Option<Flags>,
+}
+
+impl Command {
+    /// Runs the benchmark, or this process's rank of it, and returns the exit status.
+    pub(crate) fn run(&self) -> Result<u8> {
+        match &self.serving {
+            Some(serving) => serving.run(),
+            None => run(self.flags.as_ref().context("name the call to time")?),
+        }
+    }
+}
+
+fn run(flags: &Flags) -> Result<u8> {
     let mut settings = Settings::resolve(flags)?;
     if settings.layout == Layout::Processes && settings.launched.is_none() {
         return launch::rerun(settings.ranks);

@@ -24,6 +24,8 @@ pub enum FaultKind {
     UnequalReceive,
     InputOverflow,
     OutputOverflow,
+    /// A kernel of a user's has two numbers, and then a text.
+    Message,
     // Those of a heap.
     OutsideHeap,
     Misaligned,
@@ -50,6 +52,7 @@ mirrored!(
         UnequalReceive,
         InputOverflow,
         OutputOverflow,
+        Message,
         OutsideHeap,
         Misaligned,
         BadPe,
@@ -120,6 +123,12 @@ impl Control {
             FaultKind::OutputOverflow => {
                 overflow(rank, Direction::Receive, Overflow { rows: first, room: second }, call)
             }
+            FaultKind::Message => {
+                let letters = (1..MAX_RANKS).flat_map(|index| read(index).0).flat_map(u64::to_le_bytes);
+                let text = String::from_iter(letters.take_while(|letter| *letter != 0).map(char::from));
+                let fill = |text: String, number: u64| text.replacen("{}", &(number as i64).to_string(), 1);
+                mistake(rank, [first, second].into_iter().fold(text, fill))
+            }
             FaultKind::OutsideHeap => own(outside_heap(first as usize, second as usize)),
             FaultKind::Misaligned => own(misaligned(first as usize, second as usize)),
             FaultKind::BadPe => own(no_such_pe(first as i64, second as usize)),
@@ -177,6 +186,11 @@ pub fn overflow(
     let (verb, buffer) = if direction.is_send() { ("send", "input") } else { ("receive", "output") };
     let message = format!("rank {rank} is to {verb} {rows} rows, but its {buffer} has room for {room}");
     Error::argument(message).blaming([rank]).in_call(call)
+}
+
+/// The error of something wrong that a rank has found in its own data. `what` follows its name.
+pub fn mistake(rank: usize, what: impl std::fmt::Display) -> Error {
+    Error::argument(format!("rank {rank} {what}")).blaming([rank])
 }
 
 pub fn outside_heap(address: usize, bytes: usize) -> Error {

@@ -32,7 +32,7 @@ use tutti_plan::{MAX_RANKS, Placement, Tuning};
 
 pub use barrier::{CallHeader, NodeBarrier};
 pub use control::{ChildRank, Control};
-pub use fault::{Fault, FaultKind, misaligned, no_such_pe, outside_heap, overflow, unequal_ends};
+pub use fault::{Fault, FaultKind, misaligned, mistake, no_such_pe, outside_heap, overflow, unequal_ends};
 pub use layout::{ConnectionSet, Layout, Mailbox, P2pPlaces, ShardSlot};
 pub use membership::JoinRequest;
 pub use waits::{HostWait, Wait};

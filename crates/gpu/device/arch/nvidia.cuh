@@ -11,6 +11,10 @@ TUTTI_INLINE void warp_sync() { __syncwarp(); }
 TUTTI_INLINE bool warp_any(bool own) { return __any_sync(~0u, own); }
 TUTTI_INLINE bool warp_all(bool own) { return __all_sync(~0u, own); }
 TUTTI_INLINE int warp_max(int own) { return __reduce_max_sync(~0u, own); }
+// A bit for each thread that says yes.
+TUTTI_INLINE u64 warp_ballot(bool own) { return __ballot_sync(~0u, own); }
+// The value of the thread whose number differs in these bits.
+TUTTI_INLINE u32 warp_exchange(u32 own, int bits) { return __shfl_xor_sync(~0u, own, bits); }
 TUTTI_INLINE u64 warp_first(u64 own) { return __shfl_sync(~0u, own, 0); }
 
 // Whether data will be wanted again soon. What passes through once leaves L2 first, so that scratch stays there.

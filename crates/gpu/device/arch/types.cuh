@@ -17,6 +17,13 @@ using u64 = unsigned long long;
 #define TUTTI_OUTLINE __device__ __noinline__
 #endif
 
+// For the assertions that compare a struct with the Rust. NVRTC has no `offsetof`.
+#ifdef __GNUC__
+#define TUTTI_OFFSET(type, field) __builtin_offsetof(type, field)
+#else
+#define TUTTI_OFFSET(type, field) __INTADDR__(&((type*)0)->field)
+#endif
+
 // These have the numbers of the planning crate's.
 enum class DType : u8 { I8, U8, I16, U16, I32, U32, I64, U64, F16, BF16, F32, F64 };
 enum class Op : u8 { Sum, Product, Min, Max, And = 5, Or, Xor };

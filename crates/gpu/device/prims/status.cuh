@@ -29,6 +29,7 @@ enum class FaultKind : u32 {
   UnequalReceive,
   InputOverflow,
   OutputOverflow,
+  Message,
   // Those of a heap.
   OutsideHeap,
   Misaligned,

@@ -36,6 +36,18 @@ TUTTI_INLINE void report(CallerIn<Owner> caller, FaultKind kind, Fill fill) {
   stop_all_ranks(comm);
 }
 
+// Fails the communicator with an error that blames this rank, and reads "rank R " and then the text. There each of up
+// to two "{}" stands for the next number.
+template <class Owner>
+TUTTI_OUTLINE void report_error(CallerIn<Owner> caller, const char* text, long long first = 0, long long second = 0) {
+  report(caller, FaultKind::Message, [&](volatile Fault& fault) {
+    fault.signatures[0].word[0] = first, fault.signatures[0].word[1] = second;
+    volatile char* letters = reinterpret_cast<volatile char*>(&fault.signatures[1]);
+#pragma unroll 1
+    for (u32 at = 0; at < sizeof(Fault::signatures) - sizeof(Signature) && (letters[at] = text[at], text[at]); ++at) {}
+  });
+}
+
 constexpr u64 SECOND = 1000000000;
 
 // Stops all ranks, once the cause has reached the host: another block may be writing the report, which must arrive

@@ -182,6 +182,18 @@ mirrored!(struct Launch {
     passes_through as policy, discards, split, first_channel,
 });
 
+/// The blocks of a custom kernel.
+#[repr(C)]
+pub(crate) struct CustomGrid {
+    /// Earlier launches have had the blocks below this.
+    pub(crate) first: u32,
+    /// Those that run its own code. In a collective they follow one that compares the ranks' calls.
+    pub(crate) blocks: u32,
+    pub(crate) is_collective: bool,
+}
+
+mirrored!(struct CustomGrid { first, blocks, is_collective });
+
 /// What to add to the addresses of a rank's buffers, to have those in a peer's process.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]

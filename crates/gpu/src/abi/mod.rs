@@ -47,23 +47,13 @@ pub(crate) struct MulticastProbe {
 
 mirrored!(struct MulticastProbe { start, multicast, stride, me, ranks, step });
 
-/// NVRTC has no `offsetof`.
-const OPENING: &str = "\
-#ifdef __GNUC__
-#define TUTTI_OFFSET(type, field) __builtin_offsetof(type, field)
-#else
-#define TUTTI_OFFSET(type, field) __INTADDR__(&((type*)0)->field)
-#endif
-";
-
 macro_rules! assertions {
     ($($type:ty),*) => { [$(<$type>::assertions()),*].concat() };
 }
 
 /// For `status.cuh`.
 fn of_status() -> String {
-    OPENING.to_owned()
-        + &assertions!(Signature, AbortFlag, WaitRecord, FaultKind, Fault, GpuStatus, Condition, Spans)
+    assertions!(Signature, AbortFlag, WaitRecord, FaultKind, Fault, GpuStatus, Condition, Spans)
 }
 
 /// For `calls.cuh`, and all that it includes.
@@ -73,6 +63,10 @@ pub(crate) fn of_calls() -> String {
             Ranks, Plan, Protocol, Schedule, P2pTuning, EagerRings, Format, Combine, Scalar, DeviceOp
         )
         + &assertions!(Comm, Split, Launch, FusedRank, Role, Transfer, P2pLaunch, Shifts, MulticastView)
+}
+
+pub(crate) fn of_custom() -> String {
+    of_status() + &assertions!(Comm, Launch, CustomGrid)
 }
 
 pub(crate) fn of_proxy() -> String {
@@ -99,5 +93,5 @@ pub(crate) fn of_heap() -> String {
 
 /// For a kernel that shares only its argument.
 pub(crate) fn of_argument<T: Mirrored>() -> String {
-    OPENING.to_owned() + &T::assertions()
+    T::assertions()
 }

@@ -108,13 +108,14 @@ fn all_builds<'a>(arch: u32, sizes: &[usize], operator: Option<(&'a str, usize)>
 }
 
 /// Fails if a kernel for up to 8 ranks with a GPU each spills a register. Another NVRTC may, so only the tests ask for this.
-fn image_without_spills(build: &Build<'_>) -> Result<Vec<u8>> {
+pub(super) fn image_without_spills(build: &Build<'_>) -> Result<Vec<u8>> {
     let must_not_spill = match build.kernel {
         Kernel::Wide if matches!(build.variant, Variant::Custom { .. }) => false,
         Kernel::Wide => build.capacity <= 8 && (build.variant == Variant::Plain || build.arch >= 90),
         // These have half the registers, and are fitted to one architecture.
         Kernel::Inline | Kernel::WideInline | Kernel::Batch => build.capacity <= 8 && build.arch == 90,
         Kernel::P2p(_) | Kernel::WideP2p => build.arch == 90,
+        Kernel::Custom => true,
         _ => false,
     };
     if !must_not_spill || build.time_slicing {

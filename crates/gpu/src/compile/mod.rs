@@ -14,8 +14,8 @@ pub use ahead::{compile_kernels, ship_kernels};
 pub use header::device_header;
 use sha2::{Digest, Sha256};
 use sources::{
-    ALIAS_CHECK_KERNEL, COMM, COMM_KERNELS, HEAP_KERNELS, LIBRARY, MULTICAST_PROBE_KERNEL, PROBE_KERNEL,
-    PROXY_KERNEL, Source,
+    ALIAS_CHECK_KERNEL, COMM, COMM_KERNELS, CUSTOM_KERNEL, HEAP_KERNELS, LIBRARY, MULTICAST_PROBE_KERNEL,
+    PROBE_KERNEL, PROXY_KERNEL, Source,
 };
 use tutti_base::env::variable;
 use tutti_base::log::log;
@@ -66,6 +66,8 @@ pub(super) enum Kernel {
     AliasCheck,
     /// That of a [`Variant::Program`].
     User,
+    /// Ours, around the code of a [`Variant::Program`].
+    Custom,
 }
 
 /// The reductions that a kernel makes.
@@ -87,6 +89,12 @@ pub(super) enum Variant<'a> {
         text: &'a str,
         entry: &'a CStr,
     },
+}
+
+impl<'a> Variant<'a> {
+    pub(super) fn custom_kernel(text: &'a str) -> Self {
+        Self::Program { text, entry: c"tutti_kernel" }
+    }
 }
 
 /// The rank counts that kernels are built for. A communicator takes the smallest that holds it.
@@ -143,6 +151,7 @@ impl<'a> Build<'a> {
                 | Kernel::Fused
                 | Kernel::Batch
                 | Kernel::User
+                | Kernel::Custom
         );
         let capacity = capacity_for(if is_for_any { tutti_plan::MAX_RANKS } else { fit.ranks });
         let time_slicing = match kernel {
@@ -169,12 +178,13 @@ impl<'a> Build<'a> {
             Kernel::MulticastProbe => "multicast_probe",
             Kernel::AliasCheck => "alias_check",
             Kernel::User => "user",
+            Kernel::Custom => "custom",
         }
     }
 
     fn threads(self) -> u32 {
         match self.kernel {
-            Kernel::Wide | Kernel::WideP2p => WIDE_THREADS,
+            Kernel::Wide | Kernel::WideP2p | Kernel::Custom => WIDE_THREADS,
             Kernel::WideInline => WIDE_INLINE_THREADS,
             _ => THREADS,
         }
@@ -236,9 +246,10 @@ impl<'a> Build<'a> {
 
     /// The first includes the rest.
     fn sources(self) -> Vec<Source<'a>> {
-        static ASSERTIONS: LazyLock<[String; 6]> = LazyLock::new(|| {
+        static ASSERTIONS: LazyLock<[String; 7]> = LazyLock::new(|| {
             [
                 abi::of_calls,
+                abi::of_custom,
                 abi::of_proxy,
                 abi::of_heap,
                 abi::of_argument::<abi::Probe>,
@@ -247,11 +258,14 @@ impl<'a> Build<'a> {
             ]
             .map(|assertions| assertions())
         });
-        let [calls, proxy, heap, probe, multicast_probe, alias_check] =
+        let [calls, custom, proxy, heap, probe, multicast_probe, alias_check] =
             ASSERTIONS.each_ref().map(|text| ("abi.cuh", text.as_str()));
         let header = ("tutti.cuh", device_header());
         let mut sources = match self.kernel {
             Kernel::User => vec![("kernel.cu", self.users_text()), header],
+            Kernel::Custom => {
+                [CUSTOM_KERNEL, LIBRARY, COMM, &[("custom.cu", self.users_text()), custom]].concat()
+            }
             Kernel::Rma => [HEAP_KERNELS, &[header, heap]].concat(),
             Kernel::MulticastProbe => [MULTICAST_PROBE_KERNEL, &[header, multicast_probe]].concat(),
             Kernel::AliasCheck => [ALIAS_CHECK_KERNEL, LIBRARY, &[alias_check]].concat(),
@@ -364,6 +378,19 @@ pub fn load_kernel(device: usize, source: &str, name: &str) -> Result<*mut c_voi
 pub fn compile_program(arch: u32, source: &str) -> Result<usize> {
     let program = Variant::Program { text: source, entry: c"" };
     Ok(image(&Build::new(Kernel::User, Fit::ANY, program, arch, false, nvrtc::NEWEST))?.len())
+}
+
+/// The same for the source of a custom kernel among so many ranks. It fails if a register is spilled.
+pub fn compile_custom(arch: u32, ranks: usize, source: &str) -> Result<usize> {
+    let build = Build::new(
+        Kernel::Custom,
+        Fit::general(ranks),
+        Variant::custom_kernel(source),
+        arch,
+        false,
+        nvrtc::NEWEST,
+    );
+    Ok(ahead::image_without_spills(&build)?.len())
 }
 
 /// Checks that the built-in kernels are installed, or else that NVRTC, which compiles them, is found.

@@ -62,6 +62,7 @@ pub(super) const COMM: &[Source<'_>] = sources!(
 );
 
 pub(super) const COMM_KERNELS: &[Source<'_>] = sources!("kernels/comm.cuh");
+pub(super) const CUSTOM_KERNEL: &[Source<'_>] = sources!("kernels/custom.cuh");
 pub(super) const HEAP_KERNELS: &[Source<'_>] = sources!("kernels/heap.cuh");
 pub(super) const PROBE_KERNEL: &[Source<'_>] = sources!("kernels/probe.cuh");
 pub(super) const PROXY_KERNEL: &[Source<'_>] = sources!("kernels/proxy.cuh");

@@ -1,5 +1,5 @@
 //! Direct calls on ordinary buffers between processes, as far as their lifetime is known: that of a graph, of a registration, or of
-//! Tutti's own memory.
+//! an allocator's segment.
 //!
 //! Each rank decides alone. Its `exporter` has every peer's `importer` map a buffer, and its headers then give each peer an address
 //! of that peer's own process. To the kernels those are plain pointers, with the same lease. What is not mapped yet is staged.
@@ -8,6 +8,7 @@ mod exporter;
 mod importer;
 mod message;
 mod registration;
+mod segments;
 
 use std::ops::Range;
 use std::sync::{Arc, Weak};
@@ -16,6 +17,8 @@ pub(crate) use exporter::Export;
 use exporter::Exporter;
 pub(crate) use importer::Importer;
 pub use registration::Registration;
+pub(crate) use segments::Segment;
+pub use segments::{deregister_segment, register_segment};
 use tutti_base::Result;
 use tutti_base::log::log;
 use tutti_base::op::{DevicePtr, Ptr};
@@ -42,7 +45,8 @@ pub(crate) struct Exports {
 }
 
 struct Registered {
-    number: u64,
+    /// That of its `Registration`. Allocations that lie in segments have none.
+    number: Option<u64>,
     addresses: Range<usize>,
     /// It is tried once, at the first call.
     export: Option<Option<Arc<Export>>>,
@@ -90,8 +94,11 @@ impl Exports {
 
     fn registration_of(&mut self, buffer: &Range<usize>) -> Option<usize> {
         self.registered.iter().position(|known| holds(&known.addresses, buffer)).or_else(|| {
-            let (number, addresses) = registration::for_all_ranks(self.device.ordinal, buffer)?;
-            self.registered.push(Registered { number, addresses, export: None });
+            let allocations = segments::have(self.device.ordinal, buffer)
+                .then(|| Allocation::under(self.device, buffer))?
+                .ok()?;
+            let addresses = allocations.first()?.addresses.start..allocations.last()?.addresses.end;
+            self.registered.push(Registered { number: None, addresses, export: None });
             Some(self.registered.len() - 1)
         })
     }

@@ -5,7 +5,6 @@
 //! that holds all of them does the same, since it is faster. If they are the whole communicator, that
 //! launch is fused: it makes the reduce-copies and nothing else.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::{
     AtomicU64,
@@ -24,6 +23,7 @@ use tutti_plan::Ranks;
 use tutti_plan::{Placement, Plan, Protocol, Shots};
 
 use super::host_wait::{Awaited, sleep_while};
+use crate::GpuRank;
 use crate::abi::{Aliases, Comm, Ends, FusedRank, Launch};
 use crate::compile::{self, Kernel, THREADS, Variant};
 use crate::launch::{EnqueuedOp, custom_kernels, launch_rounds};
@@ -39,7 +39,7 @@ pub(crate) struct Colocated {
     kernels: Vec<Function>,
     is_fused: bool,
     /// Whether calls outside captures always meet.
-    meets: bool,
+    pub(crate) meets: bool,
     /// The hardware queues of this process.
     queues: usize,
     /// Follows the latest joint launch outside a capture.
@@ -51,8 +51,8 @@ pub(crate) struct Colocated {
     barriers: AtomicU64,
     ended: Condvar,
     match_queue: MatchQueue,
-    /// For each rank that launches by itself, the number and the input of its latest safe collective.
-    inputs: Mutex<BTreeMap<usize, (u64, Range<usize>)>>,
+    /// For each rank that launches by itself: that rank, and the number and each input of its latest safe collective.
+    inputs: Mutex<Vec<(usize, u64, Range<usize>)>>,
 }
 
 /// A rank that waits for the others.
@@ -111,24 +111,32 @@ impl Colocated {
         (self.is_fused && self.meets).then_some(&self.match_queue)
     }
 
-    /// Refuses a safe call on an input that another of these ranks has in its own. The later would wait for the earlier to
-    /// be done with that, which waits for the later.
-    pub(crate) fn check_input_is_own(&self, pending: &EnqueuedOp<'_>) -> Result<()> {
-        let ValidatedOp { rank, request, may_capture, .. } = pending.op;
-        if self.ranks.len() == 1 || *may_capture {
+    /// Refuses a rank's safe call with this number, on an input that another of these ranks has in its own. The later would wait for the
+    /// earlier to be done with that, which waits for the later.
+    #[inline]
+    pub(crate) fn check_inputs_are_own(
+        &self,
+        rank: &GpuRank,
+        call: &dyn std::fmt::Display,
+        number: u64,
+        own: &[Range<usize>],
+    ) -> Result<()> {
+        if self.ranks.len() == 1 {
             return Ok(());
         }
-        let number = pending.next_number();
         let mut inputs = lock(&self.inputs);
-        if let Some((other, _)) =
-            inputs.iter().find(|(_, (theirs, input))| *theirs >= number && overlap(input, &request.input))
+        inputs.retain(|(owner, theirs, _)| *owner != rank.rank || *theirs == number);
+        let is_shared = |input: &Range<usize>| own.iter().any(|own| overlap(input, own));
+        if let Some((other, ..)) = inputs
+            .iter()
+            .find(|(owner, theirs, input)| *owner != rank.rank && *theirs >= number && is_shared(input))
         {
             let why = format!(
                 "rank {other} has the same input; give each rank a buffer of its own, or make both calls in one group"
             );
-            return Err(Error::refusal(request.call, rank.name(), why));
+            return Err(Error::refusal(call, rank.name(), why));
         }
-        inputs.insert(rank.rank, (number, request.input.clone()));
+        inputs.extend(own.iter().map(|input| (rank.rank, number, input.clone())));
         Ok(())
     }
 

@@ -8,10 +8,22 @@
 >>> tutti.spawn(4, total)
 [6, 6, 6, 6]
 
-For `torch.distributed`, pass "tutti" to `init_process_group`. That needs no import.
+For `torch.distributed`, pass "tutti" to `init_process_group`. That needs no import. `tutti.serving` has the
+serving calls as PyTorch's operators.
 """
 
-from tutti._native import Communicator, Request, Status, Symmetric, __version__, unique_id, wait_all, wait_any
+from tutti._native import (
+    AllReduceNorm,
+    Communicator,
+    Experts,
+    Request,
+    Status,
+    Symmetric,
+    __version__,
+    unique_id,
+    wait_all,
+    wait_any,
+)
 from tutti._spawn import spawn
 from tutti.errors import (
     AbortedError,
@@ -32,8 +44,10 @@ from tutti.errors import (
 
 __all__ = [
     "AbortedError",
+    "AllReduceNorm",
     "Communicator",
     "CudaError",
+    "Experts",
     "InvalidArgumentError",
     "InvalidUsageError",
     "LeftOutError",

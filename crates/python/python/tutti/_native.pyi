@@ -3,7 +3,18 @@ from typing import Any, Literal, Protocol, Self, TypeAlias, final
 
 from typing_extensions import Buffer
 
-__all__ = ["Communicator", "Request", "Status", "Symmetric", "__version__", "unique_id", "wait_all", "wait_any"]
+__all__ = [
+    "AllReduceNorm",
+    "Communicator",
+    "Experts",
+    "Request",
+    "Status",
+    "Symmetric",
+    "__version__",
+    "unique_id",
+    "wait_all",
+    "wait_any",
+]
 
 class _HasDLPack(Protocol):
     def __dlpack_device__(self) -> Any: ...
@@ -90,6 +101,8 @@ class Communicator:
     def size(self) -> int: ...
     @property
     def device(self) -> int | None: ...
+    @property
+    def last_protocol(self) -> Literal["inline", "staged", "direct"] | None: ...
     @property
     def parent_ranks(self) -> list[int]: ...
     def attach(self, device: int) -> None: ...
@@ -255,3 +268,72 @@ class Communicator:
     def close(self) -> None: ...
     def __enter__(self) -> Self: ...
     def __exit__(self, *_outcome: object) -> None: ...
+
+@final
+class AllReduceNorm:
+    def __new__(cls, comm: Communicator, width: int, dtype: object, *, gpu: bool = False) -> Self: ...
+    def run(
+        self,
+        input: _Array,
+        output: _Array | None = None,
+        *,
+        residual: _Array | None = None,
+        new_residual: _Array | None = None,
+        bias: _Array | None = None,
+        weight: _Array | None = None,
+        epsilon: float = 1e-6,
+        weight_offset: float = 0.0,
+        quantized: _Array | None = None,
+        scales: _Array | None = None,
+        scaling: Literal["static", "row", "group"] = "static",
+        stream: _Stream = None,
+    ) -> None: ...
+
+@final
+class Experts:
+    def __new__(
+        cls,
+        comm: Communicator,
+        experts: int,
+        top_k: int,
+        width: int,
+        dtype: object,
+        max_tokens: int,
+        *,
+        max_rows: int | None = None,
+        alignment: int = 1,
+        max_payload_bytes: int = 256,
+        gpu: bool = False,
+    ) -> Self: ...
+    @property
+    def local_experts(self) -> int: ...
+    @property
+    def max_rows(self) -> int: ...
+    def dispatch(
+        self,
+        input: _Array | None = None,
+        ids: _Array | None = None,
+        *,
+        payloads: Sequence[_Array] = ...,
+        quantize: bool = False,
+        rows: _Array | None = None,
+        scales: _Array | None = None,
+        payload_outputs: Sequence[_Array] = ...,
+        counts: _Array | None = None,
+        offsets: _Array | None = None,
+        origins: _Array | None = None,
+        half: Literal["send", "receive"] | None = None,
+        stream: _Stream = None,
+    ) -> None: ...
+    def combine(
+        self,
+        rows: _Array | None = None,
+        offsets: _Array | None = None,
+        origins: _Array | None = None,
+        *,
+        ids: _Array | None = None,
+        weights: _Array | None = None,
+        output: _Array | None = None,
+        half: Literal["send", "receive"] | None = None,
+        stream: _Stream = None,
+    ) -> None: ...

@@ -1,5 +1,6 @@
-"""Registers the backend `tutti`. `import torch` runs this, so it loads nothing else until a group is made."""
+"""The entry points that PyTorch and vLLM run when they start. They load nothing else until Tutti is used."""
 
+import os
 from typing import Any
 
 
@@ -15,3 +16,16 @@ def register() -> None:
 
     if dist.is_available():
         dist.Backend.register_backend("tutti", create, extended_api=True, devices=["cpu", "cuda"])
+
+
+def register_with_vllm() -> None:
+    """vLLM runs every plug-in that is installed, so this one waits to be asked."""
+    match os.environ.get("TUTTI_VLLM", "").lower():
+        case "" | "0" | "off":
+            pass
+        case "1" | "on":
+            from tutti.vllm import install
+
+            install()
+        case other:
+            raise ValueError(f"TUTTI_VLLM={other} is not valid: it takes 1 or 0")

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use tutti_base::op::{Code, Matching};
 use tutti_plan::p2p::Selector;
-use tutti_plan::{Collective, DType, Fingerprint, Op, Reducer};
+use tutti_plan::{Collective, DType, Fingerprint, Label, Op, Reducer};
 
 use super::status::selector;
 use super::{Operator, RawOperator, Source, Tag};
@@ -441,6 +441,14 @@ impl<'a> Call<'a> {
     #[must_use]
     pub fn of_type(mut self, name: &str) -> Self {
         self.call.fingerprint = self.call.fingerprint.with(Fingerprint::NONE.with_name(name));
+        self
+    }
+
+    /// Says that the call is a step of something larger. Ranks then get a mismatch unless all say the same.
+    #[must_use]
+    #[inline]
+    pub fn part_of(mut self, label: &Label) -> Self {
+        self.call.fingerprint = self.call.fingerprint.with(label.fingerprint());
         self
     }
 

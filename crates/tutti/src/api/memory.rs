@@ -84,23 +84,6 @@ impl std::fmt::Debug for Allocation {
     }
 }
 
-/// GPU memory that belongs to no communicator. Peers in other processes map it when a large call first uses it, and later calls go direct.
-///
-/// It is not zeroed. Dropping it waits for nothing, so no call or kernel may be using it then.
-pub struct Shareable(tutti_gpu::Shareable);
-
-impl Shareable {
-    /// Allocates at least `bytes` on a GPU.
-    pub fn new(device: usize, bytes: usize) -> Result<Self> {
-        tutti_gpu::Shareable::new(device, bytes).map(Self)
-    }
-
-    /// The first byte, aligned to a page.
-    pub fn as_ptr(&self) -> *mut c_void {
-        std::ptr::with_exposed_provenance_mut(self.0.start())
-    }
-}
-
 /// Keeps a buffer [registered](Communicator::register). Dropping it is like dropping an [`Allocation`].
 pub struct Registration(#[expect(dead_code, reason = "held only to keep the mapping")] Box<dyn Send + Sync>);
 
@@ -120,7 +103,7 @@ pub struct GpuMemory {
     pub is_suspended: bool,
 }
 
-fn to_register(start: *mut c_void, bytes: usize) -> Result<Range<usize>> {
+pub(super) fn to_register(start: *mut c_void, bytes: usize) -> Result<Range<usize>> {
     let end = if bytes > 0 && !start.is_null() { start.addr().checked_add(bytes) } else { None };
     let end =
         end.ok_or_else(|| Error::argument(format!("{bytes} bytes at {start:?} are no buffer to register")))?;
@@ -155,7 +138,7 @@ impl Communicator {
     /// exported. Otherwise nothing changes.
     ///
     /// All ranks call this together, each with a buffer of its own, and it waits for them. If each lies within one allocation of
-    /// virtual memory, such as a [`Shareable`], they are then as good as memory from [`Self::allocate`].
+    /// virtual memory, such as a [`Shareable`](crate::raw::Shareable), they are then as good as memory from [`Self::allocate`].
     ///
     /// # Safety
     /// The buffer must stay allocated until the result is dropped.

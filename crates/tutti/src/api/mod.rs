@@ -6,6 +6,7 @@ mod checks;
 mod collectives;
 #[cfg(feature = "cudarc")]
 pub(crate) mod cudarc;
+pub(crate) mod custom_kernel;
 mod group;
 mod host;
 pub(crate) mod memory;
@@ -14,6 +15,7 @@ mod operator;
 mod pending;
 mod request;
 mod scope;
+pub(crate) mod segments;
 mod status;
 mod submit;
 mod symmetric;

@@ -130,7 +130,8 @@ impl Communicator {
 
     /// Checks that a queue which knows its GPU is of this rank's. With `may_attach`, a rank that has none takes it.
     #[inline]
-    pub(crate) fn accept(&self, queue: &impl Queue, may_attach: bool) -> Result<()> {
+    #[doc(hidden)]
+    pub fn accept(&self, queue: &impl Queue, may_attach: bool) -> Result<()> {
         queue.keep_alive(self.kept())?;
         match (queue.device(), self.device()) {
             (Some(device), None) if may_attach => self.attach(device),

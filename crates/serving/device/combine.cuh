@@ -1,0 +1,86 @@
+// The steps of a combine: one before the ranks meet, and one or two after.
+
+// Each block writes the records of a share of the rows. In a peer's inbox, a result lies at its slot.
+template <class Caller>
+TUTTI_INLINE void send_results(Caller caller, const Exchange& exchange, u32 block, u32 blocks) {
+  const Layout& layout = exchange.layout;
+  const u32 turn = layout.received_turn() + 1, rows = exchange.rows();
+  const Share own(rows, block, blocks);
+  auto origin_of = [&](u32 row) { return entry<u32>(exchange.origins, row); };
+  auto destination_of = [&](u32 row) {
+    const u32 origin = origin_of(row), rank = origin / layout.slots();
+    if (rank >= layout.ranks && int(origin) != -1) report_error(caller, BAD_ORIGIN, row, int(origin));
+    return rank < layout.ranks ? int(rank) : NOBODY;
+  };
+  u32* next = layout.is_direct() ? nullptr : number_records(exchange, turn, block, rows, own.start, destination_of);
+#pragma unroll 1
+  for (u32 row = own.start; row < own.end; ++row) {
+    const int rank = destination_of(row);
+    if (rank == NOBODY) continue;
+    const u32 slot = origin_of(row) % layout.slots();
+    const Address record = exchange.outgoing(rank, next ? next[rank] : slot, turn);
+    copy_field(record, exchange.fields[0].of(row), layout.row_bytes);
+    if (threadIdx.x < 2) exchange.trailer(record, threadIdx.x) = threadIdx.x ? turn : slot;
+    if (!next) continue;
+    Threads::sync();
+    if (threadIdx.x == 0) ++next[rank];
+    Threads::sync();
+  }
+}
+
+// Finds each slot's record, where they have come end to end.
+TUTTI_INLINE void place_results(const Exchange& exchange, u32 block, u32 blocks) {
+  __shared__ u32 records;
+  const Layout& layout = exchange.layout;
+  const u32 turn = layout.sent_turn();
+  if (threadIdx.x == 0) records = 0;
+  Threads::sync();
+  for_each_index(layout.ranks, [&](u32 rank) { atomicAdd(&records, layout.count_from(rank, layout.slots(), turn)); });
+  Threads::sync();
+  const Share own(min(records, layout.slots()), block, blocks);
+  for_each_index(own.end - own.start, [&](u32 at) {
+    const u32 slot = exchange.trailer(exchange.incoming(own.start + at, turn), 0);
+    if (slot < layout.slots()) layout.place(slot) = own.start + at;
+  });
+}
+
+// A block sums a vector for each of its threads, of one token's results.
+template <class Caller>
+TUTTI_INLINE void sum_results(Caller caller, const Exchange& exchange, u32 block) {
+  __shared__ Address records[MAX_TOP_K];
+  __shared__ float weights[MAX_TOP_K];
+  const Layout& layout = exchange.layout;
+  const u32 turn = layout.sent_turn(), pieces = divide_up(layout.row_bytes, THREADS * sizeof(Vector));
+  const u32 token = block / pieces, index = block % pieces * THREADS + threadIdx.x;
+  if (token >= exchange.tokens) return;
+  if (threadIdx.x < MAX_TOP_K) records[threadIdx.x] = 0;
+  if (threadIdx.x < layout.top_k) {
+    const u32 slot = token * layout.top_k + threadIdx.x;
+    const Address record =
+        exchange.incoming(layout.is_direct() ? slot : min(layout.place(slot), layout.slots() - 1), turn);
+    const int id = entry<int>(exchange.ids, slot);
+    const bool has_come = (exchange.trailer(record, 0) == slot) & (exchange.trailer(record, 1) == turn);
+    weights[threadIdx.x] = exchange.weights ? entry<float>(exchange.weights, slot) : 1.0f;
+    if (id != -1 && has_come) records[threadIdx.x] = record;
+    if (id != -1 && !has_come) report_error(caller, NO_RESULT, id, token);
+  }
+  Threads::sync();
+  if (index * sizeof(Vector) >= layout.row_bytes) return;
+
+  constexpr u32 LOADS = 4;
+  static_assert(MAX_TOP_K % LOADS == 0);
+  Values sums = {};
+#pragma unroll 1
+  for (u32 first = 0; first < layout.top_k; first += LOADS) {
+    Vector results[LOADS] = {};
+#pragma unroll
+    for (u32 at = 0; at < LOADS; ++at)
+      if (records[first + at]) results[at] = load(records[first + at] + index * sizeof(Vector), CachePolicy::Never);
+#pragma unroll
+    for (u32 at = 0; at < LOADS; ++at)
+      if (records[first + at])
+        sums = zip(sums, widen(results[at]),
+                   [&](float sum, float value) { return sum_of(sum, product_of(weights[first + at], value)); });
+  }
+  Row::of(exchange.fields[0].buffer, token, layout.width).store(index, narrow(sums));
+}

@@ -1,6 +1,7 @@
 """The `torch.distributed` backend. PyTorch finds it by itself; importing this also works where autoloading is off.
 
-It is C++ over the C API, in `backend/`. `_build` compiles that, `_loading` loads it, and `_meeting` makes a group's communicator.
+It is C++ over the C API, in `backend/`. `_build` compiles that, `_loading` loads it, `_meeting` makes a group's communicator,
+and `_memory` has its allocator.
 """
 
 import torch.distributed as dist

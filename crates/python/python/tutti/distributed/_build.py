@@ -31,6 +31,16 @@ def module_name() -> str:
     return f"torch-{torch.__version__}-{digest.hexdigest()[:12]}{sysconfig.get_config_var('EXT_SUFFIX')}"
 
 
+def cuda_flags() -> list[str]:
+    """Those for following PyTorch's GPU allocator. Its headers need CUDA's, which its wheels bring, or else a toolkit has."""
+    packages, toolkit = Path(torch.__file__).parents[1], Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda")
+    folders = [*packages.glob("nvidia/*/include"), packages / "triton/backends/nvidia/include", toolkit / "include"]
+    headers = "cuda.h", "cuda_runtime_api.h", "crt/host_defines.h"
+    if not torch.version.cuda or not all(any((folder / header).exists() for folder in folders) for header in headers):
+        return []
+    return ["-DTUTTI_HAS_CUDA_HEADERS", *(f"-isystem{folder}" for folder in folders), "-lc10_cuda"]
+
+
 def command(output: Path) -> list[str]:
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     of_torch, of_python = Path(torch.__file__).parent, Path(sysconfig.get_path("include"))
@@ -46,7 +56,7 @@ def command(output: Path) -> list[str]:
     flags += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
     flags += [f"-isystem{folder}" for folder in (of_torch / "include", of_python)]
     # The C API's functions stay open, for `tutti._native` to provide.
-    libraries = [f"-L{of_torch / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"]
+    libraries = [f"-L{of_torch / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python", *cuda_flags()]
     return [*compiler, *flags, str(SOURCES / "module.cpp"), *libraries, "-o", str(output)]
 
 

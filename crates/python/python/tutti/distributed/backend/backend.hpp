@@ -18,6 +18,8 @@ using c10d::OpType;
 tutti_comm* meet(const Store& store, int rank, int size, Milliseconds timeout);
 // Has the interpreter's exit close a group, unless that is gone by then.
 void close_at_exit(const std::shared_ptr<Group>& group);
+// Makes a tensor on a GPU, from a pool of Tutti's own memory.
+Tensor allocate_from_pool(long size, at::TensorOptions options);
 
 struct Options : c10d::Backend::Options {
   Options() : c10d::Backend::Options("tutti") {}
@@ -68,6 +70,11 @@ class Backend : public c10d::Backend {
 
   void shutdown() override { group_->close(), group_->origin.threads->finish(GRACE); }
   void abort() override { group_->abort(), shutdown(); }
+
+  bool supportsTensorAlloc(c10::DeviceIndex device) override { return device >= 0; }
+  Tensor allocateTensor(long size, at::TensorOptions options) override {
+    return options.device().is_cuda() ? allocate_from_pool(size, options) : at::empty({size}, options);
+  }
 
   bool supportsSplitting() const override { return true; }
   bool supportsShrinking() const override { return true; }

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "host_transfer.hpp"
+#include "segments.hpp"
 
 namespace tutti_torch {
 
@@ -83,6 +84,8 @@ class Group {
     auto body = [device](const Communicator& comm, tutti_stream) { comm.call(tutti_comm_attach, int(device.index())); };
     on_host({c10d::OpType::UNKNOWN, nullptr}, body, false, c10d::kUnsetTimeout);
     side_stream_ = std::make_shared<cuda::SideStream>(device);
+    at::globalContext().lazyInitDevice(at::kCUDA);
+    Segments::follow();
   }
 
   // That of the group's calls on GPU memory, once there have been any.

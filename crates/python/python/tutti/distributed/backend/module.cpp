@@ -1,10 +1,10 @@
 // The backend for PyTorch, as a Python module. `_build.py` compiles it for each version of PyTorch.
 //
-// - `backend` is the class that PyTorch calls, and `collectives` has its calls in terms of the C API's, with the help
-// of
-//   `tensors`.
+// - `backend` is the class that PyTorch calls, and `collectives` has its calls in terms of the C API's, using
+// `tensors`.
 // - `group` runs them on `threads` or on a stream, and returns the handles of `work`.
 // - `host_transfer` and `stream_transfers` have the sends and receives.
+// - `segments` registers the memory of PyTorch's allocator.
 #include <pybind11/chrono.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -18,6 +18,24 @@ tutti_comm* meet(const Store& store, int rank, int size, Milliseconds timeout) {
   py::gil_scoped_acquire gil;
   const py::object comm = py::module_::import("tutti.distributed._meeting").attr("meet")(store, rank, size, timeout);
   return reinterpret_cast<tutti_comm*>(comm.attr("_handle")().cast<uintptr_t>());
+}
+
+Tensor allocate_from_pool(long size, at::TensorOptions options) {
+  py::gil_scoped_acquire gil;
+  const auto allocate = py::module_::import("tutti.distributed._memory").attr("allocate");
+  return allocate(size, c10::typeMetaToScalarType(options.dtype()), options.device()).cast<Tensor>();
+}
+
+// PyTorch's pluggable allocator finds these two by their names. It takes null for a lack of memory.
+extern "C" [[gnu::visibility("default")]] void* tutti_torch_allocate(size_t bytes, int device, void* /*stream*/) {
+  void* start = nullptr;
+  return tutti_mem_alloc(device, bytes, &start) ? nullptr : start;
+}
+
+// PyTorch counts on a free to wait for the GPU's kernels, as `cudaFree` does.
+extern "C" [[gnu::visibility("default")]] void tutti_torch_free(void* start, size_t, int device, void* /*stream*/) {
+  error_of([&] { c10::impl::VirtualGuardImpl(at::kCUDA).synchronizeDevice(device); });
+  tutti_mem_free(start);
 }
 
 namespace {
@@ -93,10 +111,15 @@ PYBIND11_MODULE(_backend, module) {
         .attr("Communicator")
         .attr("_from_handle")(reinterpret_cast<uintptr_t>(handle.get()));
   };
+  auto allocator = [](const Backend&) { return py::module_::import("tutti.distributed._memory").attr("allocator")(); };
   py::class_<Backend, c10::intrusive_ptr<Backend>, c10d::Backend>(module, "Backend")
       .def(py::init(make))
       .def_property_readonly("options", &Backend::options)
       .def_property_readonly("comm", share)
+      .def_property_readonly("mem_allocator", allocator)
+      // That allocator's memory is registered from the start, and any other is staged or registered by its segments.
+      .def("register_mem_pool", [](Backend&, py::args, py::kwargs) {})
+      .def("deregister_mem_pool", [](Backend&, py::args, py::kwargs) {})
       // PyTorch calls it on the ranks that a new group leaves out. Here those take no part.
       .def("perform_nocolor_split", [](Backend&, py::object) {})
       .def("_set_default_timeout", &Backend::setTimeout);

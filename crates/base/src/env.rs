@@ -8,7 +8,7 @@ use tutti_plan::{ParseError, parse_bytes};
 
 use crate::{Error, Result};
 
-const NAMES: [&str; 24] = [
+const NAMES: [&str; 25] = [
     "TUTTI_CACHE_DIR",
     "TUTTI_GPU_ARCH",
     "TUTTI_GPU_DIRECT",
@@ -33,6 +33,7 @@ const NAMES: [&str; 24] = [
     "TUTTI_TOKEN",
     "TUTTI_TUNING",
     "TUTTI_UCX",
+    "TUTTI_VLLM",
 ];
 
 /// A remark on each variable that looks like ours and is not. None is an error, since it may be a later version's.

@@ -28,7 +28,8 @@ def test_it_does_nothing_unless_it_is_asked_to(monkeypatch):
 def in_engine(tensor_ranks, pipeline_ranks, folder, body):
     def run(rank):
         os.environ.update(TUTTI_VLLM="1", VLLM_TARGET_DEVICE="cpu", VLLM_BATCH_INVARIANT="1", VLLM_HOST_IP="127.0.0.1")
-        os.environ["VLLM_CACHE_ROOT"] = str(folder)
+        # With no GPU to look for, vLLM takes the Triton that its CUDA wheel brings.
+        os.environ.update(VLLM_CACHE_ROOT=str(folder), CUDA_VISIBLE_DEVICES="")
         from vllm import distributed
         from vllm.config import VllmConfig, set_current_vllm_config
         from vllm.platforms import current_platform

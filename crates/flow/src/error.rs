@@ -32,6 +32,7 @@ pub struct Error {
     kind: ErrorKind,
     message: String,
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
+    spoiled: Vec<String>,
 }
 
 impl Error {
@@ -40,9 +41,19 @@ impl Error {
         self.kind
     }
 
+    /// For an error of finalizing: the names of the data whose memory is the caller's, and lacks its last value. It may hold an older one,
+    /// or part of what a failed task wrote. All other data has been written back.
+    pub fn spoiled_data(&self) -> &[String] {
+        &self.spoiled
+    }
+
+    pub(crate) fn spoiling(self, spoiled: Vec<String>) -> Self {
+        Self { spoiled, ..self }
+    }
+
     #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), source: None }
+        Self { kind, message: message.into(), source: None, spoiled: Vec::new() }
     }
 
     pub(crate) fn refusal(message: impl Into<String>) -> Self {
@@ -50,7 +61,8 @@ impl Error {
     }
 
     pub(crate) fn caused(kind: ErrorKind, cause: Cause) -> Self {
-        Self { kind, message: cause.to_string(), source: Some(cause.into()) }
+        let plain = Self::new(kind, cause.to_string());
+        Self { source: Some(cause.into()), ..plain }
     }
 
     pub(crate) fn about(self, subject: impl fmt::Display) -> Self {

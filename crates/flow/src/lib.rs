@@ -26,16 +26,17 @@ mod api;
 mod error;
 mod gpu;
 mod plan;
+mod region;
 mod run;
 
 use tutti_base::sync::lock;
 
 pub use api::{
-    Accesses, Anywhere, Arguments, Config, Context, Data, Extent, Outcome, Peers, Read, Recording, Reducer,
-    Relaxed, Task, Token, Turn, View, ViewMut, Write,
+    Accesses, Anywhere, Arguments, Config, Context, Data, Extent, Grid, Indices, Outcome, Peers, Read,
+    Recording, Reducer, Relaxed, Task, Token, Turn, Value, View, ViewMut, Write,
 };
 pub use error::{Error, ErrorKind, Result};
-pub use gpu::{Kernel, Stream, release_memory};
+pub use gpu::{Kernel, Launch, Stream, release_memory};
 pub use tutti::{Element, Host, Op};
 
 /// Where a task runs, and where a copy of some data lies. A task may match on it: it will gain no variant.

@@ -79,6 +79,39 @@ pub(crate) struct LaunchConfig {
     pub(crate) attribute_count: c_uint,
 }
 
+/// One end of a `CUDA_MEMCPY2D`.
+#[derive(Default)]
+#[repr(C)]
+pub(crate) struct CopyEnd {
+    pub(crate) corner: [usize; 2],
+    pub(crate) kind: c_int,
+    pub(crate) on_host: usize,
+    pub(crate) address: usize,
+    pub(crate) array: usize,
+    pub(crate) pitch: usize,
+}
+
+/// `CUDA_MEMCPY2D`.
+#[repr(C)]
+pub(crate) struct Copy2d {
+    pub(crate) from: CopyEnd,
+    pub(crate) to: CopyEnd,
+    pub(crate) width: usize,
+    pub(crate) rows: usize,
+}
+
+/// `CUgraphNodeParams`, for a conditional node.
+#[repr(C)]
+pub(crate) struct ConditionalParameters {
+    pub(crate) node_type: [c_int; 4],
+    pub(crate) handle: u64,
+    pub(crate) kind: c_int,
+    pub(crate) bodies: c_uint,
+    pub(crate) graphs: *const Handle,
+    pub(crate) context: Handle,
+    pub(crate) reserved: [u64; 26],
+}
+
 /// Declares a table of C functions that return an `int`, and its loader.
 macro_rules! function_table {
     ($visibility:vis $table:ident { $(fn $name:ident($($parameter:ty),*);)* }) => {
@@ -125,12 +158,15 @@ function_table!(pub Driver {
     fn cuModuleGetGlobal_v2(*mut usize, *mut usize, Handle, *const c_char);
     fn cuLibraryGetGlobal(*mut usize, *mut usize, Handle, *const c_char);
     fn cuOccupancyMaxActiveBlocksPerMultiprocessor(*mut c_int, Handle, c_int, usize);
+    fn cuFuncSetAttribute(Handle, c_int, c_int);
     fn cuLaunchKernelEx(*const LaunchConfig, Handle, *const *const c_void, *const c_void);
     fn cuStreamCreateWithPriority(*mut Handle, c_uint, c_int);
     fn cuStreamDestroy_v2(Handle);
     fn cuStreamQuery(Handle);
     fn cuStreamSynchronize(Handle);
     fn cuStreamBeginCapture_v2(Handle, c_int);
+    fn cuStreamBeginCaptureToGraph(Handle, Handle, *const Handle, *const c_void, usize, c_int);
+    fn cuStreamUpdateCaptureDependencies_v2(Handle, *const Handle, *const c_void, usize, c_uint);
     fn cuStreamEndCapture(Handle, *mut Handle);
     fn cuStreamGetDevice(Handle, *mut c_int);
     fn cuStreamGetCtx(Handle, *mut Handle);
@@ -143,6 +179,8 @@ function_table!(pub Driver {
     fn cuUserObjectCreate(*mut Handle, *mut c_void, unsafe extern "C" fn(*mut c_void), c_uint, c_uint);
     fn cuGraphRetainUserObject(Handle, Handle, c_uint, c_uint);
     fn cuGraphAddEventRecordNode(*mut Handle, Handle, *const Handle, usize, Handle);
+    fn cuGraphConditionalHandleCreate(*mut u64, Handle, Handle, c_uint, c_uint);
+    fn cuGraphAddNode_v2(*mut Handle, Handle, *const usize, *const c_void, usize, *mut ConditionalParameters);
     fn cuGraphAddDependencies_v2(Handle, *const usize, *const usize, *const c_void, usize);
     fn cuGraphRemoveDependencies_v2(Handle, *const usize, *const usize, *const c_void, usize);
     fn cuGraphInstantiateWithFlags(*mut Handle, Handle, u64);
@@ -153,6 +191,10 @@ function_table!(pub Driver {
     fn cuEventDestroy_v2(Handle);
     fn cuEventRecord(Handle, Handle);
     fn cuEventQuery(Handle);
+    fn cuEventElapsedTime_v2(*mut f32, Handle, Handle);
+    fn cuMemGetInfo_v2(*mut usize, *mut usize);
+    fn cuMemHostAlloc(*mut usize, usize, c_uint);
+    fn cuMemFreeHost(usize);
     fn cuMemGetAllocationGranularity(*mut usize, *const AllocationProperties, c_int);
     fn cuMemAlloc_v2(*mut usize, usize);
     fn cuMemFree_v2(usize);
@@ -184,6 +226,7 @@ function_table!(pub Driver {
     fn cuMulticastBindAddr(u64, usize, usize, usize, u64);
     fn cuMulticastUnbind(u64, c_int, usize, usize);
     fn cuMemcpyAsync(usize, usize, usize, Handle);
+    fn cuMemcpy2DAsync_v2(*const Copy2d, Handle);
     fn cuMemsetD8Async(usize, u8, usize, Handle);
     fn cuMemsetD2D32Async(usize, usize, u32, usize, usize, Handle);
     fn cuPointerGetAttributes(c_uint, *const c_int, *const *mut u64, usize);

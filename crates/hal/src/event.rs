@@ -1,4 +1,4 @@
-//! Events. They do not time.
+//! Events.
 
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -20,10 +20,19 @@ struct Owned {
 impl Event {
     pub fn new(device: &'static Device) -> Result<Self> {
         const DISABLE_TIMING: u32 = 2;
+        Self::with_flags(device, DISABLE_TIMING)
+    }
+
+    /// One for [`Self::since`], which costs a stream more.
+    pub fn timed(device: &'static Device) -> Result<Self> {
+        Self::with_flags(device, 0)
+    }
+
+    fn with_flags(device: &'static Device, flags: u32) -> Result<Self> {
         let _current = device.enter_beside_captures()?;
         let mut handle = null_mut();
         // SAFETY: it writes one handle.
-        unsafe { cuda!(device.driver, cuEventCreate(&raw mut handle, DISABLE_TIMING)) }?;
+        unsafe { cuda!(device.driver, cuEventCreate(&raw mut handle, flags)) }?;
         Ok(Self(Arc::new(Owned { device, handle: handle.expose_provenance() })))
     }
 
@@ -46,6 +55,16 @@ impl Event {
     pub fn record(&self, stream: Stream) -> Result<()> {
         // SAFETY: the event and the stream are live.
         unsafe { cuda!(self.device().driver, cuEventRecord(self.raw(), stream.raw())) }
+    }
+
+    /// The milliseconds between two timed events of one GPU, which are both done.
+    pub fn since(&self, earlier: &Self) -> Result<f32> {
+        let (_current, mut time) = (self.device().enter_beside_captures()?, 0.0);
+        // SAFETY: the events are live, and it writes one number.
+        unsafe {
+            cuda!(self.device().driver, cuEventElapsedTime_v2(&raw mut time, earlier.raw(), self.raw()))
+        }
+        .map(|()| time)
     }
 
     pub fn is_done(&self) -> Result<bool> {

@@ -6,8 +6,11 @@ use std::sync::Arc;
 
 use tutti_base::{Error, Result};
 
-use crate::cuda::{Handle, cuda};
+use crate::cuda::{ConditionalParameters, Handle, cuda};
 use crate::{Device, Event, Stream};
+
+/// The mode of our own captures, which no thread's other calls spoil.
+const RELAXED: i32 = 2;
 
 /// A capture in progress.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -146,6 +149,80 @@ impl RecordNode {
     }
 }
 
+/// The value that a conditional node tests. A kernel sets it by `cudaGraphSetConditional`.
+pub struct Condition {
+    device: &'static Device,
+    capture: Capture,
+    pub handle: u64,
+}
+
+impl Condition {
+    /// One for a node that will be added to a capturing stream, whose context is current.
+    pub fn new(device: &'static Device, stream: Stream) -> Result<Self> {
+        let capture =
+            Capture::of(device, stream)?.ok_or_else(|| Error::usage("a conditional node needs a capture"))?;
+        let mut handle = 0;
+        // SAFETY: the graph lives while it is being captured, and the call writes one handle.
+        unsafe {
+            cuda!(
+                device.driver,
+                cuGraphConditionalHandleCreate(&raw mut handle, capture.graph, device.context, 0, 0)
+            )
+        }?;
+        Ok(Self { device, capture, handle })
+    }
+
+    /// Adds the node to that stream. Its body is what `issue` adds to `origin`. That runs if the value is not 0, or if it `repeats`, while it is not.
+    pub fn add_node<E: From<Error>>(
+        self,
+        stream: Stream,
+        repeats: bool,
+        origin: Stream,
+        issue: impl FnOnce() -> Result<(), E>,
+    ) -> Result<(), E> {
+        const CONDITIONAL: i32 = 13;
+        const REPLACE: u32 = 1;
+        let Self { device: Device { driver, context, .. }, capture, handle } = self;
+        let last = Capture::last_nodes(self.device, stream)?;
+        let mut parameters = ConditionalParameters {
+            node_type: [CONDITIONAL, 0, 0, 0],
+            handle,
+            kind: repeats.into(),
+            bodies: 1,
+            graphs: null(),
+            context: *context,
+            reserved: [0; 26],
+        };
+        let (mut node, mut body) = (null_mut(), null_mut());
+        // SAFETY: the streams and the graph are live. The first call writes a handle, and points `graphs` at the body, which the node owns.
+        unsafe {
+            cuda!(
+                driver,
+                cuGraphAddNode_v2(
+                    &raw mut node,
+                    capture.graph,
+                    last.as_ptr(),
+                    null(),
+                    last.len(),
+                    &raw mut parameters
+                )
+            )?;
+            cuda!(
+                driver,
+                cuStreamUpdateCaptureDependencies_v2(stream.raw(), &raw const node, null(), 1, REPLACE)
+            )?;
+            cuda!(
+                driver,
+                cuStreamBeginCaptureToGraph(origin.raw(), *parameters.graphs, null(), null(), 0, RELAXED)
+            )?;
+        }
+        let issued = issue();
+        // SAFETY: it writes one handle.
+        let ended = unsafe { cuda!(driver, cuStreamEndCapture(origin.raw(), &raw mut body)) };
+        issued.and_then(|()| Ok(ended?))
+    }
+}
+
 /// An executable graph.
 pub struct Graph {
     device: &'static Device,
@@ -153,13 +230,12 @@ pub struct Graph {
 }
 
 impl Graph {
-    /// Captures what `issue` adds to a stream, and to those that it joins to that. No thread's other calls spoil the capture.
+    /// Captures what `issue` adds to a stream, and to those that it joins to that.
     pub fn capture<E: From<Error>>(
         device: &'static Device,
         origin: Stream,
         issue: impl FnOnce() -> Result<(), E>,
     ) -> Result<Self, E> {
-        const RELAXED: i32 = 2;
         let _current = device.enter()?;
         // SAFETY: the stream is live.
         unsafe { cuda!(device.driver, cuStreamBeginCapture_v2(origin.raw(), RELAXED)) }?;

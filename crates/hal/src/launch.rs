@@ -93,6 +93,13 @@ pub unsafe fn launch_foreign(
 ) -> Result<()> {
     const COOPERATIVE: LaunchAttribute = LaunchAttribute::switched_on(2);
     let KernelLaunch { function, grid, block, shared_bytes, arguments } = *launch;
+    const MAX_DYNAMIC_SHARED_BYTES: i32 = 8;
+    if shared_bytes > 48 << 10 {
+        // SAFETY: the kernel is loaded.
+        unsafe {
+            cuda!(device.driver, cuFuncSetAttribute(function, MAX_DYNAMIC_SHARED_BYTES, shared_bytes as i32))
+        }?;
+    }
     let config = LaunchConfig {
         grid,
         block,

@@ -19,6 +19,6 @@ mod stream;
 pub use cuda::driver;
 pub use device::{Current, Device, Function, GpuInfo, context_device, current_device, gpus};
 pub use event::Event;
-pub use graph::{Capture, Graph, RecordNode};
+pub use graph::{Capture, Condition, Graph, RecordNode};
 pub use launch::{KernelLaunch, launch, launch_foreign, launches_block, launches_would_block};
 pub use stream::{OwnStream, PrivateStream, Stream};

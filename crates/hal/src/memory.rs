@@ -254,6 +254,37 @@ impl Drop for Plain {
     }
 }
 
+/// The bytes that a GPU has left.
+pub fn free_bytes(device: &Device) -> Result<usize> {
+    let (_current, mut free, mut total) = (device.enter_beside_captures()?, 0, 0);
+    // SAFETY: it writes two integers.
+    unsafe { cuda!(device.driver, cuMemGetInfo_v2(&raw mut free, &raw mut total)) }.map(|()| free)
+}
+
+/// Pinned host memory from the driver, which any GPU can copy without the host's help.
+pub struct HostAllocation {
+    device: &'static Device,
+    pub start: usize,
+}
+
+impl HostAllocation {
+    pub fn new(device: &'static Device, bytes: usize) -> Result<Self> {
+        const PORTABLE: u32 = 1;
+        let (_current, mut start) = (device.enter_beside_captures()?, 0);
+        // SAFETY: it writes one address.
+        unsafe { cuda!(device.driver, cuMemHostAlloc(&raw mut start, bytes, PORTABLE)) }
+            .map(|()| Self { device, start })
+    }
+}
+
+impl Drop for HostAllocation {
+    fn drop(&mut self) {
+        let _current = self.device.enter_beside_captures();
+        // SAFETY: the memory is ours.
+        unsafe { (self.device.driver.cuMemFreeHost)(self.start) };
+    }
+}
+
 /// Host memory that every GPU can address.
 pub struct Pinned {
     device: &'static Device,

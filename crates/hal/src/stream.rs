@@ -9,7 +9,7 @@ use tutti_base::op::{DevicePtr, Ptr};
 use tutti_base::wait::Backoff;
 use tutti_base::{Error, ErrorKind, Result};
 
-use crate::cuda::{Handle, cuda, driver};
+use crate::cuda::{Copy2d, CopyEnd, Handle, cuda, driver};
 use crate::{Device, Event};
 
 /// A `CUstream` that is live.
@@ -107,6 +107,43 @@ impl Stream {
         unsafe { cuda!(device.driver, cuMemcpyAsync(to, from, bytes, self.raw())) }
     }
 
+    /// Copies rows of `width` bytes. Each end is the address of its first row, and the distance to the next.
+    ///
+    /// # Safety
+    /// As for [`Self::copy`].
+    pub unsafe fn copy_rows(
+        self,
+        device: &Device,
+        to: [usize; 2],
+        from: [usize; 2],
+        width: usize,
+        rows: usize,
+    ) -> Result<()> {
+        const UNIFIED: c_int = 4;
+        const MOST_PITCH: usize = i32::MAX as usize;
+        if rows == 1 || to[1].max(from[1]) > MOST_PITCH {
+            // SAFETY: passed on.
+            return (0..rows).try_for_each(|row| unsafe {
+                self.copy(device, to[0] + row * to[1], from[0] + row * from[1], width)
+            });
+        }
+        let [to, from] = [to, from].map(|[address, pitch]| CopyEnd {
+            kind: UNIFIED,
+            address,
+            pitch,
+            ..CopyEnd::default()
+        });
+        // SAFETY: the stream is live, and the copy touches only those rows.
+        unsafe { cuda!(device.driver, cuMemcpy2DAsync_v2(&Copy2d { from, to, width, rows }, self.raw())) }
+    }
+
+    /// # Safety
+    /// The bytes must be the caller's to write until the stream has.
+    pub unsafe fn zero(self, device: &Device, start: DevicePtr, bytes: usize) -> Result<()> {
+        // SAFETY: the stream is live, and the fill touches only those bytes.
+        unsafe { cuda!(device.driver, cuMemsetD8Async(start.addr(), 0, bytes, self.raw())) }
+    }
+
     /// Holds it up until a 32-bit word is 1. The GPU is free for other processes meanwhile.
     ///
     /// # Safety
@@ -158,8 +195,8 @@ impl OwnStream {
     /// # Safety
     /// The bytes must be the caller's to write until [`Self::finish`] succeeds.
     pub unsafe fn zero(&self, start: DevicePtr, bytes: usize) -> Result<()> {
-        // SAFETY: the stream is ours, and the fill touches only those bytes.
-        unsafe { cuda!(self.device.driver, cuMemsetD8Async(start.addr(), 0, bytes, self.stream.raw())) }
+        // SAFETY: passed on.
+        unsafe { self.stream.zero(self.device, start, bytes) }
     }
 
     /// Sets `count` words that lie `stride` bytes apart.

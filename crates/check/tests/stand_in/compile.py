@@ -35,6 +35,7 @@ def build(library: Path) -> None:
     macros = [option for option in options if option.startswith("-D")] + [f"-D__CUDA_ARCH__={arch}0", "-D__CUDACC_RTC__"]
     expand = ["c++", "-E", "-nostdinc", "-I.", "-x", "c++", "-std=c++17", "-w", *macros, main]
     source = subprocess.run(expand, cwd=folder, check=True, stdout=subprocess.PIPE, text=True).stdout
+    source = re.sub(r"extern\s+(__shared__[^;[]*)\[\s*\]", r"\1[1 << 16]", source)
     using = "".join(f"using namespace {name}; " for name in set(re.findall(r"^namespace (\w+) {", source, re.MULTILINE)))
     entries = "".join(ENTRY.replace("USING", using).replace("NAME", name) for name in KERNEL.findall(source))
     (folder / "module.cpp").write_text('#include "device.h"\n' + ASM.sub(as_call, source) + entries)

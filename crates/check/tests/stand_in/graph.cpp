@@ -24,6 +24,8 @@ struct Graph {
   std::vector<std::shared_ptr<void>> objects;
   // The reference that the graph's handle stands for.
   std::shared_ptr<Graph> self;
+  // The conditional node's body that a capture is to fill.
+  Graph* body;
 };
 
 // One launch of a graph.
@@ -117,6 +119,14 @@ void check_beside_captures(const char* call) {
 
 using Executable = std::shared_ptr<const Graph>;
 
+struct ConditionalParameters {
+  int node_type[4];
+  std::atomic<unsigned>* value;
+  unsigned repeats, bodies;
+  Graph** graphs;
+  uintptr_t context;
+};
+
 struct KernelParameters {
   void* function;
   Index blocks, threads;
@@ -135,6 +145,11 @@ int cuStreamBeginCapture_v2(Stream* stream, Mode mode) {
   capturers[origin.graph->id = ++captures] = {std::this_thread::get_id(), mode};
   return origin.graph->streams = {&origin}, 0;
 }
+
+int cuStreamBeginCaptureToGraph(Stream* stream, Graph* body, Node**, void*, size_t count, Mode mode) {
+  return count ? NOT_SUPPORTED : cuStreamBeginCapture_v2(stream, mode) ?: give(&captured(stream).graph->body, body);
+}
+int cuStreamUpdateCaptureDependencies_v2(Stream* stream, Node** nodes, void*, size_t count) { return captured(stream).tips = {nodes, nodes + count}, 0; }
 
 int cuStreamGetCaptureInfo_v3(Stream* stream, int* status, uint64_t* id, Graph** graph, Node*** tips, void** edges, size_t* count) {
   Captured& place = captured(stream);
@@ -159,11 +174,28 @@ int cuStreamEndCapture(Stream* stream, Graph** ended) {
     if (!joined.count(&*node)) return give(ended, nullptr), CAPTURE_UNJOINED;
     joined.insert(node->after.begin(), node->after.end());
   }
-  return give(ended, (graph->self = graph).get());
+  if (!graph->body) return give(ended, (graph->self = graph).get());
+  for (const Node& node : graph->nodes)
+    if (node.work.waits_for || node.work.records) breach("captures", "the body of a conditional node has an event node");
+  return graph->body->nodes = std::move(graph->nodes), graph->body->objects = graph->objects, give(ended, graph->body);
 }
 
 int cuGraphAddEventRecordNode(Node** node, Graph* graph, Node** after, size_t count, Event* event) {
   return give(node, &graph->nodes.emplace_back(Node{{nullptr, nullptr, nullptr, event}, graph->nodes.size(), {after, after + count}, false}));
+}
+// Until a kernel sets it, a value is not defined.
+int cuGraphConditionalHandleCreate(std::atomic<unsigned>** value, Graph* graph) {
+  return graph->objects.push_back(std::shared_ptr<std::atomic<unsigned>>(*value = new std::atomic<unsigned>(random() % 2))), 0;
+}
+int cuGraphAddNode_v2(Node** node, Graph* graph, Node** after, void*, size_t count, ConditionalParameters* parameters) {
+  enum { CONDITIONAL = 13 };
+  if (parameters->node_type[0] != CONDITIONAL || parameters->bodies != 1) return NOT_SUPPORTED;
+  auto body = std::make_shared<Graph>();
+  *(parameters->graphs = &body->body) = body.get();
+  auto run = [body, value = parameters->value, repeats = parameters->repeats] {
+    for (bool may = true; may && *value; may = repeats) Replay(body).run();
+  };
+  return give(node, &graph->nodes.emplace_back(Node{{run, nullptr, nullptr, nullptr}, graph->nodes.size(), {after, after + count}, true}));
 }
 int cuGraphAddDependencies_v2(Graph*, Node** from, Node** to, void*, size_t count) {
   for (; count--; ++from, ++to) {

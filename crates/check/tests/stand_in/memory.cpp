@@ -139,8 +139,8 @@ static int place(Mapping mapping) {
 
 static int allocate(char** start, size_t bytes, Mapping::Kind kind, int gpu) {
   size_t total = bytes;
-  for (auto& [_, mapping] : (std::lock_guard{mutex}, std::map(mappings))) total += mapping->kind == Mapping::Plain || mapping->file < 0 ? mapping->bytes : 0;
-  if (total > size_t(machine().mib) << 20 || !(*start = reserve(bytes, PROT_READ | PROT_WRITE))) return OUT_OF_MEMORY;
+  for (auto& [_, mapping] : (std::lock_guard{mutex}, std::map(mappings))) total += mapping->kind == Mapping::Plain || (mapping->file < 0 && mapping->kind != Mapping::Host) ? mapping->bytes : 0;
+  if ((kind != Mapping::Host && total > size_t(machine().mib) << 20) || !(*start = reserve(bytes, PROT_READ | PROT_WRITE))) return OUT_OF_MEMORY;
   if (kind != Mapping::Plain) return note({kind, *start, bytes, gpu});
   int file = memfd_create("gpu", MFD_CLOEXEC);
   return file < 0 || ftruncate(file, HEADER_BYTES + in_granules(bytes) + stamps_bytes(bytes)) ? OUT_OF_MEMORY : place({kind, *start, bytes, gpu, file});
@@ -172,6 +172,15 @@ int stand_in::members_of(const char* instruction, unsigned long long address, un
   for (char* member : mapping->members) *members++ = uintptr_t(member) + (address - uintptr_t(mapping->start));
   return mapping->members.size() - (!machine().bad_switch.empty() && strstr(instruction, machine().bad_switch.c_str()));
 }
+
+struct Copy2d {
+  struct {
+    size_t corner[2], kind;
+    char *on_host, *address, *array;
+    size_t pitch;
+  } from, to;
+  size_t width, rows;
+};
 
 extern "C" {
 
@@ -331,6 +340,13 @@ int cuMemcpyAsync(char* to, char* from, size_t bytes, Stream* stream) {
     memmove(to, from, bytes);
   });
   return written && read ? 0 : captured(stream).graph ? CAPTURE_UNSUPPORTED : (synchronize(stream), 0);
+}
+int cuMemcpy2DAsync_v2(const Copy2d* copy, Stream* stream) {
+  if (copy->width > std::min(copy->to.pitch, copy->from.pitch)) return INVALID_VALUE;
+  enqueue(stream, [copy = *copy] {
+    for (size_t row = 0; row < copy.rows; ++row) memmove(copy.to.address + row * copy.to.pitch, copy.from.address + row * copy.from.pitch, copy.width);
+  });
+  return cuMemcpyAsync(copy->to.address, copy->from.address, 0, stream);
 }
 int cuMemcpyHtoDAsync_v2(char* to, char* from, size_t bytes, Stream* stream) { return cuMemcpyAsync(to, from, bytes, stream); }
 int cuMemcpyDtoHAsync_v2(char* to, char* from, size_t bytes, Stream* stream) { return cuMemcpyAsync(to, from, bytes, stream); }

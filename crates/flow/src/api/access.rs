@@ -1,13 +1,26 @@
 //! How a task declares its use of data, and the views that its body gets in return.
 
-use super::view::Slot;
-use super::{Data, Reducer, Token, View, ViewMut};
-use crate::plan::{Mode, Use};
+use super::{Data, Extent, Reducer, Token, View, ViewMut};
+use crate::plan::{Mode, Slot, Use};
+use crate::region::elements;
 use crate::{Element, Few};
 
 /// From [`Data::read`]. The body gets a [`View`], in a loop too.
 #[derive(Debug)]
-pub struct Read<T>(pub(super) Data<T>);
+pub struct Read<T> {
+    pub(super) data: Data<T>,
+    pub(super) halo: Option<[usize; 3]>,
+}
+
+impl<T> Read<T> {
+    /// Says that each index of a loop reads at most so far from itself, in every dimension, or in each. Only those elements then move to
+    /// the loop's places, and only their writers are waited for. Other tasks ignore this.
+    #[must_use]
+    pub fn halo<S: Extent>(self, reach: S) -> Self {
+        let each = reach.padded_with(0);
+        Self { halo: Some(if S::DIMENSIONS == 1 { [each[0]; 3] } else { each }), ..self }
+    }
+}
 
 /// From [`Data::write`] or [`Data::read_write`]. The body gets a [`ViewMut`], and that of a loop on the host its own element.
 #[derive(Debug)]
@@ -50,18 +63,18 @@ pub unsafe trait Accesses: 'static {
 
     #[doc(hidden)]
     fn declare<'a>(&'a self, uses: &mut Few<Use<'a>>);
-    /// Takes an address for each use that it declared.
+    /// Takes a slot for each use that it declared.
     #[doc(hidden)]
-    fn bind(&self, addresses: &mut std::slice::Iter<'_, usize>) -> Self::Slots;
+    fn bind(&self, slots: &mut dyn Iterator<Item = Slot>) -> Self::Slots;
     /// The task must be running on `Q` for `'a`, and have no other views.
     #[doc(hidden)]
     unsafe fn views<'a, Q>(slots: &Self::Slots) -> Self::Views<'a, Q>;
     /// The loop must be running while the result lasts, and no other thread may hold that part.
     #[doc(hidden)]
     unsafe fn hold(slots: &Self::Slots, part: usize) -> Self::Held;
-    /// All that is written must have an element at this offset, which no other thread takes.
+    /// The index is so many steps on from `first`, in a dimension that is contiguous. All that is written must have it, and no other thread take it.
     #[doc(hidden)]
-    unsafe fn items(held: &mut Self::Held, offset: usize) -> Self::Items<'_>;
+    unsafe fn items(held: &mut Self::Held, first: [usize; 3], step: usize) -> Self::Items<'_>;
 }
 
 /// A thread's copy of its part, since neighbouring parts may share a cache line.
@@ -81,18 +94,24 @@ impl<T: Copy> Drop for HeldPart<T> {
 
 /// The members that all accesses to data have alike.
 macro_rules! of_data {
-    ($view:ident, |$this:ident| $data:expr, $mode:expr) => {
+    ($view:ident, |$this:ident| $data:expr, $mode:expr, $halo:expr) => {
         type Views<'a, Q> = $view<'a, T, Q>;
         type Slots = Slot;
 
         fn declare<'a>(&'a self, uses: &mut Few<Use<'a>>) {
             let ($this, element) = (self, Some((std::any::type_name::<T>(), size_of::<T>())));
-            uses.push(Use { handle: &$data.handle, mode: $mode, element, shape: $data.shape });
+            uses.push(Use {
+                handle: &$data.handle,
+                mode: $mode,
+                element,
+                shape: $data.shape,
+                halo: $halo,
+                window: $data.tile.clone(),
+            });
         }
 
-        fn bind(&self, addresses: &mut std::slice::Iter<'_, usize>) -> Slot {
-            let $this = self;
-            Slot { address: addresses.next().copied().unwrap_or(0), shape: $data.shape }
+        fn bind(&self, slots: &mut dyn Iterator<Item = Slot>) -> Slot {
+            slots.next().unwrap_or(Slot::dense(0, [0; 3]))
         }
 
         #[inline]
@@ -105,7 +124,7 @@ macro_rules! of_data {
 
 // SAFETY: neither view can write.
 unsafe impl<T: Element> Accesses for Read<T> {
-    of_data!(View, |this| this.0, Mode::Read);
+    of_data!(View, |this| this.data, Mode::Read, this.halo.as_ref());
     type Items<'a> = View<'a, T>;
     type Held = Slot;
 
@@ -114,7 +133,7 @@ unsafe impl<T: Element> Accesses for Read<T> {
     }
 
     #[inline]
-    unsafe fn items(slot: &mut Slot, _: usize) -> View<'_, T> {
+    unsafe fn items(slot: &mut Slot, _: [usize; 3], _: usize) -> View<'_, T> {
         // SAFETY: the loop holds the slot's memory for reading.
         unsafe { View::new(*slot) }
     }
@@ -122,18 +141,18 @@ unsafe impl<T: Element> Accesses for Read<T> {
 
 // SAFETY: both modes write.
 unsafe impl<T: Element> Accesses for Write<T> {
-    of_data!(ViewMut, |this| this.data, if this.reads { Mode::ReadWrite } else { Mode::Write });
+    of_data!(ViewMut, |this| this.data, if this.reads { Mode::ReadWrite } else { Mode::Write }, None);
     type Items<'a> = &'a mut T;
-    type Held = *mut T;
+    type Held = Slot;
 
-    unsafe fn hold(slot: &Slot, _: usize) -> *mut T {
-        slot.address as _
+    unsafe fn hold(slot: &Slot, _: usize) -> Slot {
+        *slot
     }
 
     #[inline]
-    unsafe fn items(first: &mut *mut T, offset: usize) -> &mut T {
-        // SAFETY: the offset is within the data, and no other iteration has it.
-        unsafe { &mut *first.add(offset) }
+    unsafe fn items(slot: &mut Slot, first: [usize; 3], step: usize) -> &mut T {
+        // SAFETY: the index is within the data, and no other iteration has it.
+        unsafe { &mut *(slot.address_of(first, size_of::<T>()) as *mut T).add(step) }
     }
 }
 
@@ -142,19 +161,20 @@ unsafe impl<T: Element> Accesses for Relaxed<T> {
     of_data!(
         ViewMut,
         |this| this.data,
-        Mode::Relaxed { operator: &this.reducer.operator, keeps: this.keeps }
+        Mode::Relaxed { operator: &this.reducer.operator, keeps: this.keeps },
+        None
     );
     type Items<'a> = ViewMut<'a, T>;
     type Held = HeldPart<T>;
 
     unsafe fn hold(first: &Slot, part: usize) -> HeldPart<T> {
-        let home = Slot { address: first.address + part * first.len() * size_of::<T>(), ..*first };
+        let home = Slot { address: first.address + part * elements(first.shape) * size_of::<T>(), ..*first };
         // SAFETY: the part's home is this thread's for as long as it is held.
         HeldPart { values: unsafe { View::<T>::new(home) }.to_vec(), home }
     }
 
     #[inline]
-    unsafe fn items(held: &mut HeldPart<T>, _: usize) -> ViewMut<'_, T> {
+    unsafe fn items(held: &mut HeldPart<T>, _: [usize; 3], _: usize) -> ViewMut<'_, T> {
         // SAFETY: the copy is borrowed, and has the part's shape.
         unsafe { ViewMut::new(Slot { address: held.values.as_mut_ptr() as usize, ..held.home }) }
     }
@@ -169,16 +189,23 @@ unsafe impl Accesses for Turn {
 
     fn declare<'a>(&'a self, uses: &mut Few<Use<'a>>) {
         let mode = if self.writes { Mode::ReadWrite } else { Mode::Read };
-        uses.push(Use { handle: &self.token.0, mode, element: None, shape: [0; 3] });
+        uses.push(Use {
+            handle: &self.token.0,
+            mode,
+            element: None,
+            shape: [0; 3],
+            halo: None,
+            window: None,
+        });
     }
 
-    fn bind(&self, addresses: &mut std::slice::Iter<'_, usize>) {
-        addresses.next();
+    fn bind(&self, slots: &mut dyn Iterator<Item = Slot>) {
+        slots.next();
     }
 
     unsafe fn views<'a, Q>(_: &()) -> Self::Views<'a, Q> {}
     unsafe fn hold(_: &(), _: usize) {}
-    unsafe fn items(_: &mut (), _: usize) {}
+    unsafe fn items(_: &mut (), _: [usize; 3], _: usize) {}
 }
 
 // SAFETY: it passes everything on, in order.
@@ -192,8 +219,8 @@ unsafe impl<A: Accesses> Accesses for Vec<A> {
         self.iter().for_each(|access| access.declare(uses));
     }
 
-    fn bind(&self, addresses: &mut std::slice::Iter<'_, usize>) -> Self::Slots {
-        self.iter().map(|access| access.bind(addresses)).collect()
+    fn bind(&self, slots: &mut dyn Iterator<Item = Slot>) -> Self::Slots {
+        self.iter().map(|access| access.bind(slots)).collect()
     }
 
     unsafe fn views<'a, Q>(slots: &Self::Slots) -> Self::Views<'a, Q> {
@@ -206,9 +233,9 @@ unsafe impl<A: Accesses> Accesses for Vec<A> {
         slots.iter().map(|slots| unsafe { A::hold(slots, part) }).collect()
     }
 
-    unsafe fn items(held: &mut Self::Held, offset: usize) -> Self::Items<'_> {
+    unsafe fn items(held: &mut Self::Held, first: [usize; 3], step: usize) -> Self::Items<'_> {
         // SAFETY: each part has slots of its own, which this task holds.
-        held.iter_mut().map(|held| unsafe { A::items(held, offset) }).collect()
+        held.iter_mut().map(|held| unsafe { A::items(held, first, step) }).collect()
     }
 }
 
@@ -226,8 +253,8 @@ macro_rules! tuple {
                 $(self.$at.declare(uses);)*
             }
 
-            fn bind(&self, addresses: &mut std::slice::Iter<'_, usize>) -> Self::Slots {
-                ($(self.$at.bind(addresses),)*)
+            fn bind(&self, slots: &mut dyn Iterator<Item = Slot>) -> Self::Slots {
+                ($(self.$at.bind(slots),)*)
             }
 
             #[inline]
@@ -242,9 +269,9 @@ macro_rules! tuple {
             }
 
             #[inline]
-            unsafe fn items(held: &mut Self::Held, offset: usize) -> Self::Items<'_> {
+            unsafe fn items(held: &mut Self::Held, first: [usize; 3], step: usize) -> Self::Items<'_> {
                 // SAFETY: each part has slots of its own, which this task holds.
-                unsafe { ($($part::items(&mut held.$at, offset),)*) }
+                unsafe { ($($part::items(&mut held.$at, first, step),)*) }
             }
         }
     };

@@ -24,7 +24,7 @@ unsafe impl Queue for Anywhere {
 
 macro_rules! inputs {
     ($($view:ident),*) => {$(
-        // SAFETY: the context lends the memory until what the task has enqueued is done.
+        // SAFETY: the context lends the memory until what the task has enqueued is done, and gives a collective its elements end to end.
         unsafe impl<T: Element> Input<T, Anywhere> for $view<'_, T, Anywhere> {
             fn lend<'a>(&'a self, _: &'a Anywhere) -> (*const [T], impl Sized + 'a) {
                 (slice_from_raw_parts(self.as_ptr(), self.size()), ())
@@ -80,8 +80,9 @@ impl<'env, A: Accesses> Task<'_, 'env, A> {
                 format!("rank {} is not attached to {place}; call `attach` on all ranks first", comm.rank());
             return Err(Error::refusal(why).in_task(&self.name));
         }
-        self.submit(place, 1, Some(comm), move |slots, stream| {
-            let queue = if place == Place::Host { raw::Queue::Host } else { raw::Queue::Stream(stream) };
+        self.submit(Some(place), Some(comm), move |slots, stream| {
+            let queue =
+                if place == Place::Host { raw::Queue::Host } else { raw::Queue::Stream(stream.raw()) };
             // SAFETY: the task is running, on this queue.
             Ok(body(&Peers { comm, queue: Anywhere(place, queue) }, unsafe { A::views(slots) })?)
         })

@@ -6,16 +6,14 @@ use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::mpsc;
 
+use super::outside::Loan;
 use super::{Accesses, Data, Extent, Task, Token, View};
-use crate::plan::{Origin, Planner, Recorded};
-use crate::{Element, Error, Result};
+use crate::plan::{Origin, Planner, Recorded, Settings};
+use crate::{Element, Error, Place, Result};
 
 /// The settings of a [`Context`].
 #[derive(Clone, Debug, Default)]
-pub struct Config {
-    threads: Option<usize>,
-    draws: bool,
-}
+pub struct Config(Settings);
 
 impl Config {
     /// The defaults.
@@ -26,13 +24,32 @@ impl Config {
     /// Gives the context a pool of its own. Otherwise all contexts share one, with a thread for each core.
     #[must_use]
     pub fn threads(self, threads: usize) -> Self {
-        Self { threads: Some(threads), ..self }
+        Self(Settings { threads: Some(threads), ..self.0 })
     }
 
     /// Keeps a picture for [`Context::dot`], which takes memory for every task.
     #[must_use]
     pub fn draw(self, draws: bool) -> Self {
-        Self { draws, ..self }
+        Self(Settings { draws, ..self.0 })
+    }
+
+    /// Times each step for [`Context::trace`], which takes memory for every task, and two events for each on a GPU.
+    #[must_use]
+    pub fn trace(self, traces: bool) -> Self {
+        Self(Settings { traces, ..self.0 })
+    }
+
+    /// The most bytes that the context allocates on each GPU. Beyond that, as when a GPU is full, the data that was used least recently
+    /// moves to pinned host memory.
+    #[must_use]
+    pub fn gpu_memory_limit(self, bytes: usize) -> Self {
+        Self(Settings { memory_limit: Some(bytes), ..self.0 })
+    }
+
+    /// The GPUs that [`Task::on_any_gpu`] chooses among, which must be of one model. Otherwise it takes all that are of GPU 0's.
+    #[must_use]
+    pub fn gpus(self, gpus: impl IntoIterator<Item = usize>) -> Self {
+        Self(Settings { gpus: Some(gpus.into_iter().collect()), ..self.0 })
     }
 
     /// [`Context::run`], with these settings.
@@ -45,11 +62,14 @@ impl Config {
         &self,
         body: impl FnOnce(&Context<'env>) -> Result<R, E>,
     ) -> Result<R, E> {
-        if self.threads == Some(0) {
+        if self.0.threads == Some(0) {
             return Err(Error::refusal("a context needs at least one thread").into());
         }
-        let context =
-            Context { planner: RefCell::new(Planner::new(self.threads, self.draws)?), env: PhantomData };
+        let context = Context {
+            planner: RefCell::new(Planner::new(&self.0)?),
+            loans: RefCell::default(),
+            env: PhantomData,
+        };
         let outcome = catch_unwind(AssertUnwindSafe(|| body(&context)));
         let finalized = context.planner.into_inner().finalize();
         outcome
@@ -71,6 +91,8 @@ impl Config {
 /// ```
 pub struct Context<'env> {
     pub(super) planner: RefCell<Planner>,
+    /// What keeps the GPU memory of its data lent. It outlasts the planner.
+    pub(super) loans: RefCell<Vec<Box<dyn Loan + 'env>>>,
     /// Invariant, so that it cannot be shortened to fit a shorter borrow.
     env: PhantomData<&'env mut &'env ()>,
 }
@@ -98,14 +120,23 @@ impl<'env> Context<'env> {
         Config::new().try_run(body)
     }
 
-    fn declare<T: Element>(&self, name: Cow<'static, str>, shape: [usize; 3], origin: Origin) -> Data<T> {
+    pub(super) fn declare<T: Element>(
+        &self,
+        name: Cow<'static, str>,
+        shape: [usize; 3],
+        origin: Origin,
+    ) -> Data<T> {
         let bytes = shape.into_iter().fold(size_of::<T>(), usize::saturating_mul);
-        Data::new(self.planner.borrow_mut().declare(name, bytes, origin), shape)
+        Data::new(self.planner.borrow_mut().declare(name, bytes, size_of::<T>(), origin), shape)
     }
 
     /// Data with the value of some host memory, which has its last value once the context is finalized.
     pub fn data<T: Element>(&self, name: impl Into<Cow<'static, str>>, memory: &'env mut [T]) -> Data<T> {
-        self.declare(name.into(), [memory.len(), 1, 1], Origin::Borrowed(memory.as_mut_ptr() as usize))
+        self.declare(
+            name.into(),
+            [memory.len(), 1, 1],
+            Origin::Borrowed(Place::Host, memory.as_mut_ptr() as usize),
+        )
     }
 
     /// Data that tasks can only read.
@@ -120,7 +151,7 @@ impl<'env> Context<'env> {
 
     /// Something to order tasks by, with no data.
     pub fn token(&self, name: impl Into<Cow<'static, str>>) -> Token {
-        Token(self.planner.borrow_mut().declare(name.into(), 0, Origin::Token))
+        Token(self.planner.borrow_mut().declare(name.into(), 0, 0, Origin::Token))
     }
 
     /// Begins a task. Its body gets a view for each access, in the same arrangement.
@@ -142,21 +173,43 @@ impl<'env> Context<'env> {
             self.task("fetch", data.read()).on_host(move |view: View<'_, T>| _ = reply.send(view.to_vec()));
         self.planner.borrow_mut().set_fetching(false);
         submitted?;
-        // Only a failure stops the task, and that was noted before.
-        let failure =
-            || self.planner.borrow().failure().err().unwrap_or_else(|| Error::refusal("it has no value"));
-        value.recv().map_err(|_| failure().about(format_args!("`{}` was not computed", data.name())))
+        value
+            .recv()
+            .map_err(|_| self.why_not_computed().about(format_args!("`{}` was not computed", data.name())))
+    }
+
+    /// Only a failure stops a task, and that was noted before.
+    pub(super) fn why_not_computed(&self) -> Error {
+        self.planner.borrow().failure().err().unwrap_or_else(|| Error::refusal("it has no value"))
     }
 
     /// Records the tasks that `body` submits, and runs none of them. GPU tasks are captured in CUDA graphs, so their bodies are
     /// called now, once. The bodies of host tasks are called in each replay.
     pub fn record(&self, body: impl FnOnce() -> Result<()>) -> Result<Recording<'_, 'env>> {
-        self.planner.borrow_mut().begin_recording()?;
+        self.planner.borrow().refuse_while_recording("record")?;
+        let recorded = self.draft(body, Planner::end_recording);
+        Ok(Recording { context: self, recorded: recorded? })
+    }
+
+    /// Records the tasks that `body` submits. Even if that panics, `end` is called with how it went.
+    pub(super) fn draft<R>(
+        &self,
+        body: impl FnOnce() -> Result<()>,
+        end: impl FnOnce(&mut Planner, Result<()>) -> Result<R>,
+    ) -> Result<R> {
+        self.planner.borrow_mut().begin_draft();
         let outcome = catch_unwind(AssertUnwindSafe(body));
         let told = outcome.as_ref().map_or_else(|_| Err(Error::refusal("it panicked")), Clone::clone);
-        let recorded = self.planner.borrow_mut().end_recording(told);
+        let ended = end(&mut self.planner.borrow_mut(), told);
         let _ = outcome.unwrap_or_else(|panic| resume_unwind(panic));
-        Ok(Recording { context: self, recorded: recorded? })
+        ended
+    }
+
+    /// Waits for all tasks so far, and returns when each ran, as JSON that Perfetto opens. It needs [`Config::trace`].
+    ///
+    /// Each place has a track for each of its threads or streams, with copies, merges and collectives beside the tasks.
+    pub fn trace(&self) -> Result<String> {
+        self.planner.borrow_mut().trace()
     }
 
     /// The tasks so far and their dependencies, for Graphviz. It needs [`Config::draw`].

@@ -1,4 +1,4 @@
-//! Handles on logical data, and shapes.
+//! Handles on logical data.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -6,66 +6,11 @@ use std::rc::Rc;
 
 use tutti::DType;
 
-use super::{Read, Reducer, Relaxed, Turn, Write};
-use crate::plan::Handle;
+use super::{Extent, Indices, Read, Reducer, Relaxed, Turn, Write};
+use crate::plan::{Handle, Window};
+use crate::region::{Region, elements};
 use crate::run::Block;
 use crate::{Element, Error, Result};
-
-mod sealed {
-    pub trait Sealed {}
-    impl Sealed for usize {}
-    impl<const N: usize> Sealed for [usize; N] {}
-}
-
-/// A shape, or an index into one: a `usize`, or an array of one to three. The last dimension is contiguous.
-pub trait Extent: sealed::Sealed + Copy + Send + Sync + 'static {
-    #[doc(hidden)]
-    const DIMENSIONS: usize;
-    #[doc(hidden)]
-    fn padded_with(self, filler: usize) -> [usize; 3];
-    #[doc(hidden)]
-    fn trimmed(all: [usize; 3]) -> Self;
-
-    #[doc(hidden)]
-    fn padded(self) -> [usize; 3] {
-        self.padded_with(1)
-    }
-}
-
-impl Extent for usize {
-    const DIMENSIONS: usize = 1;
-
-    #[inline]
-    fn padded_with(self, filler: usize) -> [usize; 3] {
-        [self, filler, filler]
-    }
-
-    #[inline]
-    fn trimmed(all: [usize; 3]) -> Self {
-        all[0]
-    }
-}
-
-impl<const N: usize> Extent for [usize; N] {
-    const DIMENSIONS: usize = {
-        assert!(1 <= N && N <= 3, "a shape has one to three dimensions");
-        N
-    };
-
-    #[inline]
-    fn padded_with(self, filler: usize) -> [usize; 3] {
-        std::array::from_fn(|at| if at < Self::DIMENSIONS { self[at] } else { filler })
-    }
-
-    #[inline]
-    fn trimmed(all: [usize; 3]) -> Self {
-        std::array::from_fn(|at| all[at])
-    }
-}
-
-pub(super) fn elements(shape: [usize; 3]) -> usize {
-    shape.into_iter().fold(1, usize::saturating_mul)
-}
 
 /// Logical data: one named value, which the context copies to wherever a task needs it. Clones are the same data.
 ///
@@ -74,6 +19,8 @@ pub(super) fn elements(shape: [usize; 3]) -> usize {
 pub struct Data<T> {
     pub(super) handle: Rc<Handle>,
     pub(super) shape: [usize; 3],
+    /// Where it lies in the whole, if it is a tile.
+    pub(super) tile: Option<Rc<Window>>,
     element: PhantomData<T>,
 }
 
@@ -82,7 +29,7 @@ impl<T: Element> Data<T> {
         // A task that writes is shown whatever the memory held before.
         const { assert!(!matches!(T::DTYPE, DType::Bool), "not all bits are a `bool`; use `u8`") };
         const { assert!(size_of::<T>() > 0 && align_of::<T>() <= Block::ALIGNMENT) };
-        Self { handle, shape, element: PhantomData }
+        Self { handle, shape, tile: None, element: PhantomData }
     }
 
     /// Its name, in errors and pictures.
@@ -95,19 +42,66 @@ impl<T: Element> Data<T> {
         self.shape
     }
 
-    /// The same data, seen in another shape with as many elements.
+    /// The same data, seen in another shape with as many elements. A tile keeps its shape.
     pub fn reshaped(&self, shape: impl Extent) -> Result<Self> {
         let shape = shape.padded();
         let len = elements(self.shape);
         let why = || {
-            Error::refusal(format!("`{}` has {len} elements, so its shape cannot be {shape:?}", self.name()))
+            let what =
+                if self.tile.is_some() { "is a tile".to_owned() } else { format!("has {len} elements") };
+            Error::refusal(format!("`{}` {what}, so its shape cannot be {shape:?}", self.name()))
         };
-        (elements(shape) == len).then(|| Self { shape, ..self.clone() }).ok_or_else(why)
+        (elements(shape) == len && self.tile.is_none())
+            .then(|| Self { shape, ..self.clone() })
+            .ok_or_else(why)
+    }
+
+    /// A box of it, as data whose indices start at 0. Tasks on tiles that do not overlap are independent, and only a tile is copied to them.
+    ///
+    /// Tiles and the whole can be used in any order. Where a tile lies in a larger copy, its rows are [apart](crate::View::strides).
+    ///
+    /// ```
+    /// let mut grid = [0; 6];
+    /// tutti_flow::Context::run(|flow| {
+    ///     let column = flow.data("grid", &mut grid).reshaped([2, 3])?.tile([0..2, 1..2])?;
+    ///     flow.task("mark", column.write()).parallel_for([2, 1], |[row, _], cell| *cell = 7 + row)
+    /// })?;
+    /// assert_eq!(grid, [0, 7, 0, 0, 8, 0]);
+    /// # Ok::<(), tutti_flow::Error>(())
+    /// ```
+    pub fn tile<I: Indices>(&self, indices: I) -> Result<Self> {
+        let region = indices.region();
+        check_box::<I::Index>(self.name(), self.shape, &region).map(|()| self.part(region))
+    }
+
+    /// Cuts it into tiles of a shape, in row-major order. Those at the far edges may be smaller.
+    pub fn tiles<S: Extent>(&self, shape: S) -> Result<Vec<Self>> {
+        const MOST: usize = 1 << 24;
+        check_box::<S>(self.name(), self.shape, &Region::of([0; 3]))?;
+        let all = Some(shape.padded())
+            .filter(|shape| !shape.contains(&0))
+            .map(|shape| Region::of(self.shape).tiles(shape));
+        let why = || {
+            Error::refusal(format!(
+                "`{}` cannot be cut into tiles of {:?}; there must be at most {MOST}",
+                self.name(),
+                shape.padded()
+            ))
+        };
+        Ok(all.filter(|all| all.len() <= MOST).ok_or_else(why)?.map(|region| self.part(region)).collect())
+    }
+
+    fn part(&self, region: Region) -> Self {
+        let (frame, origin) =
+            self.tile.as_ref().map_or((self.shape, [0; 3]), |tile| (tile.frame, tile.origin));
+        let region = region.shifted(origin);
+        let tile = Some(Rc::new(Window { frame, origin: region.start, region, room: region }));
+        Self { shape: region.extent(), tile, ..self.clone() }
     }
 
     /// The task sees the value, and may run beside other readers.
     pub fn read(&self) -> Read<T> {
-        Read(self.clone())
+        Read { data: self.clone(), halo: None }
     }
 
     /// The task gives every element a value. The old one is not copied to it, and what it finds there is unspecified.
@@ -130,6 +124,18 @@ impl<T: Element> Data<T> {
     pub fn reduce(&self, operator: impl Into<Reducer<T>>) -> Relaxed<T> {
         Relaxed { keeps: false, ..self.relaxed(operator) }
     }
+}
+
+/// Refuses a box that is not within a shape, or that leaves out one of its dimensions.
+pub(super) fn check_box<S: Extent>(name: &str, shape: [usize; 3], region: &Region) -> Result<()> {
+    let why = match S::DIMENSIONS {
+        given if shape[given..].iter().any(|extent| *extent != 1) => {
+            format!("its indices cannot have only {given} of its dimensions")
+        }
+        _ if !Region::of(shape).contains(region) => format!("it does not have the indices {region}"),
+        _ => return Ok(()),
+    };
+    Err(Error::refusal(format!("`{name}` has the shape {shape:?}, so {why}")))
 }
 
 /// Orders tasks as data would. It can be read before it is written, and a task's body gets `()` for it.

@@ -3,9 +3,8 @@
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use super::view::Slot;
 use super::{Outcome, View, ViewMut};
-use crate::plan::{Custom, Operator};
+use crate::plan::{Custom, Operator, Slot};
 use crate::{Element, Host, Op, Stream};
 
 /// How the parts of relaxed tasks are combined. An [`Op`] converts to one, except an average and for fp8.

@@ -4,8 +4,7 @@ use tutti::Communicator;
 
 use super::{Accesses, Context};
 use crate::error::Cause;
-use crate::gpu::RawStream;
-use crate::plan::{Request, Use};
+use crate::plan::{Request, Slot, Use};
 use crate::run::{Name, Work};
 use crate::{Few, Host, Place, Result, Stream};
 
@@ -52,7 +51,7 @@ impl<'env, A: Accesses> Task<'_, 'env, A> {
         mut body: impl FnMut(A::Views<'_, Host>) -> R + Send + 'env,
     ) -> Result<()> {
         // SAFETY: the task is running, on the host.
-        self.submit(Place::Host, 1, None, move |slots, _| body(unsafe { A::views(slots) }).into_result())
+        self.submit(Some(Place::Host), None, move |slots, _| body(unsafe { A::views(slots) }).into_result())
     }
 
     /// Has `body` enqueue work on a stream of a GPU, which follows the task's dependencies.
@@ -62,47 +61,75 @@ impl<'env, A: Accesses> Task<'_, 'env, A> {
     pub fn on_gpu<R: Outcome>(
         self,
         gpu: usize,
-        mut body: impl FnMut(&Stream, A::Views<'_, Stream>) -> R + Send + 'env,
+        body: impl FnMut(&Stream, A::Views<'_, Stream>) -> R + Send + 'env,
     ) -> Result<()> {
-        self.submit(Place::Gpu(gpu), 1, None, move |slots, stream| {
-            // SAFETY: the task is running, on this stream.
-            body(&Stream::new(stream, gpu), unsafe { A::views(slots) }).into_result()
-        })
+        self.on_stream(Some(Place::Gpu(gpu)), body)
     }
 
+    /// [`Self::on_gpu`], on a GPU that the context chooses: by where the task's data lies, and how much it has given each GPU to do.
+    ///
+    /// It chooses among [GPUs of one model](crate::Config::gpus), so the choice changes no result. [`Stream::gpu`] tells it to the body.
+    pub fn on_any_gpu<R: Outcome>(
+        self,
+        body: impl FnMut(&Stream, A::Views<'_, Stream>) -> R + Send + 'env,
+    ) -> Result<()> {
+        self.on_stream(None, body)
+    }
+
+    fn on_stream<R: Outcome>(
+        self,
+        place: Option<Place>,
+        mut body: impl FnMut(&Stream, A::Views<'_, Stream>) -> R + Send + 'env,
+    ) -> Result<()> {
+        // SAFETY: the task is running, on this stream.
+        self.submit(place, None, move |slots, stream| body(stream, unsafe { A::views(slots) }).into_result())
+    }
+
+    #[inline]
     pub(super) fn uses(&self) -> Few<Use<'_>> {
         let mut uses = Few::new();
         self.accesses.declare(&mut uses);
         uses
     }
 
+    /// With no place, the context chooses a GPU. On the host, the body's stream is null.
+    #[inline]
     pub(super) fn submit(
         self,
-        place: Place,
-        parts: usize,
+        place: Option<Place>,
         comm: Option<&'env Communicator>,
-        mut body: impl FnMut(&A::Slots, RawStream) -> Result<(), Cause> + Send + 'env,
+        mut body: impl FnMut(&A::Slots, &Stream) -> Result<(), Cause> + Send + 'env,
     ) -> Result<()> {
-        self.submit_work(place, parts, comm, |accesses, addresses| {
-            let slots = accesses.bind(&mut addresses.iter());
-            Box::new(move |stream| body(&slots, stream))
+        let Self { context, name, accesses } = self;
+        let mut request = Request {
+            comm,
+            is_placed_automatically: place.is_none(),
+            ..Request::new(name, place.unwrap_or(Place::Host), Few::new())
+        };
+        accesses.declare(&mut request.uses);
+        if place.is_none() {
+            let gpu = context.planner.borrow_mut().choose_gpu(&request.uses);
+            request.place = Place::Gpu(gpu.map_err(|error| error.in_task(&request.name))?);
+        }
+        let gpu = if let Place::Gpu(gpu) = request.place { gpu } else { 0 };
+        context.submit(&request, |slots| {
+            let slots = accesses.bind(slots);
+            Box::new(move |stream| body(&slots, &Stream::new(stream, gpu)))
         })
     }
+}
 
-    /// `bind` is given the address of each use.
-    pub(super) fn submit_work(
-        self,
-        place: Place,
-        parts: usize,
-        comm: Option<&'env Communicator>,
-        bind: impl FnOnce(&A, &[usize]) -> Work<'env>,
+impl<'env> Context<'env> {
+    /// `bind` is given the slot of each use.
+    #[inline]
+    pub(super) fn submit(
+        &self,
+        request: &Request<'_>,
+        bind: impl FnOnce(&mut dyn Iterator<Item = Slot>) -> Work<'env>,
     ) -> Result<()> {
-        let mut uses = Few::new();
-        self.accesses.declare(&mut uses);
-        let request = Request { name: self.name, place, uses, parts, comm };
-        self.context.planner.borrow_mut().submit(request, |addresses| {
+        self.planner.borrow_mut().submit(request, |slots| {
             // SAFETY: the context waits until every step has been dropped, and a recording cannot outlive the context.
-            unsafe { std::mem::transmute::<Work<'env>, Work<'static>>(bind(&self.accesses, addresses)) }
+            unsafe { std::mem::transmute::<Work<'env>, Work<'static>>(bind(slots)) }
         })
     }
 }

@@ -3,7 +3,9 @@
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use super::{Gpu, Mark, RawStream, Role, StreamPool};
+use tutti_hal::Condition;
+
+use super::{Argument, Gpu, Kernel, Launch, Mark, RawStream, Role, Stream, StreamPool};
 use crate::{Few, Result};
 
 /// An executable graph.
@@ -15,15 +17,8 @@ impl Graph {
         gpu: &'static Gpu,
         issue: impl FnOnce(&mut StreamPool, &Arc<Mark>) -> Result<()>,
     ) -> Result<Self> {
-        let mut streams = StreamPool::for_a_capture();
-        let mut origin = null_mut();
-        let start = streams.issue(gpu, Role::Work, Few::new(), |stream| origin = stream)?;
-        // SAFETY: the pool keeps its stream until the capture has ended.
-        let origin = unsafe { tutti_hal::Stream::from_raw(origin) };
-        let graph = tutti_hal::Graph::capture(gpu.device, origin, || {
-            let issued = issue(&mut streams, &start);
-            issued.and(streams.issue_in(start.stream, Role::Work, streams.ends(), |_| ())).map(drop)
-        });
+        let mut branches = Branches::new(gpu)?;
+        let graph = tutti_hal::Graph::capture(gpu.device, branches.origin, || branches.fill(issue));
         graph.map(Self)
     }
 
@@ -33,4 +28,92 @@ impl Graph {
         // SAFETY: the stream is live, and its order makes the memory the graph's.
         Ok(unsafe { self.0.launch(tutti_hal::Stream::from_raw(stream)) }?)
     }
+}
+
+/// The streams of one capture.
+pub(crate) struct Branches {
+    streams: StreamPool,
+    start: Arc<Mark>,
+    origin: tutti_hal::Stream,
+}
+
+impl Branches {
+    fn new(gpu: &'static Gpu) -> Result<Self> {
+        let (mut streams, mut origin) = (StreamPool::for_a_capture(), null_mut());
+        let start = streams.issue(gpu, Role::Work, Few::new(), |stream| origin = stream)?;
+        // SAFETY: the pool keeps its stream.
+        Ok(Self { streams, start, origin: unsafe { tutti_hal::Stream::from_raw(origin) } })
+    }
+
+    /// Joins all streams to the origin afterwards, even if `issue` fails.
+    fn fill(&mut self, issue: impl FnOnce(&mut StreamPool, &Arc<Mark>) -> Result<()>) -> Result<()> {
+        let issued = issue(&mut self.streams, &self.start);
+        issued
+            .and(self.streams.issue_in(self.start.stream, Role::Work, self.streams.ends(), |_| ()))
+            .map(drop)
+    }
+}
+
+/// How often a body runs, by some value. `decide.cuh` has the same numbers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u32)]
+pub(crate) enum Control {
+    /// Once, unless the value is 0.
+    If,
+    /// Until it is 0.
+    While,
+    /// As often as it says at the start.
+    Repeat,
+}
+
+/// What a conditional node tests. Both addresses are of a `u32` on its GPU.
+#[derive(Clone, Copy)]
+pub(crate) struct Decision {
+    pub(crate) gpu: &'static Gpu,
+    pub(crate) control: Control,
+    pub(crate) value: usize,
+    /// It counts the repeats that are left.
+    pub(crate) counter: usize,
+}
+
+impl Decision {
+    /// Adds the node to a capturing stream, with what `issue` captures as its body. The result must outlast that stream's capture.
+    ///
+    /// # Safety
+    /// The step must have both addresses.
+    pub(crate) unsafe fn add_node(
+        self,
+        stream: RawStream,
+        issue: impl FnOnce(&mut StreamPool, &Arc<Mark>) -> Result<()>,
+    ) -> Result<Branches> {
+        let Self { gpu, control, value, counter } = self;
+        let kernel = Kernel::load(gpu.ordinal, include_str!("decide.cuh"), "tutti_decide")?;
+        // SAFETY: the step's stream is live.
+        let outer = unsafe { tutti_hal::Stream::from_raw(stream) };
+        let condition = Condition::new(gpu.device, outer)?;
+        let handle = condition.handle;
+        let decide = |stream, is_first: bool| {
+            let arguments = [
+                Argument::of(&handle),
+                Argument::of(&control),
+                Argument::of(&is_first),
+                Argument::of(&value),
+                Argument::of(&counter),
+            ];
+            // SAFETY: these are the kernel's arguments.
+            unsafe { Stream::new(stream, gpu.ordinal).launch_listed(kernel, Launch::new(1, 1), &arguments) }
+        };
+        decide(stream, true)?;
+        let (mut body, repeats) = (Branches::new(gpu)?, control != Control::If);
+        condition.add_node(outer, repeats, body.origin, || {
+            body.fill(issue).and_then(|()| if repeats { decide(body.origin.raw(), false) } else { Ok(()) })
+        })?;
+        Ok(body)
+    }
+}
+
+#[cfg(test)]
+#[test]
+fn the_deciding_kernel_compiles() {
+    assert!(tutti_gpu::compile_program(90, &Kernel::program(include_str!("decide.cuh"))).unwrap() > 1000);
 }

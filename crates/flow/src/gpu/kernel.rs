@@ -34,15 +34,58 @@ impl Kernel {
     }
 }
 
+/// How a kernel is launched, for [`Stream::launch_with`]. The fields are those of CUDA's launches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Launch {
+    /// The blocks, in x, y and z. With none, nothing is launched.
+    pub grid: [u32; 3],
+    /// The threads of each.
+    pub block: [u32; 3],
+    /// Each block's dynamic shared memory. It may be more than 48 KiB, if the GPU has that.
+    pub shared_bytes: u32,
+    /// Whether all blocks run at once, so that they may wait for each other. The launch fails if they cannot.
+    pub is_cooperative: bool,
+}
+
+impl Launch {
+    /// A launch in one dimension.
+    pub fn new(blocks: u32, threads: u32) -> Self {
+        Self::grid([blocks, 1, 1], [threads, 1, 1])
+    }
+
+    /// One in three.
+    pub fn grid(grid: [u32; 3], block: [u32; 3]) -> Self {
+        Self { grid, block, shared_bytes: 0, is_cooperative: false }
+    }
+
+    /// Sets [`Self::shared_bytes`].
+    #[must_use]
+    pub fn shared(self, shared_bytes: u32) -> Self {
+        Self { shared_bytes, ..self }
+    }
+
+    /// Sets [`Self::is_cooperative`].
+    #[must_use]
+    pub fn cooperative(self) -> Self {
+        Self { is_cooperative: true, ..self }
+    }
+}
+
 /// One argument of a launch.
 pub struct Argument {
     pub(crate) at: *const c_void,
     pub(crate) rust_type: &'static str,
+    pub(crate) bytes: usize,
 }
 
 impl Argument {
     pub(crate) fn of<T>(value: &T) -> Self {
-        Self { at: std::ptr::from_ref(value).cast(), rust_type: std::any::type_name::<T>() }
+        Self {
+            at: std::ptr::from_ref(value).cast(),
+            rust_type: std::any::type_name::<T>(),
+            bytes: size_of::<T>(),
+        }
     }
 }
 
@@ -51,14 +94,22 @@ pub(crate) fn source_name(rust_type: &str) -> &str {
     rust_type.split('<').next().and_then(|path| path.rsplit(':').next()).unwrap_or(rust_type)
 }
 
+/// The declarations that give these Rust types their meaning in CUDA source. Only they need the header, which is slow to compile.
+pub(crate) fn half_and_heap_types<'a>(names: impl IntoIterator<Item = &'a str>) -> &'static str {
+    if names.into_iter().any(|name| ["f16", "bf16", "HeapHandle", "TeamHandle"].contains(&name)) {
+        "#include \"tutti.cuh\"\nusing tutti::f16, tutti::bf16;\nusing HeapHandle = tutti::Heap;\nusing TeamHandle = tutti::Team;\n#line 1\n"
+    } else {
+        ""
+    }
+}
+
 impl Stream {
     /// # Safety
     /// As for [`Self::launch`].
     pub(crate) unsafe fn launch_listed(
         &self,
         kernel: Kernel,
-        blocks: u32,
-        threads: u32,
+        Launch { grid, block, shared_bytes, is_cooperative }: Launch,
         arguments: &[Argument],
     ) -> Result<()> {
         if kernel.device.ordinal != self.gpu {
@@ -67,15 +118,20 @@ impl Stream {
                 "the kernel was loaded on GPU {loaded}, and the task is on GPU {own}"
             )));
         }
-        if blocks == 0 {
+        if grid.contains(&0) {
             return Ok(());
         }
         let pointers = Vec::from_iter(arguments.iter().map(|argument| argument.at));
-        let launch =
-            KernelLaunch::new(kernel.function as _, [blocks, 1, 1], [threads, 1, 1], pointers.as_ptr());
+        let mut launch = KernelLaunch::new(kernel.function as _, grid, block, pointers.as_ptr());
+        launch.shared_bytes = shared_bytes;
         // SAFETY: the kernel is loaded for good, the task holds the stream, and the arguments are the caller's.
         Ok(unsafe {
-            tutti_hal::launch_foreign(kernel.device, &launch, tutti_hal::Stream::from_raw(self.raw), false)
+            tutti_hal::launch_foreign(
+                kernel.device,
+                &launch,
+                tutti_hal::Stream::from_raw(self.raw),
+                is_cooperative,
+            )
         }?)
     }
 }

@@ -12,9 +12,9 @@ use std::collections::HashMap;
 use std::ffi::c_void;
 use std::sync::Mutex;
 
-pub(crate) use graph::Graph;
-pub use kernel::Kernel;
-pub(crate) use kernel::{Argument, source_name};
+pub(crate) use graph::{Control, Decision, Graph};
+pub(crate) use kernel::{Argument, half_and_heap_types, source_name};
+pub use kernel::{Kernel, Launch};
 pub(crate) use memory::Allocation;
 pub use memory::release_memory;
 pub(crate) use streams::{Mark, Role, StreamPool};
@@ -32,7 +32,8 @@ pub(crate) struct Gpu {
     pub(crate) device: &'static Device,
     idle_streams: Mutex<Vec<OwnStream>>,
     spare_events: Mutex<Vec<Event>>,
-    cache: Mutex<memory::Cache>,
+    /// Of its own memory, and of pinned host memory.
+    caches: [Mutex<memory::Cache>; 2],
     /// By name and source.
     kernels: Mutex<HashMap<(String, String), usize>>,
 }
@@ -48,7 +49,7 @@ impl Gpu {
             device: Device::get(ordinal)?,
             idle_streams: Mutex::default(),
             spare_events: Mutex::default(),
-            cache: Mutex::default(),
+            caches: Default::default(),
             kernels: Mutex::default(),
         }));
         for peer in gpus.iter() {
@@ -65,25 +66,13 @@ impl Gpu {
         Ok(idle.map_or_else(|| OwnStream::new(self.device), Ok)?)
     }
 
-    /// Copies between host memory and this GPU's, and waits.
-    ///
-    /// # Safety
-    /// The caller may read the one range, and write the other.
-    pub(crate) unsafe fn copy_now(&self, to: usize, from: usize, bytes: usize) -> Result<()> {
+    /// Has `enqueue` add work to a stream that nothing else uses, and waits for that.
+    pub(crate) fn run_now(&self, enqueue: impl FnOnce(tutti_hal::Stream) -> tutti::Result<()>) -> Result<()> {
         let _current = self.device.enter()?;
         let stream = self.take_stream()?;
-        // SAFETY: the ranges are the caller's, and the copy is waited for.
-        let copied = unsafe { stream.handle().copy(self.device, to, from, bytes) };
-        let outcome = copied.and_then(|()| stream.handle().synchronize(self.device));
+        let outcome = enqueue(stream.handle()).and(stream.handle().synchronize(self.device));
         lock(&self.idle_streams).push(stream);
         Ok(outcome?)
-    }
-
-    /// # Safety
-    /// The stream is live and its context current, and both ranges are the caller's until it has made the copy.
-    pub(crate) unsafe fn copy(&self, to: usize, from: usize, bytes: usize, stream: RawStream) -> Result<()> {
-        // SAFETY: the stream is live, and the copy touches only those ranges.
-        Ok(unsafe { tutti_hal::Stream::from_raw(stream).copy(self.device, to, from, bytes) }?)
     }
 }
 

@@ -5,9 +5,13 @@
 
 use std::sync::Arc;
 
-use super::Planner;
+use super::coherence::IfBlank;
+use super::datum::{Kept, Valid};
 use super::operator::{Operator, Placed};
-use crate::run::Block;
+use super::{Planner, Request};
+use crate::gpu::Gpu;
+use crate::region::Region;
+use crate::run::{Block, Hold, Kind, Space, Step, Touch};
 use crate::{Place, Result};
 
 /// A batch has as many parts as fit in this, from one up to the limit. That fixes the order of a merge.
@@ -16,8 +20,10 @@ const MOST_PARTS: usize = 64;
 
 pub(super) struct Batch {
     pub(super) block: Arc<Block>,
-    /// The datum's block at the same place.
-    target: Arc<Block>,
+    /// The datum's instance at the same place.
+    target: Kept,
+    /// Whether the context chooses its tasks' GPUs. They then share it wherever they run, so that the choice changes no bit.
+    is_for_any_gpu: bool,
     operator: Placed,
     /// A power of two.
     capacity: usize,
@@ -29,60 +35,103 @@ pub(crate) fn position(number: usize, parts: usize) -> usize {
     number.reverse_bits().checked_shr(usize::BITS - parts.ilog2()).unwrap_or(0)
 }
 
+impl Batch {
+    fn next_address(&self, bytes: usize) -> usize {
+        self.block.address + position(self.used, self.capacity) * bytes
+    }
+}
+
 impl Planner {
-    /// The address of a task's part, or of all its `parts`, and their block.
+    /// The address of a task's part, or of all its parts, and their block. That is one of its own if the batch is on another GPU.
     pub(super) fn next_part(
         &mut self,
         index: usize,
-        place: Place,
+        request: &Request<'_>,
         operator: &Operator,
         keeps: bool,
-        parts: usize,
     ) -> Result<(usize, Arc<Block>)> {
+        let &Request { place, parts, is_placed_automatically: is_for_any_gpu, .. } = request;
         let bytes = self.data[index].bytes;
-        let open = self.data[index].state.batch.as_ref();
-        let fits =
-            |batch: &&Batch| keeps && parts == 1 && batch.block.place == place && batch.operator.is(operator);
-        if let Some(Batch { block, capacity, used, .. }) = open.filter(fits) {
-            return Ok((block.address + position(*used, *capacity) * bytes, block.clone()));
+        let fits = |batch: &&Batch| {
+            keeps
+                && parts == 1
+                && batch.operator.is(operator)
+                && batch.is_for_any_gpu == is_for_any_gpu
+                && (is_for_any_gpu || batch.block.place() == place)
+        };
+        let open = self.data[index].state.batch.as_deref().filter(fits);
+        if let Some(batch) = open.filter(|batch| batch.block.place() == place) {
+            return Ok((batch.next_address(bytes), batch.block.clone()));
         }
-        let name = &self.data[index].name;
+        let (is_elsewhere, name) = (open.is_some(), &self.data[index].name);
         let operator = operator.at(place).map_err(|error| error.about(format_args!("`{name}`")))?;
+        if is_elsewhere {
+            let block = self.allocate(index, Space::of(place), bytes, true)?;
+            self.emit(operator.identity(&self.data[index].name, &block, bytes));
+            return Ok((block.address, block));
+        }
         self.merge(index);
         let capacity =
             if parts > 1 { parts } else { 1 << (BATCH_BYTES / bytes.max(1)).clamp(1, MOST_PARTS).ilog2() };
-        let target = self.copy_at(index, place)?;
-        let block = self.allocate(index, place, capacity * bytes, true)?;
+        let target = Kept::new(&self.instance_for(index, place, None, false)?);
+        let block = self.allocate(index, Space::of(place), capacity * bytes, true)?;
         self.emit(operator.identity(&self.data[index].name, &block, capacity * bytes));
-        self.data[index].state.batch =
-            Some(Batch { block: block.clone(), target, operator, capacity, used: 0 });
+        self.data[index].state.batch = Some(Box::new(Batch {
+            block: block.clone(),
+            target,
+            is_for_any_gpu,
+            operator,
+            capacity,
+            used: 0,
+        }));
         Ok((block.address, block))
     }
 
-    pub(super) fn count_parts(&mut self, index: usize, keeps: bool, parts: usize) {
-        let state = &mut self.data[index].state;
+    /// Notes that a task has been given its parts in this block.
+    pub(super) fn count_parts(&mut self, index: usize, keeps: bool, parts: usize, block: &Arc<Block>) {
+        let datum = &mut self.data[index];
         if !keeps {
-            state.forget_value();
+            datum.state.valid.set(&Region::ALL, Valid::default());
         }
-        state.batch.iter_mut().for_each(|batch| batch.used += parts);
-        if state.batch.as_ref().is_some_and(|batch| batch.used == batch.capacity) {
+        let Some(batch) = &mut datum.state.batch else { return };
+        let sent =
+            (!Arc::ptr_eq(&batch.block, block)).then(|| send_part(&datum.name, batch, block, datum.bytes));
+        batch.used += parts;
+        let is_full = batch.used == batch.capacity;
+        if let Some(step) = sent {
+            self.emit(step);
+            self.give_back(block.clone());
+        }
+        if is_full {
             self.merge(index);
         }
     }
 
     /// Combines a datum's open batch, if any, into its value.
+    #[inline]
     pub(super) fn merge(&mut self, index: usize) {
-        let Some(Batch { block, target, operator, capacity, used }) = self.data[index].state.batch.take()
-        else {
-            return;
-        };
-        if used > 0 {
-            self.make_valid(index, &target, Some(&operator));
-            let datum = &mut self.data[index];
-            datum.state.written_at(target.place);
-            let step = operator.merge(&datum.name, &target, &block, datum.bytes, capacity, used);
-            self.emit(step);
+        let Some(batch) = self.data[index].state.batch.take() else { return };
+        let Batch { block, target: Kept(target), operator, capacity, used, .. } = &*batch;
+        if *used > 0 {
+            self.make_valid(index, target, &Region::ALL, &IfBlank::SetIdentity(operator.clone()));
+            self.note_write(index, target.clone(), &Region::ALL);
+            let datum = &self.data[index];
+            self.emit(operator.merge(&datum.name, &target.block, block, datum.bytes, *capacity, *used));
         }
-        self.give_back(block);
+        self.give_back(block.clone());
     }
+}
+
+/// Copies a part to its place in a batch on another GPU.
+fn send_part(name: &str, batch: &Batch, part: &Arc<Block>, bytes: usize) -> Step {
+    // It follows the task that has written the part.
+    let uses = [Hold::all(&batch.block, Touch::Share), Hold::all(part, Touch::Update)];
+    let (to, from) = (batch.next_address(bytes), part.address);
+    let gpu = if let Place::Gpu(gpu) = part.place() { Gpu::get(gpu).ok() } else { None };
+    Step::new(Kind::Copy, format!("copy a part of `{name}`"), gpu, uses, move |stream| {
+        // SAFETY: the step has both blocks, and its stream is live.
+        Ok(gpu.iter().try_for_each(|gpu| unsafe {
+            tutti_hal::Stream::from_raw(stream).copy(gpu.device, to, from, bytes)
+        })?)
+    })
 }

@@ -5,6 +5,7 @@ use std::fmt::Write;
 
 use super::{Mode, Use};
 use crate::Place;
+use crate::region::RegionMap;
 use crate::run::History;
 
 #[derive(Default)]
@@ -17,7 +18,7 @@ pub(super) struct Drawing {
 
 #[derive(Default)]
 struct Trail {
-    history: History<usize>,
+    history: RegionMap<History<usize>>,
     /// The merge that relaxed tasks lead to, while more can join it, and its operator.
     merge: Option<(usize, String)>,
 }
@@ -40,8 +41,10 @@ impl Drawing {
     fn follow(&mut self, node: usize, used: &Use<'_>, writes: bool, merge: Option<(usize, String)>) {
         let trail = self.trails.entry(used.handle.index).or_default();
         let mut after = Vec::new();
-        trail.history.enter(node, writes, &mut after);
+        trail.history.enter(&used.region(), &node, writes, &mut after, |_| ());
         trail.merge = merge;
+        after.retain(|earlier| *earlier != node);
+        after.sort_unstable();
         after.dedup();
         after.into_iter().for_each(|earlier| self.edge(earlier, node, &used.handle.name, "solid"));
     }
@@ -51,7 +54,7 @@ impl Drawing {
         let shape = if is_collective { "hexagon" } else { "box" };
         let task = self.node(&format!("{name}\non {place}"), &format!("shape={shape}, fillcolor={colour}"));
         let mut seen = HashSet::new();
-        for used in uses.iter().filter(|used| seen.insert(used.handle.index)) {
+        for used in uses.iter().filter(|used| seen.insert((used.handle.index, used.region()))) {
             match used.mode {
                 Mode::Relaxed { operator, keeps } => {
                     let open = self.trails.get(&used.handle.index).and_then(|trail| trail.merge.clone());
@@ -66,7 +69,7 @@ impl Drawing {
                         });
                     self.edge(task, merge, &used.handle.name, "dashed");
                 }
-                ref mode => self.follow(task, used, !matches!(mode, Mode::Read), None),
+                _ => self.follow(task, used, !used.only_reads(), None),
             }
         }
     }

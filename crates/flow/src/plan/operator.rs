@@ -8,7 +8,7 @@ use tutti_simd::{Simd, Store};
 use super::gpu_of;
 use crate::error::Cause;
 use crate::gpu::{Gpu, RawStream};
-use crate::run::{Block, Step, Touch};
+use crate::run::{Block, Hold, Kind, Step, Touch};
 use crate::{Error, Kernel, Place, Result, Stream};
 
 /// The most levels that `tutti_halve` takes at once.
@@ -131,19 +131,21 @@ impl Placed {
     fn step(
         &self,
         name: String,
-        uses: Vec<(Arc<Block>, Touch)>,
+        uses: impl IntoIterator<Item = Hold>,
         work: impl Fn(&Code, &Stream) -> Result<(), Cause> + Send + 'static,
     ) -> Step {
         let code = self.code.clone();
         let gpu = self.gpu.map_or(0, |gpu| gpu.ordinal);
-        Step::new(name, self.gpu, uses, move |stream: RawStream| work(&code, &Stream::new(stream, gpu)))
+        Step::new(Kind::Merge, name, self.gpu, uses, move |stream: RawStream| {
+            work(&code, &Stream::new(stream, gpu))
+        })
     }
 
     pub(super) fn identity(&self, name: &str, block: &Arc<Block>, bytes: usize) -> Step {
         let name = format!("set the identity of `{name}`");
         let at = block.address;
         // SAFETY: the step has the block.
-        self.step(name, vec![(block.clone(), Touch::Overwrite)], move |code, stream| unsafe {
+        self.step(name, [Hold::all(block, Touch::Overwrite)], move |code, stream| unsafe {
             code.fill(stream, at, bytes)
         })
     }
@@ -158,7 +160,7 @@ impl Placed {
         capacity: usize,
         used: usize,
     ) -> Step {
-        let uses = vec![(target.clone(), Touch::Update), (batch.clone(), Touch::Update)];
+        let uses = [Hold::all(target, Touch::Update), Hold::all(batch, Touch::Update)];
         let (target, parts) = (target.address, batch.address);
         self.step(format!("merge `{name}`"), uses, move |code, stream| {
             let mut left = capacity * bytes;

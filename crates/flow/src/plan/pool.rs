@@ -3,8 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
-use crate::run::Block;
-use crate::{Place, Result};
+use crate::run::{Block, Space};
 
 /// Following a block's last user is a false dependency. So a size has up to this many free blocks, and they take turns.
 const MOST_IN_TURN: usize = 16;
@@ -12,30 +11,41 @@ const MOST_IN_TURN: usize = 16;
 const BYTES_IN_TURN: usize = 256 << 20;
 
 #[derive(Default)]
-pub(super) struct Pool(HashMap<(Place, usize), VecDeque<Arc<Block>>>);
+pub(super) struct Pool(HashMap<(Space, usize), VecDeque<Arc<Block>>>);
 
 /// There are eight sizes for each power of two.
-fn capacity_for(bytes: usize) -> usize {
+pub(super) fn capacity_for(bytes: usize) -> usize {
     bytes.max(1).next_multiple_of((bytes.next_power_of_two() / 16).max(Block::ALIGNMENT))
 }
 
 impl Pool {
     /// A free block, if so many are free that it has had its rest.
-    pub(super) fn reuse(&mut self, place: Place, bytes: usize) -> Option<Arc<Block>> {
-        let capacity = capacity_for(bytes);
-        let free = self.0.get_mut(&(place, capacity))?;
+    pub(super) fn reuse(&mut self, space: Space, capacity: usize) -> Option<Arc<Block>> {
+        let free = self.0.get_mut(&(space, capacity))?;
         (free.len() >= (BYTES_IN_TURN / capacity).clamp(2, MOST_IN_TURN)).then(|| free.pop_front())?
     }
 
-    pub(super) fn take(&mut self, place: Place, bytes: usize) -> Result<Arc<Block>> {
-        let capacity = capacity_for(bytes);
-        let block = self.reuse(place, bytes).map_or_else(|| Block::allocate(place, capacity), Ok);
-        block.or_else(|error| self.0.get_mut(&(place, capacity)).and_then(VecDeque::pop_front).ok_or(error))
+    /// Any free block of this size.
+    pub(super) fn take(&mut self, space: Space, capacity: usize) -> Option<Arc<Block>> {
+        self.0.get_mut(&(space, capacity))?.pop_front()
+    }
+
+    pub(super) fn bytes_in(&self, space: Space) -> usize {
+        self.0
+            .iter()
+            .filter(|((of, _), _)| *of == space)
+            .map(|((_, capacity), free)| capacity * free.len())
+            .sum()
+    }
+
+    /// No step may be using its blocks of this kind.
+    pub(super) fn empty(&mut self, space: Space) {
+        self.0.retain(|(of, _), _| *of != space);
     }
 
     pub(super) fn give(&mut self, block: Arc<Block>) {
         if block.capacity > 0 {
-            self.0.entry((block.place, block.capacity)).or_default().push_back(block);
+            self.0.entry((block.space, block.capacity)).or_default().push_back(block);
         }
     }
 

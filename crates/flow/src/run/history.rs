@@ -1,9 +1,12 @@
 //! The rule that infers dependencies: a step follows the last writer, and a writer also follows the readers since.
 
+use crate::region::{Region, RegionMap};
+
 /// The steps that have used something.
+#[derive(Clone)]
 pub(crate) struct History<S> {
     writer: Option<S>,
-    pub(super) readers: Vec<S>,
+    readers: Vec<S>,
 }
 
 impl<S> Default for History<S> {
@@ -13,8 +16,7 @@ impl<S> Default for History<S> {
 }
 
 impl<S: Clone> History<S> {
-    /// Notes a step, and adds those that it must follow to `after`.
-    pub(crate) fn enter(&mut self, step: S, writes: bool, after: &mut impl Extend<S>) {
+    fn enter(&mut self, step: S, writes: bool, after: &mut impl Extend<S>) {
         if writes {
             let last_writer = self.writer.replace(step);
             // Readers follow the writer already.
@@ -25,6 +27,29 @@ impl<S: Clone> History<S> {
         } else {
             after.extend(self.writer.clone());
             self.readers.push(step);
+        }
+    }
+}
+
+impl<S: Clone> RegionMap<History<S>> {
+    /// Notes a step, and adds those that it must follow to `after`. First `tidy` may drop readers that no writer need wait for.
+    #[inline]
+    pub(crate) fn enter(
+        &mut self,
+        region: &Region,
+        step: &S,
+        writes: bool,
+        after: &mut impl Extend<S>,
+        tidy: impl Fn(&mut Vec<S>),
+    ) {
+        let mut cells = 0;
+        self.change(region, |history| {
+            cells += 1;
+            tidy(&mut history.readers);
+            history.enter(step.clone(), writes, after);
+        });
+        if writes && cells > 1 {
+            self.set(region, History { writer: Some(step.clone()), readers: Vec::new() });
         }
     }
 }

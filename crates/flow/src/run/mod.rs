@@ -2,16 +2,19 @@
 //!
 //! - `block` is memory, `step` is work on some, and `history` says which earlier steps one must follow.
 //! - `scheduler` hands steps to `threads` and to streams, and `graphs` joins recorded steps into CUDA graphs.
+//! - `control` makes one step of a loop or a branch, and `trace` times steps.
 
 mod block;
+mod control;
 mod graphs;
 mod history;
 mod scheduler;
 mod step;
 mod threads;
+mod trace;
 
-pub(crate) use block::Block;
+pub(crate) use block::{Block, Space};
 pub(crate) use graphs::Program;
 pub(crate) use history::History;
 pub(crate) use scheduler::Scheduler;
-pub(crate) use step::{Name, Step, Touch, Work};
+pub(crate) use step::{Hold, Kind, Name, Step, Touch, Work};

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | on a GPU | the submitting one if the step is ready at once, else the clerk |
 //! | on the host | the pool, after the clerk has seen the GPUs pass the steps that it follows |
-//! | a collective on the host | the courier, likewise |
+//! | a collective or a loop on the host | the courier, likewise |
 //! | one that a fetch makes | the submitting one if the step is ready soon, since it waits anyway |
 //!
 //! So the pool's threads, which other ranks' contexts may share, never wait for a peer or take the lock of the streams.
@@ -21,9 +21,11 @@ use rayon::ThreadPool;
 use tutti::Health;
 use tutti_base::wait::Backoff;
 
-use super::Step;
 use super::threads::{self, Helper};
-use crate::gpu::{Gpu, Mark, StreamPool};
+use super::trace::Trace;
+use super::{Block, Kind, Step, Touch};
+use crate::gpu::{Gpu, Mark, RawStream, StreamPool};
+use crate::region::Region;
 use crate::{Error, Few, Result, lock};
 
 /// Submitting waits when so many steps are not over, until half are. That bounds their memory.
@@ -57,8 +59,16 @@ pub(crate) struct Scheduler {
     pub(crate) is_fetching: bool,
 }
 
-struct Shared {
+/// What a context's scheduler shares with those of its loops.
+pub(crate) struct Environment {
     pool: Arc<ThreadPool>,
+    /// Those with collectives on a GPU, whose failures show only there.
+    comms: Mutex<Vec<(usize, Health)>>,
+    pub(crate) trace: Option<Trace>,
+}
+
+struct Shared {
+    environment: Arc<Environment>,
     clerk: Helper<Box<Job>>,
     courier: Helper<Box<Job>>,
     streams: Mutex<StreamPool>,
@@ -67,23 +77,37 @@ struct Shared {
     submitter: Thread,
     /// The failure of the earliest step that had one.
     failure: Mutex<Option<(u64, Error)>>,
-    /// Those with collectives on a GPU, whose failures show only there.
-    comms: Mutex<Vec<(usize, Health)>>,
+    /// The caller's memory that a step has failed to write.
+    spoiled: Mutex<Vec<Arc<Block>>>,
 }
 
 impl Scheduler {
-    pub(crate) fn new(threads: Option<usize>) -> Result<Self> {
-        let shared = Shared {
+    pub(crate) fn new(threads: Option<usize>, traces: bool) -> Result<Self> {
+        let environment = Environment {
             pool: threads::pool(threads)?,
+            comms: Mutex::default(),
+            trace: traces.then(Trace::new),
+        };
+        Ok(Self::within(Arc::new(environment)))
+    }
+
+    /// Only the calling thread may submit to it.
+    pub(super) fn within(environment: Arc<Environment>) -> Self {
+        let shared = Shared {
+            environment,
             clerk: Helper::new(),
             courier: Helper::new(),
             streams: Mutex::default(),
             open: AtomicUsize::new(0),
             submitter: std::thread::current(),
             failure: Mutex::default(),
-            comms: Mutex::default(),
+            spoiled: Mutex::default(),
         };
-        Ok(Self { shared: Arc::new(shared), steps: 0, is_fetching: false })
+        Self { shared: Arc::new(shared), steps: 0, is_fetching: false }
+    }
+
+    pub(crate) fn environment(&self) -> &Arc<Environment> {
+        &self.shared.environment
     }
 
     pub(crate) fn submit(&mut self, step: Step) {
@@ -98,10 +122,14 @@ impl Scheduler {
             mark: OnceLock::new(),
         });
         let mut after = Few::<Arc<Node>>::new();
-        for (block, touch) in &step.uses {
-            let mut history = lock(&block.history);
-            forget_old(&mut history.readers);
-            history.enter(node.clone(), touch.is_exclusive(), &mut after);
+        for hold in &step.uses {
+            lock(&hold.block.history).enter(
+                hold.region(),
+                &node,
+                hold.touch.is_exclusive(),
+                &mut after,
+                forget_old,
+            );
         }
         for earlier in &after {
             if let Some(followers) = &mut *lock(&earlier.followers) {
@@ -128,7 +156,7 @@ impl Scheduler {
 
     /// Makes a failure of this communicator stop the host's steps that follow GPU steps, and show in [`Self::wait`].
     pub(crate) fn watch(&self, comm: &tutti::Communicator) {
-        let mut comms = lock(&self.shared.comms);
+        let mut comms = lock(&self.environment().comms);
         let identity = std::ptr::from_ref(comm).addr();
         if comms.iter().all(|(other, _)| *other != identity) {
             comms.push((identity, comm.health()));
@@ -147,6 +175,21 @@ impl Scheduler {
         let finished = lock(&self.shared.streams).finish();
         self.shared.note(u64::MAX, finished.and_then(|()| self.shared.check_comms()));
         self.failure()
+    }
+
+    /// Notes a failure that is no step's.
+    pub(crate) fn fail(&self, error: Error) {
+        self.shared.note(self.steps, Err(error));
+    }
+
+    /// The names of the caller's data that failures have left with no value.
+    pub(crate) fn spoiled_data(&self) -> Vec<String> {
+        let blocks = lock(&self.shared.spoiled);
+        blocks
+            .iter()
+            .filter(|block| block.is_spoiled(&Region::ALL))
+            .filter_map(|block| block.name.as_deref().map(str::to_owned))
+            .collect()
     }
 
     pub(crate) fn failure(&self) -> Result<()> {
@@ -203,8 +246,26 @@ impl Shared {
         false
     }
 
+    #[inline]
+    fn perform(&self, step: &mut Step, stream: RawStream) -> Result<()> {
+        match &self.environment.trace {
+            Some(trace) if step.kind != Kind::Order => trace.run(step, stream),
+            _ => step.run(stream),
+        }
+    }
+
+    #[cold]
+    fn note_spoiled(&self, step: &Step) {
+        let mut spoiled = lock(&self.spoiled);
+        for hold in step.uses.iter().filter(|hold| hold.touch != Touch::Read && hold.block.name.is_some()) {
+            if !spoiled.iter().any(|block| Arc::ptr_eq(block, &hold.block)) {
+                spoiled.push(hold.block.clone());
+            }
+        }
+    }
+
     fn check_comms(&self) -> Result<()> {
-        let checked = lock(&self.comms).iter().try_for_each(|(_, comm)| comm.check());
+        let checked = lock(&self.environment.comms).iter().try_for_each(|(_, comm)| comm.check());
         checked.map_err(|error| Error::from(error).about("a collective on a GPU failed"))
     }
 
@@ -212,7 +273,7 @@ impl Shared {
     fn dispatch(self: &Arc<Self>, job: Box<Job>) {
         let shared = self.clone();
         if job.is_for_pool() {
-            self.pool.spawn(move || shared.run_chain(job));
+            self.environment.pool.spawn(move || shared.run_chain(job));
         } else if job.node.is_on_gpu || !job.after.is_empty() {
             self.clerk.send(job, move |jobs| shared.serve_as_clerk(&jobs));
         } else {
@@ -229,7 +290,8 @@ impl Shared {
     }
 
     fn run(self: &Arc<Self>, mut job: Job, keep: impl FnMut(Box<Job>) -> Option<Box<Job>>) {
-        let has_succeeded = !job.step.lacks_input() && self.note(job.number, job.step.run(null_mut()));
+        let has_succeeded =
+            !job.step.lacks_input() && self.note(job.number, self.perform(&mut job.step, null_mut()));
         self.end(job, has_succeeded, keep);
     }
 
@@ -238,7 +300,8 @@ impl Shared {
         let after = job.after.drain(..).filter_map(|earlier| earlier.mark.get().cloned()).collect();
         let mut has_succeeded = false;
         let issued = lock(&self.streams).issue(gpu, job.step.role(), after, |stream| {
-            has_succeeded = !job.step.lacks_input() && self.note(job.number, job.step.run(stream));
+            has_succeeded =
+                !job.step.lacks_input() && self.note(job.number, self.perform(&mut job.step, stream));
         });
         self.note(
             job.number,
@@ -254,6 +317,9 @@ impl Shared {
         has_succeeded: bool,
         mut keep: impl FnMut(Box<Job>) -> Option<Box<Job>>,
     ) {
+        if !has_succeeded {
+            self.note_spoiled(&job.step);
+        }
         self.note(job.number, job.step.conclude(has_succeeded));
         let followers = lock(&job.node.followers).take();
         for follower in followers.into_iter().flatten() {
@@ -336,6 +402,9 @@ impl Shared {
 
 impl Job {
     fn is_for_pool(&self) -> bool {
-        !self.node.is_on_gpu && self.after.is_empty() && self.step.comms.is_empty()
+        !self.node.is_on_gpu
+            && self.after.is_empty()
+            && self.step.comms.is_empty()
+            && self.step.kind != Kind::Control
     }
 }

@@ -4,13 +4,13 @@ use std::any::Any;
 use std::borrow::Cow;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use tutti::Health;
 
 use super::Block;
 use crate::error::Cause;
 use crate::gpu::{Gpu, RawStream, Role};
+use crate::region::Region;
 use crate::{Error, ErrorKind, Few, Result};
 
 pub(crate) type Name = Cow<'static, str>;
@@ -41,12 +41,50 @@ impl Touch {
     }
 }
 
+/// A step's use of a block.
+#[derive(Clone)]
+pub(crate) struct Hold {
+    pub(crate) block: Arc<Block>,
+    pub(crate) touch: Touch,
+    /// None for all of it.
+    part: Option<Box<Region>>,
+}
+
+impl Hold {
+    #[inline]
+    pub(crate) fn new(block: &Arc<Block>, touch: Touch, region: &Region) -> Self {
+        Self { block: block.clone(), touch, part: (*region != Region::ALL).then(|| Box::new(*region)) }
+    }
+
+    pub(crate) fn all(block: &Arc<Block>, touch: Touch) -> Self {
+        Self { block: block.clone(), touch, part: None }
+    }
+
+    #[inline]
+    pub(crate) fn region(&self) -> &Region {
+        self.part.as_deref().unwrap_or(&Region::ALL)
+    }
+}
+
+/// What a step is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Task,
+    Copy,
+    Merge,
+    /// A loop or a branch. On the host it waits for steps of its own.
+    Control,
+    /// It does no work that a trace would show.
+    Order,
+}
+
 pub(crate) struct Step {
+    pub(crate) kind: Kind,
     pub(crate) name: Name,
     /// None for the host.
     pub(crate) gpu: Option<&'static Gpu>,
-    /// Each block is listed once.
-    pub(crate) uses: Few<(Arc<Block>, Touch)>,
+    /// They overlap only where they read.
+    pub(crate) uses: Few<Hold>,
     /// The communicators that it calls.
     pub(crate) comms: Vec<Health>,
     pub(crate) work: Work<'static>,
@@ -54,12 +92,14 @@ pub(crate) struct Step {
 
 impl Step {
     pub(crate) fn new(
+        kind: Kind,
         name: impl Into<Name>,
         gpu: Option<&'static Gpu>,
-        uses: impl IntoIterator<Item = (Arc<Block>, Touch)>,
+        uses: impl IntoIterator<Item = Hold>,
         work: impl FnMut(RawStream) -> Result<(), Cause> + Send + 'static,
     ) -> Self {
         Self {
+            kind,
             name: name.into(),
             gpu,
             uses: uses.into_iter().collect(),
@@ -69,7 +109,7 @@ impl Step {
     }
 
     pub(super) fn role(&self) -> Role {
-        let touches = || self.uses.iter().map(|(_, touch)| *touch);
+        let touches = || self.uses.iter().map(|hold| hold.touch);
         if !self.comms.is_empty() {
             Role::Collective
         } else if touches().any(|touch| touch == Touch::Share) && !touches().any(Touch::is_exclusive) {
@@ -80,8 +120,9 @@ impl Step {
     }
 
     pub(super) fn lacks_input(&self) -> bool {
-        let needs = |touch: &Touch| matches!(touch, Touch::Read | Touch::Update);
-        self.uses.iter().any(|(block, touch)| needs(touch) && block.is_spoiled.load(Relaxed))
+        self.uses.iter().any(|hold| {
+            matches!(hold.touch, Touch::Read | Touch::Update) && hold.block.is_spoiled(hold.region())
+        })
     }
 
     pub(super) fn run(&mut self, stream: RawStream) -> Result<()> {
@@ -92,9 +133,11 @@ impl Step {
 
     /// Tells later steps whether its outputs are there, and its peers if they would wait in vain.
     pub(super) fn conclude(self, has_succeeded: bool) -> Result<()> {
-        for (block, touch) in &self.uses {
-            if *touch == Touch::Overwrite || !has_succeeded && matches!(touch, Touch::Update | Touch::Share) {
-                block.is_spoiled.store(!has_succeeded, Relaxed);
+        for hold in &self.uses {
+            if hold.touch == Touch::Overwrite
+                || !has_succeeded && matches!(hold.touch, Touch::Update | Touch::Share)
+            {
+                hold.block.set_spoiled(hold.region(), !has_succeeded);
             }
         }
         if !has_succeeded {

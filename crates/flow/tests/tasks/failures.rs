@@ -187,3 +187,22 @@ pub(crate) fn a_failure_in_a_replay_stops_its_dependants(_: Place) -> Result<()>
     assert_eq!(total, [1 + 2]);
     Ok(())
 }
+
+pub(crate) fn the_error_names_the_memory_that_is_half_changed(_: Place) -> Result<()> {
+    let (mut broken, mut stopped, mut healed, mut apart) = ([1, 2, 3], [4], [5], [6]);
+    let outcome = Context::run(|flow| {
+        let (broken, stopped) = (flow.data("broken", &mut broken), flow.data("stopped", &mut stopped));
+        let (healed, apart) = (flow.data("healed", &mut healed), flow.data("apart", &mut apart));
+        flow.task("half", (broken.read_write(), healed.write(), apart.read())).on_host(
+            |(mut broken, ..)| {
+                broken[0] = 99;
+                Err("no more")
+            },
+        )?;
+        kit::copy(flow, Place::Host, &stopped, &broken)?;
+        kit::write(flow, Place::Host, &healed, 7)
+    });
+    assert_eq!(outcome.unwrap_err().spoiled_data(), ["broken", "stopped"]);
+    assert_eq!((broken, stopped, healed, apart), ([99, 2, 3], [4], [7], [6]));
+    Ok(())
+}

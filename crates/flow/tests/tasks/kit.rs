@@ -3,6 +3,7 @@
 use std::sync::{Condvar, Mutex};
 use std::time::Duration;
 
+use tutti_flow::{Accesses, Arguments, Grid, Indices, Stream, ViewMut};
 use tutti_flow::{Context, Data, ErrorKind, Kernel, Place, Read, Reducer, Relaxed, Result, View, Write};
 
 /// One source for all, since the stand-in is slow to compile each.
@@ -12,6 +13,7 @@ using Word = unsigned;
 extern "C" __global__ void stir(View<Word> target, bool keeps, Word salt) { EACH(target) target[at] = (keeps ? target[at] * 31 : 0) + salt * (at + 1); }
 extern "C" __global__ void blend(View<Word> target, View<const Word> source) { EACH(target) target[at] = target[at] * 17 + source[at % source.size()]; }
 extern "C" __global__ void set(View<Word> target, Word bits) { EACH(target) target[at] = bits; }
+extern "C" __global__ void decrement(View<Word> count) { --count[0]; }
 extern "C" __global__ void copy(unsigned char* to, const unsigned char* from, size_t bytes) { for (size_t at = 0; at < bytes; ++at) to[at] = from[at]; }
 extern "C" __global__ void compose(View<Word> left, View<const Word> right) {
   EACH(left) left[at] = (left[at] >> 16) * (right[at] >> 16) << 16 | (left[at] * (right[at] >> 16) + right[at]) & 0xffff;
@@ -70,29 +72,43 @@ pub(crate) enum Target {
 }
 
 /// Gives the target a value that depends on each element's position and on the sources, and if it `keeps` that, on its own.
+/// With no place, it runs on any GPU.
 pub(crate) fn mix(
     flow: &Context<'_>,
-    place: Place,
+    place: impl Into<Option<Place>>,
     target: Target,
     keeps: bool,
     salt: u32,
     sources: Vec<Read<u32>>,
 ) -> Result<()> {
+    let on_host = move |(mut target, sources): (ViewMut<'_, u32>, Vec<View<'_, u32>>)| {
+        let (mut values, sources) = (target.to_vec(), Vec::from_iter(sources.iter().map(View::to_vec)));
+        mixed(&mut values, keeps, salt, sources.iter().map(Vec::as_slice));
+        let [_, rows, columns] = target.shape();
+        for (at, value) in values.into_iter().enumerate() {
+            *target.at_mut([at / columns / rows, at / columns % rows, at % columns]) = value;
+        }
+    };
+    // SAFETY: these are the kernels' arguments.
+    let on_gpu =
+        move |stream: &Stream, (target, sources): (ViewMut<'_, u32, Stream>, Vec<View<'_, u32, Stream>>)| unsafe {
+            stream.launch(kernel(stream.gpu(), "stir")?, 1, 4, (&target, keeps, salt))?;
+            sources
+                .iter()
+                .try_for_each(|source| stream.launch(kernel(stream.gpu(), "blend")?, 1, 4, (&target, source)))
+        };
+    let place = place.into();
+    if let Some(Place::Gpu(gpu)) = place {
+        // Loading one waits for the GPU's kernels, so it should not be left to a task that follows a collective.
+        kernel(gpu, "stir").and(kernel(gpu, "blend"))?;
+    }
     macro_rules! submit {
         ($target:expr) => {{
             let task = flow.task("mix", ($target, sources));
             match place {
-                Place::Host => task.on_host(move |(mut target, sources)| {
-                    mixed(&mut target, keeps, salt, sources.iter().map(|source: &View<'_, u32>| &**source))
-                }),
-                Place::Gpu(gpu) => {
-                    let (stir, blend) = (kernel(gpu, "stir")?, kernel(gpu, "blend")?);
-                    // SAFETY: these are the kernels' arguments.
-                    task.on_gpu(gpu, move |stream, (target, sources)| unsafe {
-                        stream.launch(stir, 1, 4, (&target, keeps, salt))?;
-                        sources.iter().try_for_each(|source| stream.launch(blend, 1, 4, (&target, source)))
-                    })
-                }
+                Some(Place::Host) => task.on_host(on_host),
+                Some(Place::Gpu(gpu)) => task.on_gpu(gpu, on_gpu),
+                None => task.on_any_gpu(on_gpu),
             }
         }};
     }
@@ -100,6 +116,47 @@ pub(crate) fn mix(
         Target::Whole(target) => submit!(target),
         Target::Part(target) => submit!(target),
     }
+}
+
+pub(crate) fn decrement(flow: &Context<'_>, place: Place, count: &Data<u32>) -> Result<()> {
+    let task = flow.task("decrement", count.read_write());
+    match place {
+        Place::Host => task.on_host(|mut count| count[0] -= 1),
+        // SAFETY: this is the kernel's argument.
+        Place::Gpu(gpu) => task.on_gpu(gpu, move |stream, count| unsafe {
+            stream.launch(kernel(gpu, "decrement")?, 1, 1, &count)
+        }),
+    }
+}
+
+/// The host alone, or it and all GPUs.
+pub(crate) fn places_beside(place: Place) -> Vec<Place> {
+    let gpus = if place == Place::Host { 0 } else { tutti::gpus().map_or(0, |gpus| gpus.len()) };
+    [Place::Host].into_iter().chain((0..gpus).map(Place::Gpu)).collect()
+}
+
+/// A loop at one place. The source must keep to the rules of a grid.
+pub(crate) fn each<'env, A: Accesses, I: Indices>(
+    task: tutti_flow::Task<'_, 'env, A>,
+    place: Place,
+    indices: I,
+    body: impl Fn(I::Index, A::Items<'_>) + Send + Sync + 'env,
+    (source, values): (&str, impl Arguments + Send + 'env),
+) -> Result<()> {
+    // SAFETY: each caller's source does what its closure does.
+    unsafe { task.parallel_for_on(&Grid::new([place]), indices, body, source, values) }
+}
+
+/// The spans of a context's trace.
+pub(crate) fn spans(flow: &Context<'_>) -> Result<Vec<serde_json::Value>> {
+    let trace: serde_json::Value = serde_json::from_str(&flow.trace()?).unwrap();
+    Ok(trace["traceEvents"].as_array().unwrap().iter().filter(|event| event["ph"] == "X").cloned().collect())
+}
+
+/// The bytes that have been copied so far.
+pub(crate) fn copied(flow: &Context<'_>) -> Result<usize> {
+    let bytes = |span: &serde_json::Value| span["name"].as_str()?.split(' ').nth(1)?.parse::<usize>().ok();
+    Ok(spans(flow)?.iter().filter(|span| span["cat"] == "copy").filter_map(bytes).sum())
 }
 
 /// Sets element `i` to `salt * (i + 1)`.

@@ -97,16 +97,21 @@ pub(crate) fn it_is_pooled_and_running_out_is_an_error(gpu: Place) -> Result<()>
     // Fill the GPU, and then twice again with other sizes, which the first's memory has to make way for.
     let unit: usize = if kit::is_stand_in() { 1 << 28 } else { 1 << 31 };
     let fill = |flow: &Context<'_>, bytes: usize| {
-        let mut held = Vec::new();
-        while held.len() * bytes < 1 << 40 {
-            held.push(flow.empty::<u8>("filler", bytes));
-            let outcome = kit::call(flow.task("take", held[held.len() - 1].write()), gpu, || ());
-            if outcome.is_err() {
-                assert_error(outcome, ErrorKind::OutOfMemory, "`filler` needs");
-                return held.len() - 1;
-            }
-        }
-        panic!("the GPU has no end")
+        // One task has them all, so none can be evicted.
+        let fits = |count: &usize| {
+            let outcome = kit::call(
+                flow.task(
+                    "take",
+                    Vec::from_iter((0..*count).map(|_| flow.empty::<u8>("filler", bytes).write())),
+                ),
+                gpu,
+                || (),
+            );
+            outcome
+                .map_err(|error| assert_error::<()>(Err(error), ErrorKind::OutOfMemory, "`filler` needs"))
+                .is_ok()
+        };
+        (1..(1 << 40) / bytes).find(|count| !fits(count)).expect("the GPU has no end") - 1
     };
     let (first, second) = Context::run(|flow| Ok((fill(flow, unit), fill(flow, unit / 2))))?;
     let third = Context::run(|flow| Ok(fill(flow, unit / 4)))?;

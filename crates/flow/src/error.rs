@@ -41,7 +41,7 @@ impl Error {
         self.kind
     }
 
-    /// For an error of finalizing: the names of the data whose memory is the caller's, and lacks its last value. It may hold an older one,
+    /// For an error of [`Context::run`](crate::Context::run), or of finalizing: the names of the data whose memory is the caller's, and lacks its last value. It may hold an older one,
     /// or part of what a failed task wrote. All other data has been written back.
     pub fn spoiled_data(&self) -> &[String] {
         &self.spoiled

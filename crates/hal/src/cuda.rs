@@ -79,25 +79,25 @@ pub(crate) struct LaunchConfig {
     pub(crate) attribute_count: c_uint,
 }
 
-/// One end of a `CUDA_MEMCPY2D`.
+/// One end of a `CUDA_MEMCPY3D`.
 #[derive(Default)]
 #[repr(C)]
 pub(crate) struct CopyEnd {
-    pub(crate) corner: [usize; 2],
+    pub(crate) corner: [usize; 4],
     pub(crate) kind: c_int,
     pub(crate) on_host: usize,
     pub(crate) address: usize,
-    pub(crate) array: usize,
+    pub(crate) unused: [usize; 2],
     pub(crate) pitch: usize,
+    pub(crate) rows: usize,
 }
 
-/// `CUDA_MEMCPY2D`.
+/// `CUDA_MEMCPY3D`.
 #[repr(C)]
-pub(crate) struct Copy2d {
+pub(crate) struct Copy3d {
     pub(crate) from: CopyEnd,
     pub(crate) to: CopyEnd,
-    pub(crate) width: usize,
-    pub(crate) rows: usize,
+    pub(crate) extent: [usize; 3],
 }
 
 /// `CUgraphNodeParams`, for a conditional node.
@@ -158,6 +158,7 @@ function_table!(pub Driver {
     fn cuModuleGetGlobal_v2(*mut usize, *mut usize, Handle, *const c_char);
     fn cuLibraryGetGlobal(*mut usize, *mut usize, Handle, *const c_char);
     fn cuOccupancyMaxActiveBlocksPerMultiprocessor(*mut c_int, Handle, c_int, usize);
+    fn cuFuncGetAttribute(*mut c_int, c_int, Handle);
     fn cuFuncSetAttribute(Handle, c_int, c_int);
     fn cuLaunchKernelEx(*const LaunchConfig, Handle, *const *const c_void, *const c_void);
     fn cuStreamCreateWithPriority(*mut Handle, c_uint, c_int);
@@ -226,7 +227,7 @@ function_table!(pub Driver {
     fn cuMulticastBindAddr(u64, usize, usize, usize, u64);
     fn cuMulticastUnbind(u64, c_int, usize, usize);
     fn cuMemcpyAsync(usize, usize, usize, Handle);
-    fn cuMemcpy2DAsync_v2(*const Copy2d, Handle);
+    fn cuMemcpy3DAsync_v2(*const Copy3d, Handle);
     fn cuMemsetD8Async(usize, u8, usize, Handle);
     fn cuMemsetD2D32Async(usize, usize, u32, usize, usize, Handle);
     fn cuPointerGetAttributes(c_uint, *const c_int, *const *mut u64, usize);

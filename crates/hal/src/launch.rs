@@ -81,6 +81,23 @@ impl KernelLaunch {
     }
 }
 
+/// Lets a kernel have all of a block's shared memory, and not only 48 KiB.
+///
+/// # Safety
+/// It must be loaded.
+pub unsafe fn allow_all_shared_memory(device: &Device, kernel: *mut c_void) -> Result<()> {
+    const MOST_FOR_A_BLOCK: i32 = 97;
+    const STATIC_BYTES: i32 = 1;
+    const MOST_DYNAMIC_BYTES: i32 = 8;
+    let (_current, mut most, mut taken) = (device.enter_beside_captures()?, 0, 0);
+    // SAFETY: the kernel is loaded, and the first two calls write one integer each.
+    unsafe {
+        cuda!(device.driver, cuDeviceGetAttribute(&raw mut most, MOST_FOR_A_BLOCK, device.ordinal as i32))?;
+        cuda!(device.driver, cuFuncGetAttribute(&raw mut taken, STATIC_BYTES, kernel))?;
+        cuda!(device.driver, cuFuncSetAttribute(kernel, MOST_DYNAMIC_BYTES, most - taken))
+    }
+}
+
 /// Launches a user's kernel.
 ///
 /// # Safety
@@ -93,13 +110,6 @@ pub unsafe fn launch_foreign(
 ) -> Result<()> {
     const COOPERATIVE: LaunchAttribute = LaunchAttribute::switched_on(2);
     let KernelLaunch { function, grid, block, shared_bytes, arguments } = *launch;
-    const MAX_DYNAMIC_SHARED_BYTES: i32 = 8;
-    if shared_bytes > 48 << 10 {
-        // SAFETY: the kernel is loaded.
-        unsafe {
-            cuda!(device.driver, cuFuncSetAttribute(function, MAX_DYNAMIC_SHARED_BYTES, shared_bytes as i32))
-        }?;
-    }
     let config = LaunchConfig {
         grid,
         block,

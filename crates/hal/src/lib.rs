@@ -20,5 +20,7 @@ pub use cuda::driver;
 pub use device::{Current, Device, Function, GpuInfo, context_device, current_device, gpus};
 pub use event::Event;
 pub use graph::{Capture, Condition, Graph, RecordNode};
-pub use launch::{KernelLaunch, launch, launch_foreign, launches_block, launches_would_block};
+pub use launch::{
+    KernelLaunch, allow_all_shared_memory, launch, launch_foreign, launches_block, launches_would_block,
+};
 pub use stream::{OwnStream, PrivateStream, Stream};

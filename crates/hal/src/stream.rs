@@ -9,7 +9,7 @@ use tutti_base::op::{DevicePtr, Ptr};
 use tutti_base::wait::Backoff;
 use tutti_base::{Error, ErrorKind, Result};
 
-use crate::cuda::{Copy2d, CopyEnd, Handle, cuda, driver};
+use crate::cuda::{Copy3d, CopyEnd, Handle, cuda, driver};
 use crate::{Device, Event};
 
 /// A `CUstream` that is live.
@@ -131,10 +131,17 @@ impl Stream {
             kind: UNIFIED,
             address,
             pitch,
+            rows,
             ..CopyEnd::default()
         });
+        // Unlike the call for two dimensions, this one takes any pitch within a GPU.
         // SAFETY: the stream is live, and the copy touches only those rows.
-        unsafe { cuda!(device.driver, cuMemcpy2DAsync_v2(&Copy2d { from, to, width, rows }, self.raw())) }
+        unsafe {
+            cuda!(
+                device.driver,
+                cuMemcpy3DAsync_v2(&Copy3d { from, to, extent: [width, rows, 1] }, self.raw())
+            )
+        }
     }
 
     /// # Safety

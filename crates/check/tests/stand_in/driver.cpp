@@ -130,6 +130,7 @@ int cuModuleGetGlobal_v2(void** address, size_t* bytes, Module* module, const ch
   if (!(*address = module->symbol(name))) return NOT_FOUND;
   return dladdr1(*address, &info, reinterpret_cast<void**>(&symbol), RTLD_DL_SYMENT), give(bytes, symbol->st_size);
 }
+int cuFuncGetAttribute(int* value) { return give(value, 0); }
 int cuFuncSetAttribute() { return 0; }
 int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Function*, int threads, size_t) { return give(blocks, blocks_per_multiprocessor(threads)); }
 

@@ -173,13 +173,13 @@ int stand_in::members_of(const char* instruction, unsigned long long address, un
   return mapping->members.size() - (!machine().bad_switch.empty() && strstr(instruction, machine().bad_switch.c_str()));
 }
 
-struct Copy2d {
+struct Copy3d {
   struct {
-    size_t corner[2], kind;
-    char *on_host, *address, *array;
-    size_t pitch;
+    size_t corner[4], kind;
+    char *on_host, *address, *unused[2];
+    size_t pitch, rows;
   } from, to;
-  size_t width, rows;
+  size_t width, rows, planes;
 };
 
 extern "C" {
@@ -341,8 +341,8 @@ int cuMemcpyAsync(char* to, char* from, size_t bytes, Stream* stream) {
   });
   return written && read ? 0 : captured(stream).graph ? CAPTURE_UNSUPPORTED : (synchronize(stream), 0);
 }
-int cuMemcpy2DAsync_v2(const Copy2d* copy, Stream* stream) {
-  if (copy->width > std::min(copy->to.pitch, copy->from.pitch)) return INVALID_VALUE;
+int cuMemcpy3DAsync_v2(const Copy3d* copy, Stream* stream) {
+  if (copy->planes != 1 || copy->width > std::min(copy->to.pitch, copy->from.pitch)) return INVALID_VALUE;
   enqueue(stream, [copy = *copy] {
     for (size_t row = 0; row < copy.rows; ++row) memmove(copy.to.address + row * copy.to.pitch, copy.from.address + row * copy.from.pitch, copy.width);
   });

@@ -54,7 +54,9 @@ impl Config {
 
     /// [`Context::run`], with these settings.
     pub fn run<'env, R>(&self, body: impl FnOnce(&Context<'env>) -> Result<R>) -> Result<R> {
-        self.try_run(body)
+        let (outcome, finalized) = self.run_and_finalize(body)?;
+        let spoiled = finalized.as_ref().err().map_or(Vec::new(), |error| error.spoiled_data().to_vec());
+        outcome.map_err(|error| error.spoiling(spoiled)).and_then(|result| finalized.map(|()| result))
     }
 
     /// [`Context::try_run`], with these settings.
@@ -62,8 +64,13 @@ impl Config {
         &self,
         body: impl FnOnce(&Context<'env>) -> Result<R, E>,
     ) -> Result<R, E> {
+        let (outcome, finalized) = self.run_and_finalize(body)?;
+        outcome.and_then(|result| Ok(finalized.map(|()| result)?))
+    }
+
+    fn run_and_finalize<'env, R>(&self, body: impl FnOnce(&Context<'env>) -> R) -> Result<(R, Result<()>)> {
         if self.0.threads == Some(0) {
-            return Err(Error::refusal("a context needs at least one thread").into());
+            return Err(Error::refusal("a context needs at least one thread"));
         }
         let context = Context {
             planner: RefCell::new(Planner::new(&self.0)?),
@@ -72,9 +79,7 @@ impl Config {
         };
         let outcome = catch_unwind(AssertUnwindSafe(|| body(&context)));
         let finalized = context.planner.into_inner().finalize();
-        outcome
-            .unwrap_or_else(|panic| resume_unwind(panic))
-            .and_then(|result| Ok(finalized.map(|()| result)?))
+        Ok((outcome.unwrap_or_else(|panic| resume_unwind(panic)), finalized))
     }
 }
 

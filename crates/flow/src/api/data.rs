@@ -74,9 +74,10 @@ impl<T: Element> Data<T> {
         check_box::<I::Index>(self.name(), self.shape, &region).map(|()| self.part(region))
     }
 
-    /// Cuts it into tiles of a shape, in row-major order. Those at the far edges may be smaller.
+    /// Cuts it into up to 16,384 tiles of a shape, in row-major order. Those at the far edges may be smaller.
     pub fn tiles<S: Extent>(&self, shape: S) -> Result<Vec<Self>> {
-        const MOST: usize = 1 << 24;
+        // A tile's first use at a place searches among all.
+        const MOST: usize = 1 << 14;
         check_box::<S>(self.name(), self.shape, &Region::of([0; 3]))?;
         let all = Some(shape.padded())
             .filter(|shape| !shape.contains(&0))

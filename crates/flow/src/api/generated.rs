@@ -6,7 +6,7 @@ use tutti_base::op::{DevicePtr, Ptr};
 
 use super::{Accesses, Task};
 use crate::gpu::{Argument, Gpu, half_and_heap_types, source_name};
-use crate::plan::{Mode, Request, Slot, Use};
+use crate::plan::{Request, Slot, Use};
 use crate::region::elements;
 use crate::{Arguments, Kernel, Launch, Place, Result, Stream};
 
@@ -39,7 +39,7 @@ impl Wrapper {
             let (name, constness) = (source_name(rust_type), if used.only_reads() { "const " } else { "" });
             let _ = write!(parameters, ", View<{constness}{name}> view{at}");
             *preamble += &check_size(name, size);
-            if has_parts && matches!(used.mode, Mode::Relaxed { .. }) {
+            if has_parts && used.is_relaxed() {
                 let _ =
                     writeln!(preamble, "  Part<{name}, {}> part{at}(view{at});", elements(used.shape) == 1);
                 let _ = write!(arguments, ", View<{name}>(part{at})");

@@ -25,7 +25,7 @@ const PARTS_BYTES: usize = 64 << 20;
 
 /// A power of two.
 fn pieces(indices: usize, most: usize, uses: &[Use<'_>]) -> usize {
-    let parts = uses.iter().filter(|used| matches!(used.mode, Mode::Relaxed { .. }));
+    let parts = uses.iter().filter(|used| used.is_relaxed());
     let bytes =
         parts.map(|used| elements(used.shape).saturating_mul(used.element.map_or(0, |(_, size)| size))).max();
     let affordable = 1 << (PARTS_BYTES / bytes.unwrap_or(0).max(1)).max(1).ilog2();
@@ -202,7 +202,7 @@ impl<'env, A: Accesses> Task<'_, 'env, A> {
                     *keeps |= number > 0;
                 }
             }
-            let reduces = uses.iter().any(|used| matches!(used.mode, Mode::Relaxed { .. }));
+            let reduces = uses.iter().any(|used| used.is_relaxed());
             let most = if place == Place::Host {
                 MOST_RUNS
             } else if reduces {

@@ -25,6 +25,8 @@ impl Kernel {
             return Ok(Self { function, device });
         }
         let function = tutti::raw::load_kernel(gpu, &Self::program(source), name)? as usize;
+        // SAFETY: it has just been loaded.
+        unsafe { tutti_hal::allow_all_shared_memory(device, function as _) }?;
         lock(kernels).insert(key, function);
         Ok(Self { function, device })
     }

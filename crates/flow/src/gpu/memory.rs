@@ -1,6 +1,6 @@
 //! A cache of GPU memory, and one of pinned host memory. Freeing waits for the whole GPU, so memory goes back to the driver only on demand.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Mutex;
 
 use super::{GPUS, Gpu};
@@ -15,8 +15,8 @@ const CHUNK: usize = 2 << 20;
 #[derive(Default)]
 pub(super) struct Cache {
     idle: HashMap<usize, Vec<usize>>,
-    /// All that the driver has given, by its address.
-    owned: HashMap<usize, Box<dyn Send>>,
+    /// All that the driver has given, by its address, with the number of its pieces that are in use.
+    owned: BTreeMap<usize, (Box<dyn Send>, usize)>,
     /// What is left of the latest chunk.
     rest: std::ops::Range<usize>,
 }
@@ -38,7 +38,7 @@ impl Allocation {
             } else {
                 Plain::new(gpu.device, bytes).map(|memory| (memory.start.addr(), Box::new(memory) as _))?
             };
-            lock(cache).owned.insert(address, memory);
+            lock(cache).owned.insert(address, (memory, 1));
             Ok(address)
         };
         let cached = lock(cache).take(bytes);
@@ -54,21 +54,29 @@ impl Allocation {
 
 impl Cache {
     fn take(&mut self, bytes: usize) -> Option<usize> {
-        self.idle.get_mut(&bytes).and_then(Vec::pop).or_else(|| {
+        let address = self.idle.get_mut(&bytes).and_then(Vec::pop).or_else(|| {
             let start = self.rest.start;
             let fits = bytes <= self.rest.len().min(CHUNK / 2);
             fits.then_some(start).inspect(|_| self.rest.start += bytes)
-        })
+        })?;
+        *self.users_of(address)? += 1;
+        Some(address)
+    }
+
+    fn users_of(&mut self, address: usize) -> Option<&mut usize> {
+        self.owned.range_mut(..=address).next_back().map(|(_, (_, users))| users)
     }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        lock(self.cache).idle.entry(self.bytes).or_default().push(self.address);
+        let mut cache = lock(self.cache);
+        cache.users_of(self.address).into_iter().for_each(|users| *users -= 1);
+        cache.idle.entry(self.bytes).or_default().push(self.address);
     }
 }
 
-/// Gives the driver back the GPU memory and pinned memory that finished contexts have left in the cache, except pieces of up to 1 MiB.
+/// Gives the driver back the GPU memory and pinned memory that finished contexts have left in the cache.
 /// It may wait for all work on those GPUs. A context does this for a GPU before it reports that one to be out of memory.
 pub fn release_memory() -> Result<()> {
     let gpus = lock(&GPUS).clone();
@@ -84,9 +92,15 @@ impl Gpu {
 
 fn release(cache: &Mutex<Cache>) {
     let mut cache = lock(cache);
-    let Cache { idle, owned, .. } = &mut *cache;
-    let large = idle.extract_if(|bytes, _| *bytes > CHUNK / 2).flat_map(|(_, addresses)| addresses);
-    let unused = Vec::from_iter(large.filter_map(|address| owned.remove(&address)));
+    let Cache { idle, owned, rest } = &mut *cache;
+    let is_in_use =
+        |address: &usize| owned.range(..=*address).next_back().is_some_and(|(_, (_, users))| *users > 0);
+    idle.values_mut().for_each(|addresses| addresses.retain(is_in_use));
+    if !is_in_use(&rest.start) {
+        *rest = 0..0;
+    }
+    let unused;
+    (unused, *owned) = std::mem::take(owned).into_iter().partition(|(_, (_, users))| *users == 0);
     // Freeing may wait for other threads' kernels, so it comes after the lock.
     drop(cache);
     drop(unused);

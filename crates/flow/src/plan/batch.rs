@@ -9,10 +9,9 @@ use super::coherence::IfBlank;
 use super::datum::{Kept, Valid};
 use super::operator::{Operator, Placed};
 use super::{Planner, Request};
-use crate::gpu::Gpu;
+use crate::Result;
 use crate::region::Region;
 use crate::run::{Block, Hold, Kind, Space, Step, Touch};
-use crate::{Place, Result};
 
 /// A batch has as many parts as fit in this, from one up to the limit. That fixes the order of a merge.
 const BATCH_BYTES: usize = 256 << 10;
@@ -87,6 +86,13 @@ impl Planner {
         Ok((block.address, block))
     }
 
+    /// Takes back what a task was given, if that is then refused.
+    pub(super) fn return_part(&mut self, index: usize, block: &Arc<Block>) {
+        if self.data[index].state.batch.as_ref().is_some_and(|batch| !Arc::ptr_eq(&batch.block, block)) {
+            self.give_back(block.clone());
+        }
+    }
+
     /// Notes that a task has been given its parts in this block.
     pub(super) fn count_parts(&mut self, index: usize, keeps: bool, parts: usize, block: &Arc<Block>) {
         let datum = &mut self.data[index];
@@ -127,7 +133,7 @@ fn send_part(name: &str, batch: &Batch, part: &Arc<Block>, bytes: usize) -> Step
     // It follows the task that has written the part.
     let uses = [Hold::all(&batch.block, Touch::Share), Hold::all(part, Touch::Update)];
     let (to, from) = (batch.next_address(bytes), part.address);
-    let gpu = if let Place::Gpu(gpu) = part.place() { Gpu::get(gpu).ok() } else { None };
+    let gpu = part.gpu();
     Step::new(Kind::Copy, format!("copy a part of `{name}`"), gpu, uses, move |stream| {
         // SAFETY: the step has both blocks, and its stream is live.
         Ok(gpu.iter().try_for_each(|gpu| unsafe {

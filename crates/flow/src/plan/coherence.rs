@@ -7,10 +7,12 @@ use super::datum::{Instance, Kept, Valid};
 use super::operator::Placed;
 use super::slot::{is_contiguous, strides_of};
 use super::{Origin, Planner, Window};
-use crate::gpu::Gpu;
 use crate::region::Region;
 use crate::run::{Hold, Kind, Space, Step, Touch};
 use crate::{Few, Place, Result};
+
+/// Up to so many are searched for the largest.
+const FEW_INSTANCES: usize = 32;
 
 /// What becomes of a region that is needed, and has no value.
 #[derive(Clone)]
@@ -60,21 +62,24 @@ impl Planner {
                 let room = window
                     .filter(|_| !is_contiguous_needed)
                     .map_or(region, |window| datum.normal(window.room));
-                self.new_instance(index, Space::of(place), room)?
+                self.new_instance(index, Space::of(place), room, room == region)?
             }
         };
         self.note_use(&instance);
         Ok(instance)
     }
 
+    /// Unless its first use `fills` it, the rest may come to hold values from outside a recording, so it cannot be that one's scratch.
     pub(super) fn new_instance(
         &mut self,
         index: usize,
         space: Space,
         bounds: Region,
+        fills: bool,
     ) -> Result<Rc<Instance>> {
         let datum = &self.data[index];
-        let block = self.allocate(index, space, datum.bytes_in(&bounds), datum.depth == self.drafts.len())?;
+        let block =
+            self.allocate(index, space, datum.bytes_in(&bounds), fills && datum.depth == self.drafts.len())?;
         let instance = Instance::new(block, bounds);
         self.data[index].instances.push(instance.clone());
         Ok(instance)
@@ -127,7 +132,12 @@ impl Planner {
                 (None, IfBlank::SetIdentity(operator)) => {
                     operator.identity(&datum.name, &instance.block, datum.bytes)
                 }
-                (None, _) => continue,
+                // A failure that the block's last data met must not stop this one's tasks.
+                (None, _) => {
+                    let step = overwrite("clear a block", datum.hold(instance, Touch::Overwrite, &cell));
+                    self.emit(step);
+                    continue;
+                }
             };
             datum.state.valid.change(&cell, |valid| valid.instances.push(instance.clone()));
             self.emit(step);
@@ -179,14 +189,7 @@ impl Planner {
     pub(super) fn give_back_instance(&mut self, instance: &Instance, was_split: bool) {
         let block = &instance.block;
         if was_split && block.capacity > 0 {
-            let gpu = if let Place::Gpu(gpu) = block.place() { Gpu::get(gpu).ok() } else { None };
-            self.emit(Step::new(
-                Kind::Order,
-                "free a block",
-                gpu,
-                [Hold::all(block, Touch::Overwrite)],
-                |_| Ok(()),
-            ));
+            self.emit(overwrite("free a block", Hold::all(block, Touch::Overwrite)));
         }
         self.give_back(block.clone());
     }
@@ -199,5 +202,7 @@ impl Planner {
     }
 }
 
-/// Up to so many are searched for the largest.
-const FEW_INSTANCES: usize = 32;
+/// A step with no work, at its block's place.
+fn overwrite(name: &'static str, hold: Hold) -> Step {
+    Step::new(Kind::Order, name, hold.block.gpu(), [hold], |_| Ok(()))
+}

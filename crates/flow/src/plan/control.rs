@@ -41,19 +41,8 @@ impl Planner {
         self.prepare_for(&entries)?;
         // If the body never runs, a value that it would overwrite stays as it is, and so as spoiled as it is.
         for Entry { handle, needs, .. } in &entries {
-            let is_valid = |need: &&Need| {
-                self.data[handle.index]
-                    .state
-                    .valid
-                    .overlapping(&need.region)
-                    .all(|(_, valid)| valid.is_in(&need.instance))
-            };
-            first.extend(
-                needs
-                    .iter()
-                    .filter(is_valid)
-                    .map(|need| Hold::new(&need.instance.block, Touch::Read, &need.region)),
-            );
+            let datum = &self.data[handle.index];
+            first.extend(needs.iter().map(|need| datum.hold(&need.instance, Touch::Read, &need.region)));
         }
 
         let name = format!("{} `{}`", ["if", "while", "repeat"][control as usize], value.handle.name);

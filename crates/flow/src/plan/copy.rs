@@ -3,7 +3,7 @@
 use super::datum::{Datum, Instance};
 use crate::gpu::Gpu;
 use crate::region::Region;
-use crate::run::{Hold, Kind, Space, Step, Touch};
+use crate::run::{Kind, Space, Step, Touch};
 
 /// Planes of rows. Each pair is for the destination and the source, and all but the counts is in bytes.
 #[derive(Clone, Copy)]
@@ -67,11 +67,9 @@ impl Rows {
 /// A copy to or from pageable memory is a step on the host, since the driver would block anyway.
 pub(super) fn copy(datum: &Datum, to: &Instance, from: &Instance, region: &Region) -> Step {
     let name = format!("copy {} bytes of `{}` to {}", datum.bytes_in(region), datum.name, to.block.place());
-    let uses = [Hold::new(&to.block, Touch::Overwrite, region), Hold::new(&from.block, Touch::Read, region)];
+    let uses = [datum.hold(to, Touch::Overwrite, region), datum.hold(from, Touch::Read, region)];
     let (rows, spaces) = (Rows::new(datum, [to, from], region), [to.block.space, from.block.space]);
-    let gpu = spaces
-        .into_iter()
-        .find_map(|space| if let Space::Gpu(gpu) = space { Gpu::get(gpu).ok() } else { None });
+    let gpu = to.block.gpu().or_else(|| from.block.gpu());
     let on_stream = gpu.filter(|_| !spaces.contains(&Space::Pageable));
     Step::new(Kind::Copy, name, on_stream, uses, move |stream| {
         // SAFETY: the step has the region of both blocks, and its stream is live.

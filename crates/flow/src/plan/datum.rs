@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::Batch;
 use super::slot::{Slot, strides_of};
 use crate::region::{Region, RegionMap};
-use crate::run::{Block, Name};
+use crate::run::{Block, Hold, Name, Touch};
 use crate::{Few, Place};
 
 /// A user's hold on a datum.
@@ -157,6 +157,21 @@ impl Datum {
     pub(super) fn set_frame(&mut self, frame: [usize; 3]) {
         self.frame = Some(frame);
         self.suspended.iter_mut().chain([&mut self.state]).for_each(|state| state.valid.restrict(frame));
+    }
+
+    /// A step's use of a region in an instance. Where that ends with the instance it is made endless, so that all the parts of a block
+    /// are together the same as all of it.
+    #[inline]
+    pub(super) fn hold(&self, instance: &Instance, touch: Touch, region: &Region) -> Hold {
+        let Some(frame) = self.frame.filter(|_| region.len() > 0) else {
+            return Hold::new(&instance.block, touch, region);
+        };
+        let bounds = instance.bounds.within(&Region::of(frame));
+        let start =
+            [0, 1, 2].map(|at| if region.start[at] > bounds.start[at] { region.start[at] } else { 0 });
+        let end =
+            [0, 1, 2].map(|at| if region.end[at] < bounds.end[at] { region.end[at] } else { usize::MAX });
+        Hold::new(&instance.block, touch, &Region { start, end })
     }
 
     /// The region, as [`Region::ALL`] if it is that.

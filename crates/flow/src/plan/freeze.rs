@@ -5,7 +5,7 @@ use std::sync::mpsc::{self, Receiver};
 use tutti_hal::Event;
 
 use super::datum::Kept;
-use super::{Handle, Mode, Planner, Request, Slot, gpu_of};
+use super::{Handle, Planner, Request, Slot, gpu_of};
 use crate::gpu::Gpu;
 use crate::region::Region;
 use crate::run::{Hold, Kind, Step, Touch};
@@ -48,7 +48,7 @@ impl Planner {
         event: Option<Event>,
     ) -> Result<(Frozen, Few<Slot>, Receiver<()>)> {
         self.refuse_while_recording("freeze")?;
-        if let Some(used) = request.uses.iter().find(|used| matches!(used.mode, Mode::Relaxed { .. })) {
+        if let Some(used) = request.uses.iter().find(|used| used.is_relaxed()) {
             return Err(Error::refusal(format!(
                 "`{}` is relaxed, and cannot be frozen so",
                 used.handle.name

@@ -3,14 +3,14 @@
 //! An eviction waits for nothing if its block has the size that is needed: the copy is a step, which the block's next user follows.
 
 use std::rc::{Rc, Weak};
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 
 use super::Planner;
 use super::coherence::IfBlank;
 use super::datum::Instance;
 use super::pool::capacity_for;
 use crate::gpu::Gpu;
-use crate::run::{Block, Space};
+use crate::run::{Block, Hold, Kind, Space, Step, Touch};
 use crate::{Error, ErrorKind, Result};
 
 /// A context's memory on one GPU.
@@ -61,10 +61,22 @@ impl Planner {
         self.drafts.last_mut().map_or(&mut self.pool, |draft| &mut draft.pool).give(block);
     }
 
+    /// It waits only for the steps that use those blocks. Others may be waiting for a task that is yet to come.
     fn empty_pool(&mut self, space: Space) {
-        // A failure stays noted.
-        let _ = self.scheduler.wait();
-        self.pool.empty(space);
+        let (blocks, (done, is_done)) = (self.pool.take_all(space), mpsc::channel());
+        let holds = blocks.iter().map(|block| Hold::all(block, Touch::Order));
+        self.scheduler.submit(Step::new(
+            Kind::Order,
+            "free memory",
+            None,
+            holds,
+            move |_| Ok(done.send(())?),
+        ));
+        // The channel closes once the step has let go of its blocks.
+        if is_done.iter().count() == 0 {
+            // It was stopped by a failure on a GPU, which stays noted.
+            let _ = self.scheduler.wait();
+        }
     }
 
     fn budget(&mut self, gpu: &Gpu) -> &mut Budget {
@@ -193,7 +205,7 @@ impl Planner {
             };
             let home = match self.data[index].instances.iter().find(is_home) {
                 Some(home) => home.clone(),
-                None => self.new_instance(index, Space::Pinned(gpu.ordinal), victim.bounds)?,
+                None => self.new_instance(index, Space::Pinned(gpu.ordinal), victim.bounds, true)?,
             };
             cells.iter().for_each(|cell| self.make_valid(index, &home, cell, &IfBlank::Leave));
         }

@@ -38,9 +38,8 @@ impl Pool {
             .sum()
     }
 
-    /// No step may be using its blocks of this kind.
-    pub(super) fn empty(&mut self, space: Space) {
-        self.0.retain(|(of, _), _| *of != space);
+    pub(super) fn take_all(&mut self, space: Space) -> Vec<Arc<Block>> {
+        self.0.extract_if(|(of, _), _| *of == space).flat_map(|(_, free)| free).collect()
     }
 
     pub(super) fn give(&mut self, block: Arc<Block>) {

@@ -58,6 +58,10 @@ impl Use<'_> {
         matches!(self.mode, Mode::Read)
     }
 
+    pub(crate) fn is_relaxed(&self) -> bool {
+        matches!(self.mode, Mode::Relaxed { .. })
+    }
+
     /// Confines it to a region, which is in the indices of its view.
     pub(crate) fn narrow(&mut self, region: Region, room: Region) {
         let all = Region::of(self.shape);

@@ -47,7 +47,12 @@ impl Planner {
                 .try_for_each(|used| self.acquire(used, request).map(|one| acquired.push(one)))
                 .map(|()| (token, gpu))
         };
-        let (token, gpu) = prepare().map_err(|error: Error| error.in_task(name))?;
+        let (token, gpu) = prepare().map_err(|error: Error| {
+            for (used, one) in uses.iter().zip(&acquired).filter(|(_, one)| one.hold.touch == Touch::Share) {
+                self.return_part(used.handle.index, &one.hold.block);
+            }
+            error.in_task(name)
+        })?;
 
         if let Some(drawing) = &mut self.drawing {
             drawing.add(name, *place, comm.is_some(), uses);
@@ -88,7 +93,7 @@ impl Planner {
                 }
                 (Mode::Write | Mode::ReadWrite, Some(instance)) => {
                     instance.ready.set(end);
-                    self.note_write(used.handle.index, instance.clone(), hold.region());
+                    self.note_write(used.handle.index, instance.clone(), &used.region());
                 }
                 _ => {}
             }
@@ -135,7 +140,7 @@ impl Planner {
         let clashes = |other: &Use<'_>| {
             Rc::ptr_eq(other.handle, handle)
                 && !(only_reads && other.only_reads())
-                && other.region().overlaps(&region)
+                && (other.region().overlaps(&region) || [other, used].iter().any(|one| one.is_relaxed()))
         };
         if is_again && !datum.named.1 && earlier.iter().any(clashes) {
             return Some("is named twice, and not only to be read; name it once, as read_write if need be");
@@ -148,7 +153,7 @@ impl Planner {
         }
         if let Some(window) = used.window.as_ref().filter(|_| region != Region::ALL) {
             match datum.frame {
-                _ if matches!(used.mode, Mode::Relaxed { .. }) => {
+                _ if used.is_relaxed() => {
                     return Some("is relaxed, so it must be whole, and not a tile");
                 }
                 Some(frame) if frame != window.frame => {
@@ -207,6 +212,10 @@ impl Planner {
                 is_slice: present == Region::of(used.shape) && is_contiguous(used.shape, strides),
             }
         });
-        Ok(Acquired { slot, hold: Hold::new(&instance.block, touch, &region), instance: Some(instance) })
+        Ok(Acquired {
+            slot,
+            hold: self.data[index].hold(&instance, touch, &region),
+            instance: Some(instance),
+        })
     }
 }

@@ -98,6 +98,11 @@ impl Block {
         self.space.place()
     }
 
+    /// The one whose own memory it is.
+    pub(crate) fn gpu(&self) -> Option<&'static Gpu> {
+        if let Space::Gpu(gpu) = self.space { Gpu::get(gpu).ok() } else { None }
+    }
+
     #[inline]
     pub(super) fn is_spoiled(&self, region: &Region) -> bool {
         self.was_ever_spoiled.load(Relaxed)

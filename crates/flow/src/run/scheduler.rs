@@ -4,7 +4,8 @@
 //! |---|---|
 //! | on a GPU | the submitting one if the step is ready at once, else the clerk |
 //! | on the host | the pool, after the clerk has seen the GPUs pass the steps that it follows |
-//! | a collective or a loop on the host | the courier, likewise |
+//! | a collective on the host | the courier, likewise |
+//! | a loop on the host | one of its own, likewise, since it may wait for another rank's |
 //! | one that a fetch makes | the submitting one if the step is ready soon, since it waits anyway |
 //!
 //! So the pool's threads, which other ranks' contexts may share, never wait for a peer or take the lock of the streams.
@@ -277,7 +278,9 @@ impl Shared {
         } else if job.node.is_on_gpu || !job.after.is_empty() {
             self.clerk.send(job, move |jobs| shared.serve_as_clerk(&jobs));
         } else {
-            self.courier.send(job, move |jobs| jobs.into_iter().for_each(|job| shared.run(*job, Some)));
+            let own = Helper::new();
+            let thread = if job.step.kind == Kind::Control { &own } else { &self.courier };
+            thread.send(job, move |jobs| jobs.into_iter().for_each(|job| shared.run(*job, Some)));
         }
     }
 

@@ -144,7 +144,8 @@ impl Step {
             self.comms.iter().for_each(Health::abort);
         }
         // What the body captured may panic as it is dropped.
-        let Self { name, work, .. } = self;
+        let Self { name, work, uses, .. } = self;
+        drop(uses);
         guarded(|| {
             drop(work);
             Ok(())

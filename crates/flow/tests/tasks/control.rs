@@ -76,3 +76,15 @@ pub(crate) fn a_failure_ends_a_loop(place: Place) -> Result<()> {
     assert_eq!(apart, [5]);
     Ok(())
 }
+
+/// Each waits for the other in its body, as the loops of two ranks do.
+pub(crate) fn loops_on_the_host_overlap(_: Place) -> Result<()> {
+    let meeting = &kit::Meeting::default();
+    Config::new().threads(2).run(|flow| {
+        (0..2).try_for_each(|_| {
+            flow.repeat(&flow.constant("once", &[1]), || {
+                flow.task("meet", ()).on_host(|()| meeting.attend(2))
+            })
+        })
+    })
+}

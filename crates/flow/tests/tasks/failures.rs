@@ -200,7 +200,9 @@ pub(crate) fn the_error_names_the_memory_that_is_half_changed(_: Place) -> Resul
             },
         )?;
         kit::copy(flow, Place::Host, &stopped, &broken)?;
-        kit::write(flow, Place::Host, &healed, 7)
+        kit::write(flow, Place::Host, &healed, 7)?;
+        flow.if_nonzero(&flow.constant("never", &[0]), || kit::write(flow, Place::Host, &broken, 8))?;
+        flow.wait()
     });
     assert_eq!(outcome.unwrap_err().spoiled_data(), ["broken", "stopped"]);
     assert_eq!((broken, stopped, healed, apart), ([99, 2, 3], [4], [7], [6]));

@@ -31,7 +31,7 @@ fn main() -> std::process::ExitCode {
     let anywhere = named![
         random::{eager_programs_equal_their_serial_runs, recorded_programs_equal_their_serial_runs},
         random_tiles::{eager_programs_equal_their_serial_runs, recorded_programs_equal_their_serial_runs},
-        tiles::{a_box_leaves_the_rest_alone, bad_ones_are_refused, a_failure_spoils_only_its_own, a_collective_gets_one_end_to_end},
+        tiles::{a_box_leaves_the_rest_alone, bad_ones_are_refused, a_failure_spoils_only_its_own, together_they_replace_a_spoiled_whole, a_collective_gets_one_end_to_end},
         control::{loops_and_branches_nest_and_replay, bad_ones_are_refused, a_failure_ends_a_loop},
         outside::{frozen_data_is_lent_to_the_host, a_trace_has_a_track_for_each_place},
         programs::{axpy_with_temporary_data, fibonacci, dot_product, monte_carlo, mandelbrot, heat, wave, square_root, page_rank, conjugate_gradient, tiled_product, word_count, triangle_count, logic_gates},
@@ -44,7 +44,8 @@ fn main() -> std::process::ExitCode {
     ];
     let on_the_host = named![
         ordering::{independent_tasks_overlap, a_task_may_run_a_context},
-        tiles::{they_overlap, an_index_needs_all_dimensions},
+        control::{loops_on_the_host_overlap},
+        tiles::{they_overlap, a_replay_leaves_what_is_outside_its_box, an_index_needs_all_dimensions},
         failures::{the_error_names_the_memory_that_is_half_changed},
         loops::{parts_follow_the_order_of_the_indices},
         failures::{a_panicking_submitter_still_waits, a_failure_in_a_replay_stops_its_dependants},

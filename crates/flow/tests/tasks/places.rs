@@ -69,19 +69,21 @@ pub(crate) fn the_least_recent_is_evicted(gpu: Place) -> Result<()> {
 
 /// Other data has taken nearly all of the GPU, and cannot be evicted.
 pub(crate) fn a_full_gpu_evicts(gpu: Place) -> Result<()> {
-    const BYTES: usize = 32 << 20;
+    const BYTES: usize = 1 << 20;
     tutti_flow::release_memory()?;
     let stream = cudarc::driver::CudaContext::new(0).and_then(|context| context.new_stream()).unwrap();
     let left = cudarc::driver::result::mem_get_info().unwrap().0;
     // SAFETY: it is never read.
-    let _filler = unsafe { stream.alloc::<u8>(left - 6 * BYTES) }.unwrap();
+    let _filler = unsafe { stream.alloc::<u8>(left - 200 * BYTES) }.unwrap();
     stream.synchronize().unwrap();
     Context::run(|flow| {
-        let data = Vec::from_iter((0..10).map(|_| flow.empty::<u32>("data", BYTES / 4)));
+        let data = Vec::from_iter((0..250).map(|_| flow.empty::<u32>("data", BYTES / 4)));
         for (data, salt) in data.iter().zip(1..) {
             kit::call(flow.task("take", data.write()), gpu, || ())
                 .and_then(|()| kit::write(flow, gpu, &data.tile(7..9)?, salt))?;
         }
+        // The small pieces' memory must go back to the driver for this.
+        kit::call(flow.task("take", flow.empty::<u8>("large", 50 * BYTES).write()), gpu, || ())?;
         for (data, salt) in data.iter().zip(1..) {
             assert_eq!(flow.fetch(&data.tile(7..9)?)?, [salt, 2 * salt]);
         }

@@ -69,6 +69,15 @@ pub(crate) fn bad_ones_are_refused(place: Place) -> Result<()> {
         assert_error(left.reshaped(12), Refused, "is a tile");
         kit::write(flow, place, &left, 1)?;
         assert_error(
+            kit::call(
+                flow.task("bad", (data.reduce(Op::Sum), data.tile([0..0, 0..0])?.read())),
+                place,
+                || (),
+            ),
+            Refused,
+            "named twice",
+        );
+        assert_error(
             kit::call(flow.task("bad", middle.read()), place, || ()),
             Refused,
             "part of it was never written",
@@ -151,4 +160,30 @@ pub(crate) fn a_collective_gets_one_end_to_end(place: Place) -> Result<()> {
     })?;
     assert_eq!(results, [[1, 6, 3, 12, 5, 18], [2, 6, 6, 12, 10, 18]]);
     Ok(())
+}
+
+pub(crate) fn together_they_replace_a_spoiled_whole(place: Place) -> Result<()> {
+    let mut cells = [9; 4];
+    let outcome = Context::run(|flow| {
+        let cells = flow.data("cells", &mut cells);
+        kit::call(flow.task("bad", cells.write()), place, || Err("on purpose"))?;
+        cells.tiles(2)?.iter().try_for_each(|tile| kit::write(flow, place, tile, 3))?;
+        flow.fetch(&cells).map(|cells| assert_eq!(cells, [3, 6, 3, 6]))
+    });
+    assert!(outcome.unwrap_err().spoiled_data().is_empty() && cells == [3, 6, 3, 6]);
+    Ok(())
+}
+
+/// The recording has enough temporary data to use their memory again.
+pub(crate) fn a_replay_leaves_what_is_outside_its_box(_: Place) -> Result<()> {
+    Context::run(|flow| {
+        let mut kept = Vec::new();
+        let recording = flow.record(|| {
+            (0..40).try_for_each(|_| kit::write(flow, Place::Host, &flow.empty("temporary", 4), 99))?;
+            kept.push(flow.empty::<u32>("kept", 4));
+            flow.task("inside", kept[0].write()).parallel_for(1..3, |_, cell| *cell = 0)
+        })?;
+        kit::write(flow, Place::Host, &kept[0], 1).and_then(|()| recording.replay())?;
+        flow.fetch(&kept[0]).map(|cells| assert_eq!(cells, [1, 0, 0, 4]))
+    })
 }

@@ -1,12 +1,14 @@
 // The hierarchy of threads that the body of `Task::launch_cuda` is given. Each level has the thread's rank in it, its size
 // in threads, and a barrier.
+#include "tutti.cuh"
+
 namespace threads {
 
 struct Warp {
   __device__ unsigned rank() const;
   // A block's last warp may be short.
   __device__ unsigned size() const;
-  __device__ void sync() const { __syncwarp(~0u >> (32 - size())); }
+  __device__ void sync() const { tutti::warp_sync(); }
 };
 
 struct Block {
@@ -16,8 +18,8 @@ struct Block {
   __device__ Warp inner() const { return {}; }
 };
 
-__device__ inline unsigned Warp::rank() const { return Block().rank() % 32; }
-__device__ inline unsigned Warp::size() const { return min(32u, Block().size() - Block().rank() / 32 * 32); }
+__device__ inline unsigned Warp::rank() const { return Block().rank() % tutti::WARP_THREADS; }
+__device__ inline unsigned Warp::size() const { return min(unsigned(tutti::WARP_THREADS), Block().size() - Block().rank() + rank()); }
 
 // Its blocks may run one after another, so it has no barrier.
 struct Grid {
@@ -37,10 +39,10 @@ struct CooperativeGrid : Grid {
   __device__ void sync() const {
     __syncthreads();
     if (inner().rank() == 0) {
-      __threadfence();
+      tutti::fence(tutti::MemoryScope::Gpu);
       const unsigned long long all = (atomicAdd(arrivals, 1ull) / blocks() + 1) * blocks();
-      while (*static_cast<volatile unsigned long long*>(arrivals) < all) __nanosleep(20);
-      __threadfence();
+      while (*static_cast<volatile unsigned long long*>(arrivals) < all) tutti::sleep_nanoseconds(20);
+      tutti::fence(tutti::MemoryScope::Gpu);
     }
     __syncthreads();
   }

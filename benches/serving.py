@@ -9,7 +9,6 @@ import os
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -26,7 +25,14 @@ Step = Callable[[], Tensor]
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def add_and_norm(rows: Any, residual: Any, weight: Any, new_residual: Any, output: Any, width: tl.constexpr) -> None:
+def add_and_norm(
+    rows: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    new_residual: tl.tensor,
+    output: tl.tensor,
+    width: tl.constexpr,
+) -> None:
     columns = tl.arange(0, width)
     at = tl.program_id(0) * width + columns
     summed = tl.load(rows + at) + tl.load(residual + at)

@@ -17,8 +17,9 @@ fn assert_passes(flags: &str, cases: usize) {
 
 #[test]
 fn the_default_selection_passes() {
-    // Numbers of ranks and layouts; then protocols, collectives and samples, and the fixed skewed cases. Then the heap's.
-    assert_passes("", 8 * 3 * (4 * 18 * 6 + 9) + 8 * 2 * (4 * 20 * 2));
+    // Numbers of ranks and layouts; then protocols, collectives and samples, and the fixed skewed cases.
+    // Then, for the layouts with a thread for each rank, the heap's and the serving calls'.
+    assert_passes("", 8 * 3 * (4 * 18 * 6 + 9) + 8 * 2 * (4 * 20 * 2 + 2 * 6));
 }
 
 #[test]
@@ -32,7 +33,7 @@ fn full_takes_every_combination_that_the_filters_leave() {
 
 #[test]
 fn posing_hosts_take_every_case() {
-    assert_passes("--hosts a,b,b,a,c", 4 * 18 * 6 + 9 + 4 * 20 * 2);
+    assert_passes("--hosts a,b,b,a,c", 4 * 18 * 6 + 9 + 4 * 20 * 2 + 2 * 6);
     assert_refused("run -n 3 --hosts a,b -- true", "a host for each of the 3 ranks");
 }
 

@@ -28,7 +28,7 @@ pub struct Routing<B> {
 ///     let experts = Experts::new(comm, &ExpertsConfig::new(2, 2, 3, DType::F32, 1), Memory::Host)?;
 ///     let (token, ids, weights) = ([1.0f32, 2.0, 3.0], [0, 1], [0.5, 0.25]);
 ///     let mut rows = vec![0.0f32; experts.max_rows() * 3];
-///     let mut routing = experts.routing(|len| tutti::Result::Ok(vec![0; len]))?;
+///     let mut routing = experts.routing(|len| Ok::<_, tutti::Error>(vec![0; len]))?;
 ///     experts.on(comm, &Host).dispatch(&token, &ids, &mut rows, &mut routing)?;
 ///
 ///     // Expert 0 multiplies by 2, and expert 1 by 4.

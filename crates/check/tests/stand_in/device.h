@@ -37,7 +37,7 @@ inline int __clz(int bits) { return bits ? __builtin_clz(bits) : 32; }
 inline int __popcll(unsigned long long bits) { return __builtin_popcountll(bits); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
-inline void cudaGraphSetConditional(unsigned long long handle, unsigned value) { *reinterpret_cast<unsigned*>(handle) = value; }
+extern "C" inline void cudaGraphSetConditional(unsigned long long handle, unsigned value) { *reinterpret_cast<unsigned*>(handle) = value; }
 inline void __nanosleep(unsigned) { stand_in::poll(); }
 
 inline void __syncthreads() { stand_in::meet(false); }

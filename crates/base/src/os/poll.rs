@@ -47,6 +47,11 @@ impl PollSet {
         self.longest = self.longest.min(time);
     }
 
+    /// How long it sleeps if no descriptor has news.
+    pub fn longest(&self) -> Duration {
+        self.longest
+    }
+
     /// Sleeps, and returns whether each descriptor has news.
     pub fn wait(mut self) -> impl Iterator<Item = bool> {
         let descriptors = &mut self.descriptors;

@@ -54,8 +54,8 @@ pub(crate) struct Bounce {
     travelling: PerDirection<VecDeque<Piece>>,
     /// The latest copy out of each slot.
     emptying: [Sequence; BULK_SLOTS + 1],
-    /// Whether anything has stopped for the proxy kernel since the last poll.
-    has_stalled: bool,
+    /// The last command of the proxy kernel that anything has stopped for, since the last poll.
+    awaited: Option<Sequence>,
 }
 
 impl Bounce {
@@ -78,7 +78,7 @@ impl Bounce {
             filling: VecDeque::new(),
             travelling: Default::default(),
             emptying: Default::default(),
-            has_stalled: false,
+            awaited: None,
         }
     }
 
@@ -117,7 +117,9 @@ impl Bounce {
 
     fn is_done(&mut self, sequence: Sequence) -> bool {
         let is_done = self.device.is_done(sequence);
-        self.has_stalled |= !is_done;
+        if !is_done {
+            self.awaited = Some(sequence);
+        }
         is_done
     }
 
@@ -235,11 +237,13 @@ impl Transport for Bounce {
     }
 
     fn watch(&mut self, reads: bool, writes: bool, poll_set: &mut PollSet) {
-        // The sockets may be ready, and the kernel wakes nobody.
-        if std::mem::take(&mut self.has_stalled) {
-            return poll_set.at_most(Duration::from_millis(1));
+        match self.awaited.take() {
+            None => self.transport.watch(reads, writes, poll_set),
+            // The next look shows what there is to wait for now. A sleep that no socket ends would make the peer sleep too.
+            Some(sequence) if self.device.is_done(sequence) => poll_set.at_most(Duration::ZERO),
+            // The sockets may be ready, and the kernel wakes nobody.
+            Some(_) => poll_set.at_most(Duration::from_millis(1)),
         }
-        self.transport.watch(reads, writes, poll_set);
     }
 
     fn unacknowledged_for(&self) -> Duration {

@@ -96,6 +96,32 @@ impl Transport for LoopBack {
 }
 
 #[test]
+fn a_stall_that_is_over_causes_no_sleep() {
+    let (input, mut output) = ([7u8], [0u8]);
+    let kernel = Arc::new(LateKernel::default());
+    let buffers = DeviceBuffers {
+        on_host: HostPtr::new(0),
+        on_device: DevicePtr::new(0),
+        direct: Default::default(),
+        gpu: None,
+    };
+    let network = Box::new(LoopBack(Default::default(), Arc::default()));
+    let mut bounce = Bounce::new(network, kernel.clone(), buffers, Slots { start: 0, size: 0 });
+    let [from, to] =
+        [input.as_ptr().expose_provenance(), output.as_mut_ptr().expose_provenance()].map(DevicePtr::new);
+    // SAFETY: both bytes outlive the kernel.
+    let sequence = unsafe { kernel.copy(from, to, 1) }.unwrap();
+    assert!(!bounce.is_done(sequence));
+
+    // The first poll ends at once, and the next is left to the sockets.
+    for expected in [Duration::ZERO, Duration::MAX] {
+        let mut poll_set = PollSet::new(Duration::MAX);
+        bounce.watch(true, true, &mut poll_set);
+        assert_eq!(poll_set.longest(), expected);
+    }
+}
+
+#[test]
 fn only_long_pieces_go_direct_and_only_the_ways_that_may() {
     const SIZE: usize = 2 * DIRECT_FROM;
     let address = |memory: &mut [u8]| memory.as_mut_ptr().expose_provenance();

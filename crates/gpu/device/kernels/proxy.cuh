@@ -2,8 +2,7 @@
 // that the rank's proxy thread asks for, until that ends the call. proxy/proxy_kernel.rs has the other side, and
 // the layout.
 //
-// Every block takes every command in order, and does its share. Blocks never wait for each other: the proxy orders
-// them.
+// The blocks take the commands in turn. They never wait for each other: the proxy orders them.
 #include "comm/calls.cuh"
 #include "comm/custom.cuh"
 #include "prims/wait.cuh"
@@ -11,21 +10,9 @@
 using namespace tutti;
 
 struct ProxyArgument {
-  Address arrival, stop, progress, commands, claims;
+  Address arrival, block_words, commands, claims;
   u64 me, entry, number;
 };
-
-struct Command {
-  enum Kind : u32 { END, COPY, STRIDED_COPY, SCALE, REDUCE, REDUCE_ROOT };
-  Address to, from;
-  u64 count;
-  long long to_stride, from_stride;
-  Kind kind;
-  u32 element_bytes, leaves, divisor;
-  u64 unused;
-};
-
-constexpr u32 COMMAND_WORDS = sizeof(Command) / sizeof(u32);
 
 // A branch of a reduction, in rank order. After it, so many finished subtrees to its left are joined to it.
 struct Leaf {
@@ -36,7 +23,21 @@ struct Leaf {
   TUTTI_INLINE bool is_wide() const { return bits >> 63; }
 };
 
-// A block's copy of a reduction's first leaves. They lie in host memory, and each element needs them all.
+struct Command {
+  static constexpr u32 LEAVES = 8;
+  enum Kind : u32 { END, COPY, STRIDED_COPY, SCALE, REDUCE, REDUCE_ROOT };
+  Address to, from;
+  u64 count;
+  long long to_stride, from_stride;
+  Kind kind;
+  u32 element_bytes, leaves, divisor;
+  u64 skipped;
+  Leaf first_leaves[LEAVES];
+};
+
+constexpr u32 COMMAND_WORDS = sizeof(Command) / sizeof(u32);
+
+// A block's copy of a reduction's first leaves. A long list lies in host memory, and each element needs it all.
 constexpr u32 NEAR_LEAVES = 128;
 TUTTI_INLINE Leaf* near_leaves() {
   __shared__ Leaf leaves[NEAR_LEAVES];
@@ -94,20 +95,19 @@ struct Custom {
 };
 #endif
 
-// `part` is this block's place among those that share the command.
 template <class Reduction>
-TUTTI_OUTLINE void reduce_branches(const Command& command, u32 part, Reduction reduction) {
+TUTTI_OUTLINE void reduce_branches(const Command& command, Reduction reduction) {
   constexpr int GROUP = Reduction::GROUP, MOST_LEVELS = 16;
   struct Values {
     typename Reduction::Value at[GROUP];
   };
+  const u64 end = command.skipped + command.count;
 #pragma unroll 1
-  for (u64 first = u64(part) * GROUP * THREADS + threadIdx.x; first < command.count;
-       first += u64(gridDim.x) * GROUP * THREADS) {
+  for (u64 first = command.skipped + threadIdx.x; first < end; first += GROUP * THREADS) {
     auto each = [&](auto body) {
 #pragma unroll
       for (int i = 0; i < GROUP; ++i)
-        if (first + i * THREADS < command.count) body(i, first + i * THREADS);
+        if (first + i * THREADS < end) body(i, first + i * THREADS);
     };
     Values waiting[MOST_LEVELS], latest = {};
     int levels = 0;
@@ -126,54 +126,55 @@ TUTTI_OUTLINE void reduce_branches(const Command& command, u32 part, Reduction r
   }
 }
 
-TUTTI_INLINE void reduce_any(const Command& command, u32 part, const DeviceOp& how) {
+TUTTI_INLINE void reduce_any(const Command& command, const DeviceOp& how) {
 #ifdef ELEMENT_BYTES
-  reduce_branches(command, part, Custom{});
+  reduce_branches(command, Custom{});
 #else
   with_format(how.format, [&](auto format) {
     using F = decltype(format);
     if constexpr (IS_BITWISE<F>) {
       // Their elements may be of any size.
       Command bytes = command;
-      bytes.count *= command.element_bytes;
-      reduce_branches(bytes, part, BuiltIn<Integer<u32, 8>, u8>{how});
+      bytes.count *= command.element_bytes, bytes.skipped *= command.element_bytes;
+      reduce_branches(bytes, BuiltIn<Integer<u32, 8>, u8>{how});
     } else if constexpr (F::IS_FLOAT) {
-      reduce_branches(command, part, BuiltIn<F, typename F::Wide>{how});
+      reduce_branches(command, BuiltIn<F, typename F::Wide>{how});
     } else {
-      reduce_branches(command, part, BuiltIn<F, typename F::Element>{how});
+      reduce_branches(command, BuiltIn<F, typename F::Element>{how});
     }
   });
 #endif
 }
 
-TUTTI_INLINE void perform(const Command& command, u32 part, const DeviceOp& how) {
+TUTTI_INLINE void perform(const Command& command, const DeviceOp& how) {
   if (command.kind == Command::COPY) {
-    constexpr u64 GRAIN = THREADS * sizeof(Vector);
-    u64 share = (command.count / gridDim.x / GRAIN + 1) * GRAIN, start = min(part * share, command.count);
-    copy_bytes<Block>(command.to + start, command.from + start, min(share, command.count - start));
+    copy_bytes<Block>(command.to, command.from, command.count);
   } else if (command.kind == Command::STRIDED_COPY) {
-    for (u64 index = part * THREADS + threadIdx.x; index < command.count; index += gridDim.x * THREADS)
+    for (u64 index = threadIdx.x; index < command.count; index += THREADS)
       copy_bytes<Thread>(command.to + index * command.to_stride * command.element_bytes,
                          command.from + index * command.from_stride * command.element_bytes, command.element_bytes);
   } else if (command.kind != Command::END) {
     if (threadIdx.x < min(command.leaves, NEAR_LEAVES))
-      near_leaves()[threadIdx.x] = global<Leaf>(command.from + threadIdx.x * sizeof(Leaf));
+      near_leaves()[threadIdx.x] = threadIdx.x < Command::LEAVES ? command.first_leaves[threadIdx.x]
+                                                                 : global<Leaf>(command.from + threadIdx.x * sizeof(Leaf));
     __syncthreads();
-    reduce_any(command, part, how);
+    reduce_any(command, how);
   }
 }
 
 // One warp waits for a command, and returns whether it came before the proxy had stopped. Each of its words lies below
-// its number, so one read across the bus brings the command, its arrival and that news.
-TUTTI_INLINE bool fetch(const ProxyArgument& proxy_argument, u64 number, u32* words) {
-  bool has_word = threadIdx.x < COMMAND_WORDS;
-  Address at = has_word ? proxy_argument.commands + (number % COMMANDS * COMMAND_WORDS + threadIdx.x) * sizeof(u64)
-                        : proxy_argument.stop;
-  for (;; sleep_nanoseconds(64)) {
-    u64 found = global<volatile u64>(at);
-    if (has_word) words[threadIdx.x] = u32(found);
-    if (warp_all(!has_word || u32(found >> 32) == u32(number + 1))) return acquire(MemoryScope::System), true;
-    if (warp_any(!has_word && found)) return acquire(MemoryScope::System), false;
+// its number, so one read across the bus brings the command and its arrival. Many blocks would fill the bus with such
+// reads, so they wait on the first word alone.
+TUTTI_INLINE bool fetch(Address commands, Address stop, u64 number, u32* words) {
+  static_assert(COMMAND_WORDS <= WARP_THREADS);
+  const Address at = commands + (number % COMMANDS * COMMAND_WORDS + threadIdx.x) * sizeof(u64);
+  for (u32 polls = 1, wanted = COMMAND_WORDS;; ++polls, sleep_nanoseconds(64)) {
+    const u64 found = threadIdx.x < wanted ? global<volatile u64>(at) : ~(number + 1) << 32;
+    const bool is_here = u32(found >> 32) == u32(number + 1);
+    if (is_here) words[threadIdx.x] = u32(found);
+    if (warp_all(is_here || threadIdx.x >= COMMAND_WORDS)) return acquire(MemoryScope::System), true;
+    if (polls % 64 == 0 && warp_any(global<volatile u64>(stop))) return acquire(MemoryScope::System), false;
+    wanted = gridDim.x == 1 || warp_any(is_here) ? COMMAND_WORDS : 1;
   }
 }
 
@@ -184,12 +185,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   wait_for_stream();
   CallerIn<Comm> caller = {comm, proxy_argument.number, int(proxy_argument.me)};
   u32& claim = global<u32>(proxy_argument.claims + blockIdx.x * sizeof(u32));
-  volatile u64& progress = global<u64>(proxy_argument.progress + blockIdx.x * CACHE_LINE);
+  const Address own_words = proxy_argument.block_words + blockIdx.x * 2 * CACHE_LINE, stop = own_words + CACHE_LINE;
+  volatile u64& progress = global<u64>(own_words);
   u64 number = 0;
   bool may_start = true;
   if (threadIdx.x == 0) {
     // The commands of a call that has failed are not for a later kernel. A block that has stopped keeps its claim.
-    may_start = !global<volatile u64>(proxy_argument.stop) && comm.head(caller.me).condition != Condition::Closed,
+    may_start = !global<volatile u64>(stop) && comm.head(caller.me).condition != Condition::Closed,
     number = progress;
     if (may_start && atomicExch(&claim, 1))
       report(caller, FaultKind::Overlap, [](volatile Fault&) {}), may_start = false;
@@ -198,10 +200,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   number = Block::share(number);
   may_start = Block::all(may_start);
   while (may_start &&
-         Block::all(threadIdx.x >= WARP_THREADS || fetch(proxy_argument, number, reinterpret_cast<u32*>(&command)))) {
+         Block::all(threadIdx.x >= WARP_THREADS || fetch(proxy_argument.commands, stop, number, reinterpret_cast<u32*>(&command)))) {
     bool is_last = command.kind == Command::END;
-    // Small commands go to the blocks in turn.
-    perform(command, (blockIdx.x + number++) % gridDim.x, how);
+    // The last one has the number of the next kernel's first.
+    number = is_last ? command.count + blockIdx.x : number + gridDim.x;
+    perform(command, how);
     __syncthreads();
     if (threadIdx.x == 0 && is_last) claim = 0;
     else if (threadIdx.x == 0) release(MemoryScope::System);

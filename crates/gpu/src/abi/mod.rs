@@ -9,7 +9,7 @@ pub(crate) use calls::*;
 pub(crate) use device_op::{Combine, DeviceOp, Format, Scalar};
 pub(crate) use heap::RemoteCall;
 pub use heap::{HeapHandle, TeamHandle};
-pub(crate) use proxy::{COMMANDS, Command, CommandKind, ProxyArgument};
+pub(crate) use proxy::{COMMAND_LEAVES, COMMANDS, Command, CommandKind, ProxyArgument};
 use tutti_base::op::DevicePtr;
 use tutti_base::op::{self, AtomicKind, Compare, RmaOp, Strided};
 use tutti_control::node::{AbortFlag, Fault, FaultKind, GpuStatus, WaitRecord};

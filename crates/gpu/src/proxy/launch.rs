@@ -16,7 +16,7 @@ use crate::launch::{EnqueuedOp, custom_kernels};
 use crate::validate::ValidatedOp;
 
 /// A kernel gets a block for so many bytes. With only one, the proxy need not wait between commands.
-const BLOCK_BYTES: usize = 32 << 10;
+const BLOCK_BYTES: usize = 64 << 10;
 
 impl ProxyOp {
     fn bytes(&self) -> usize {

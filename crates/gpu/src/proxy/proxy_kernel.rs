@@ -1,8 +1,10 @@
 //! The host's side of the proxy kernel, the kernel that does a call's copies and reductions: see `proxy.cuh`.
 //!
-//! The proxy thread writes *commands* into a ring in pinned memory, and each block writes back how many it has done. Nothing
-//! here calls CUDA, whose locks the program's own threads may hold until the call has ended.
+//! The proxy thread writes *commands* into a ring in pinned memory. The blocks take them in turn, and each writes back its *progress*:
+//! the number of its next command. No two blocks poll one cache line, since a GPU makes such reads of host memory one at a time.
+//! Nothing here calls CUDA, whose locks the program's own threads may hold until the call has ended.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize, fence};
@@ -19,19 +21,20 @@ use tutti_hal::Device;
 use tutti_plan::hosts::Branch;
 use tutti_plan::{Op, Reducer};
 
-use crate::abi::{COMMANDS, Command, CommandKind, ProxyArgument};
+use crate::abi::{COMMAND_LEAVES, COMMANDS, Command, CommandKind, ProxyArgument};
 use crate::attach::SharedResources;
 use crate::process_registry::HostRegistration;
 use crate::{GpuRank, Shareable};
 
 pub(super) const MOST_BLOCKS: usize = 32;
+/// Work is cut into commands of at least so many bytes, which is a whole number of tiles.
+const COMMAND_BYTES: usize = 32 << 10;
 
 // The words that open the pinned memory. Each has a cache line of its own.
 const LINE: usize = 128;
 const ARRIVAL_AT: usize = 0;
-const STOP_AT: usize = LINE;
-const PROGRESS_AT: usize = 2 * LINE;
-const COMMANDS_AT: usize = PROGRESS_AT + MOST_BLOCKS * LINE;
+const BLOCK_WORDS_AT: usize = LINE;
+const COMMANDS_AT: usize = BLOCK_WORDS_AT + MOST_BLOCKS * 2 * LINE;
 const LEAVES_AT: usize = COMMANDS_AT + COMMANDS * 2 * size_of::<Command>();
 
 /// Only the proxy thread gives it commands. Graphs hold it too, for its memory.
@@ -63,7 +66,7 @@ impl ProxyKernel {
         let bytes = (bounces + buffer_sizes.bounces).next_multiple_of(1 << 16);
         let ((pin, mapping), (issued, done, blocks, leaves_used)) =
             (HostRegistration::fresh(device, bytes)?, Default::default());
-        Ok(Self {
+        let proxy_kernel = Self {
             buffer_sizes,
             shared: rank.shared.clone(),
             device,
@@ -77,7 +80,9 @@ impl ProxyKernel {
             pin,
             mapping,
             direct,
-        })
+        };
+        (0..MOST_BLOCKS).for_each(|block| proxy_kernel.progress(block).store(block as u64, Relaxed));
+        Ok(proxy_kernel)
     }
 
     pub(super) fn control(&self) -> &Control {
@@ -93,12 +98,11 @@ impl ProxyKernel {
     }
 
     pub(super) fn proxy_argument(&self, entry: u64, number: u64) -> ProxyArgument {
-        let [arrival, stop, progress, commands] =
-            [ARRIVAL_AT, STOP_AT, PROGRESS_AT, COMMANDS_AT].map(|at| self.pin.start + at);
+        let [arrival, block_words, commands] =
+            [ARRIVAL_AT, BLOCK_WORDS_AT, COMMANDS_AT].map(|at| self.pin.start + at);
         ProxyArgument {
             arrival,
-            stop,
-            progress,
+            block_words,
             commands,
             // Collectives send no headers across hosts, so each block has a word there, which a running kernel holds.
             claims: self.shared.scratch.part(self.rank) + self.shared.comm.headers_at as usize,
@@ -111,6 +115,10 @@ impl ProxyKernel {
     fn word(&self, at: usize) -> &AtomicU64 {
         // SAFETY: the words before the list buffer are aligned, and only ever used whole.
         unsafe { AtomicU64::from_ptr(self.mapping.start().add(at).cast()) }
+    }
+
+    fn progress(&self, block: usize) -> &AtomicU64 {
+        self.word(BLOCK_WORDS_AT + block * 2 * LINE)
     }
 
     /// The addresses of some pinned memory, on the host and in kernels.
@@ -131,15 +139,17 @@ impl ProxyKernel {
     /// Lets the kernel end, once it has done its commands.
     pub(super) fn end(&self) -> Result<()> {
         // A block finds its first command by its progress, so those that this kernel lacks keep up here.
-        let next = self.issued.load(Relaxed) + 1;
-        (self.blocks.load(Relaxed)..MOST_BLOCKS)
-            .for_each(|block| self.word(PROGRESS_AT + block * LINE).store(next, Relaxed));
-        self.issue(CommandKind::End, Command::default()).map(drop)
+        let blocks = self.blocks.load(Relaxed);
+        let next = self.issued.load(Relaxed) + blocks as u64;
+        (blocks..MOST_BLOCKS).for_each(|block| self.progress(block).store(next + block as u64, Relaxed));
+        let end = Command { count: next as usize, ..Command::default() };
+        (0..blocks).try_for_each(|_| self.issue(CommandKind::End, end).map(drop))
     }
 
     /// Ends every kernel, now and later.
     pub(super) fn stop(&self) {
-        self.word(STOP_AT).store(1, Release);
+        (0..MOST_BLOCKS)
+            .for_each(|block| self.word(BLOCK_WORDS_AT + (2 * block + 1) * LINE).store(1, Release));
     }
 
     fn wait_for(&self, sequence: Sequence) -> Result<()> {
@@ -164,12 +174,40 @@ impl ProxyKernel {
         // The kernel acquires what the command names, once it has seen every word.
         fence(Release);
         for (index, word) in
-            bytemuck::cast::<_, [u32; 16]>(Command { kind: kind as u32, ..command }).into_iter().enumerate()
+            bytemuck::cast::<_, [u32; 32]>(Command { kind: kind as u32, ..command }).into_iter().enumerate()
         {
             self.word(slot + index * size_of::<u64>()).store((number + 1) << 32 | u64::from(word), Relaxed);
         }
         self.issued.store(number + 1, Relaxed);
         Ok(Sequence(number + 1))
+    }
+
+    /// Shares out so many elements among the blocks. `part` makes the command for some of them.
+    fn issue_parts(
+        &self,
+        kind: CommandKind,
+        (count, element_bytes): (usize, usize),
+        part: impl Fn(Range<usize>) -> Command,
+    ) -> Result<Sequence> {
+        let grain = COMMAND_BYTES.div_ceil(element_bytes);
+        let each = count.div_ceil(self.blocks.load(Relaxed)).next_multiple_of(grain).max(grain);
+        for start in (0..count).step_by(each) {
+            self.issue(kind, part(start..count.min(start + each)))?;
+        }
+        Ok(Sequence(self.issued.load(Relaxed)))
+    }
+
+    /// Writes a list of leaves that is too long for a command, and returns its address in kernels.
+    fn list_leaves(&self, leaves: &[u64]) -> Result<DevicePtr> {
+        if self.leaves_used.load(Relaxed) + leaves.len() > self.buffer_sizes.leaves {
+            self.wait()?;
+            self.leaves_used.store(0, Relaxed);
+        }
+        let first = LEAVES_AT + self.leaves_used.fetch_add(leaves.len(), Relaxed) * size_of::<u64>();
+        for (index, leaf) in leaves.iter().enumerate() {
+            self.word(first + index * size_of::<u64>()).store(*leaf, Relaxed);
+        }
+        Ok(self.pin.start + first)
     }
 
     /// The pinned memory for small things that both sides use, once the kernel has left it. Returns its address in kernels.
@@ -185,7 +223,12 @@ impl ProxyKernel {
 /// Each of its calls needs a running kernel.
 impl MemoryOps<DevicePtr> for ProxyKernel {
     unsafe fn copy(&self, from: DevicePtr, to: DevicePtr, bytes: usize) -> Result<Sequence> {
-        self.issue(CommandKind::Copy, Command { to, from, count: bytes, ..Command::default() })
+        self.issue_parts(CommandKind::Copy, (bytes, 1), |part| Command {
+            to: to + part.start,
+            from: from + part.start,
+            count: part.len(),
+            ..Command::default()
+        })
     }
 
     unsafe fn reduce(
@@ -197,33 +240,30 @@ impl MemoryOps<DevicePtr> for ProxyKernel {
         count: usize,
     ) -> Result<()> {
         let call = &request.call;
-        if self.leaves_used.load(Relaxed) + branches.len() > self.buffer_sizes.leaves {
-            self.wait()?;
-            self.leaves_used.store(0, Relaxed);
-        }
-        let first = LEAVES_AT + self.leaves_used.fetch_add(branches.len(), Relaxed) * size_of::<u64>();
-        for (index, (branch, joins)) in branches.iter().zip(Branch::joins(branches)).enumerate() {
-            let leaf = u64::from(branch.is_wide) << 63 | u64::from(joins) << 57 | branch.at.addr() as u64;
-            self.word(first + index * size_of::<u64>()).store(leaf, Relaxed);
-        }
-        let leaves: usize = branches.iter().map(|branch| branch.ranks.len()).sum();
-        let kind = match leaves {
+        let leaves = Vec::from_iter(branches.iter().zip(Branch::joins(branches)).map(|(branch, joins)| {
+            u64::from(branch.is_wide) << 63 | u64::from(joins) << 57 | branch.at.addr() as u64
+        }));
+        let ranks: usize = branches.iter().map(|branch| branch.ranks.len()).sum();
+        let kind = match ranks {
             _ if is_result => CommandKind::ReduceRoot,
             1 => CommandKind::Scale,
             _ => CommandKind::Reduce,
         };
         let averages =
             matches!(call.op, Some(Reducer::Builtin { op, .. }) if op.on(call.dtype) == Op::Average);
-        let command = Command {
+        let from = if leaves.len() > COMMAND_LEAVES { self.list_leaves(&leaves)? } else { DevicePtr::NULL };
+        let part = |part: Range<usize>| Command {
             to,
-            from: self.pin.start + first,
-            count,
+            from,
+            skipped: part.start,
+            count: part.len(),
             element_bytes: call.element_bytes() as u32,
             leaves: branches.len() as u32,
-            divisor: if averages { leaves as u32 } else { 0 },
+            divisor: if averages { ranks as u32 } else { 0 },
+            first_leaves: std::array::from_fn(|index| leaves.get(index).copied().unwrap_or(0)),
             ..Command::default()
         };
-        self.issue(kind, command).map(drop)
+        self.issue_parts(kind, (count, call.element_bytes() as usize), part).map(drop)
     }
 
     fn counts(&self, request: &DeviceRequest, direction: Direction) -> Result<Vec<u64>> {
@@ -239,7 +279,7 @@ impl MemoryOps<DevicePtr> for ProxyKernel {
 
     fn is_done(&self, Sequence(commands): Sequence) -> bool {
         if self.done.load(Relaxed) < commands {
-            let progress = |block| self.word(PROGRESS_AT + block * LINE).load(Acquire);
+            let progress = |block| self.progress(block).load(Acquire);
             self.done.store((0..self.blocks.load(Relaxed)).map(progress).min().unwrap_or(commands), Relaxed);
         }
         self.done.load(Relaxed) >= commands
@@ -302,16 +342,22 @@ impl Packer for ProxyKernel {
         })?;
         let RmaOp { to, from, count, element_bytes, .. } =
             RmaOp { to: Strided::contiguous(list_buffer.addr()), ..*packing }.turned(is_back);
-        let ends =
-            Command { to: DevicePtr::new(to.first), from: DevicePtr::new(from.first), ..Command::default() };
         if packing.is_contiguous() {
-            self.issue(CommandKind::Copy, Command { count: packed.len(), ..ends })?;
+            // SAFETY: the caller has lent one end, and the other is the list buffer.
+            unsafe { self.copy(DevicePtr::new(from.first), DevicePtr::new(to.first), packed.len()) }?;
         } else {
-            let (to_stride, from_stride) = (to.stride, from.stride);
-            self.issue(
-                CommandKind::StridedCopy,
-                Command { count, to_stride, from_stride, element_bytes: element_bytes as u32, ..ends },
-            )?;
+            let element = |side: Strided, index: usize| {
+                DevicePtr::new(side.first.wrapping_add_signed((index * element_bytes) as isize * side.stride))
+            };
+            self.issue_parts(CommandKind::StridedCopy, (count, element_bytes), |part| Command {
+                to: element(to, part.start),
+                from: element(from, part.start),
+                count: part.len(),
+                to_stride: to.stride,
+                from_stride: from.stride,
+                element_bytes: element_bytes as u32,
+                ..Command::default()
+            })?;
         }
         let take = |list_buffer: &mut [u8]| {
             if !is_back {

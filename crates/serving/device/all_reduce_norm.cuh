@@ -13,6 +13,8 @@ struct Arguments {
   u32 block_stride, ranks, slice, has_two_shots;
 };
 
+constexpr u32 RESIDENT_BLOCKS = 1;
+
 // A block's scratch opens with the number of its calls so far.
 constexpr u32 HALVES_AT = 128;
 

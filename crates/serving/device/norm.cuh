@@ -11,8 +11,6 @@ struct Norm {
   float epsilon, weight_offset;
 };
 
-constexpr u32 RESIDENT_BLOCKS = 1;
-
 // Whatever the outputs hold, nothing takes them for addresses.
 template <class Arguments>
 TUTTI_INLINE void run_after_failure(const Arguments&, u32, u32) {}

@@ -33,10 +33,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, custom::RESIDENT_BLOCKS)
   wait_for_stream();
   if (grid.is_collective && block == 0) return compare_calls({comm, call});
   if (!grid.is_collective) {
-    if (!Block::all(threadIdx.x != 0 || comm.head(caller.me).condition == Condition::Working))
-      return custom::run_after_failure(arguments, block, grid.blocks);
     // It waits for nobody, so the next kernel cannot keep a peer's off the GPU for long.
     admit_next_kernel();
+    if (!Block::all(threadIdx.x != 0 || comm.head(caller.me).condition == Condition::Working))
+      return custom::run_after_failure(arguments, block, grid.blocks);
   }
   custom::run(caller, arguments, block - grid.is_collective, grid.blocks);
 }

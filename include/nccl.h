@@ -6,8 +6,13 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* Programs count on this header for CUDA's, but it needs none. */
-#if __has_include(<cuda_runtime.h>)
+/* Programs count on this header for CUDA's or HIP's, but it needs none. */
+#if defined(__HIP_PLATFORM_AMD__) || defined(__HIPCC__)
+#include <hip/hip_runtime.h>
+#include <hip/hip_fp16.h>
+typedef hipStream_t cudaStream_t;
+typedef hipEvent_t cudaEvent_t;
+#elif __has_include(<cuda_runtime.h>)
 #include <cuda_runtime.h>
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
@@ -32,6 +37,7 @@ typedef struct CUevent_st* cudaEvent_t;
 #define RCCL_FLOAT8 1
 #define RCCL_GATHER_SCATTER 1
 #define RCCL_ALLTOALLV 1
+#define RCCL_ALLREDUCE_WITH_BIAS 1
 /* Defined only by this header. */
 #define NCCL_IS_TUTTI 1
 
@@ -237,7 +243,7 @@ ncclResult_t ncclAlltoAllConfig(const void* sendbuff, void* recvbuff, size_t cou
 ncclResult_t ncclBcast(void* buff, size_t count, ncclDataType_t datatype, int root, ncclComm_t comm,
     cudaStream_t stream);
 
-/* A send completes only once its receive has begun. */
+/* A send of up to 64 KiB can complete before its receive has begun. */
 ncclResult_t ncclSend(const void* sendbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
     cudaStream_t stream);
 ncclResult_t ncclRecv(void* recvbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
@@ -250,6 +256,9 @@ ncclResult_t ncclAllToAll(const void* sendbuff, void* recvbuff, size_t count, nc
     ncclComm_t comm, cudaStream_t stream);
 ncclResult_t ncclAllToAllv(const void* sendbuff, const size_t sendcounts[], const size_t sdispls[], void* recvbuff,
     const size_t recvcounts[], const size_t rdispls[], ncclDataType_t datatype, ncclComm_t comm, cudaStream_t stream);
+/* RCCL's. It adds the `count` elements of `acc` to a sum of f16, bf16 or f32. */
+ncclResult_t ncclAllReduceWithBias(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype,
+    ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream, const void* acc);
 
 /* ---- Not offered, but declared since programs for 2.27 name it. It gives ncclInvalidUsage. ---- */
 

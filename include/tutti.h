@@ -107,7 +107,9 @@ typedef enum {
   TUTTI_FLOAT64,
   TUTTI_FLOAT8_E4M3,
   TUTTI_FLOAT8_E5M2,
-  TUTTI_BOOL
+  TUTTI_BOOL,
+  TUTTI_FLOAT8_E4M3_FNUZ,
+  TUTTI_FLOAT8_E5M2_FNUZ
 } tutti_type;
 
 typedef struct tutti_operator *tutti_op;

@@ -8,11 +8,12 @@ use tutti_plan::{ParseError, parse_bytes};
 
 use crate::{Error, Result};
 
-const NAMES: [&str; 25] = [
+const NAMES: [&str; 26] = [
     "TUTTI_CACHE_DIR",
     "TUTTI_GPU_ARCH",
     "TUTTI_GPU_DIRECT",
     "TUTTI_GPU_LINK",
+    "TUTTI_GPU_VENDOR",
     "TUTTI_GRAPH_ORDER",
     "TUTTI_GRAPH_REGISTER",
     "TUTTI_HOST_ID",

@@ -1,4 +1,4 @@
-//! The few CUDA driver calls that tests and benchmarks make.
+//! The few CUDA driver calls that tests and benchmarks make. Those that `tutti check` and `tutti bench` need go to HIP on AMD's GPUs.
 //!
 //! Only a run that `tutti::gpus` has approved gets here, so cudarc finds the driver and does not panic.
 //! Nothing is freed on drop: freeing can wait for ever on a kernel that waits for a peer.
@@ -11,11 +11,15 @@ use anyhow::{Context as _, Result};
 use cudarc::driver::sys;
 
 use crate::Kind;
+use crate::hip::{KernelNode, hip, is_amd};
 
 /// Calls the driver, and names the call if it fails. The caller supplies the `unsafe`.
 macro_rules! driver {
     ($function:ident($($argument:expr),*)) => {
         sys::$function($($argument),*).result().context(concat!(stringify!($function), " failed"))
+    };
+    ($function:ident | $in_hip:ident($($argument:expr),*)) => {
+        if is_amd() { hip!($in_hip($($argument),*)) } else { driver!($function($($argument),*)) }
     };
 }
 
@@ -61,9 +65,9 @@ fn attribute(device: sys::CUdevice, attribute: sys::CUdevice_attribute) -> Resul
     Ok(value)
 }
 
-/// Whether GPU 0 is shared through MPS.
+/// Whether processes run side by side on GPU 0, as under MPS.
 pub fn is_under_mps() -> Result<bool> {
-    Ok(attribute(0, sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MPS_ENABLED)? != 0)
+    Ok(is_amd() || attribute(0, sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MPS_ENABLED)? != 0)
 }
 
 /// A GPU's primary context.
@@ -76,6 +80,9 @@ pub struct Context {
 impl Context {
     pub fn retain(number: usize) -> Result<Self> {
         let (mut raw, mut device) = (null_mut(), 0);
+        if is_amd() {
+            return Ok(Self { raw, device: number.try_into()? });
+        }
         // SAFETY: the calls only write to the places given.
         unsafe {
             driver!(cuInit(0))?;
@@ -90,13 +97,16 @@ impl Context {
         let mut current = null_mut();
         // SAFETY: the context is never released.
         unsafe {
+            if is_amd() {
+                return hip!(hipSetDevice(self.device));
+            }
             driver!(cuCtxGetCurrent(&mut current))?;
             if current == self.raw { Ok(()) } else { driver!(cuCtxSetCurrent(self.raw)) }
         }
     }
 
-    pub fn major_capability(self) -> Result<i32> {
-        attribute(self.device, sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
+    pub fn arch(self) -> Result<tutti::Arch> {
+        Ok(tutti::gpus()?[self.device as usize].arch)
     }
 
     /// The GPU's memory that no process holds.
@@ -113,11 +123,14 @@ impl Context {
         let mut address = 0;
         // SAFETY: the call only writes to the place given.
         unsafe {
-            driver!(cuMemAllocManaged(
-                &mut address,
-                bytes,
-                sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32
-            ))?
+            driver!(
+                cuMemAllocManaged
+                    | hipMallocManaged(
+                        &mut address,
+                        bytes,
+                        sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32
+                    )
+            )?
         };
         Ok(address as *mut u8)
     }
@@ -176,7 +189,7 @@ impl Context {
         self.enter()?;
         let mut address = 0;
         // SAFETY: the call only writes to the place given.
-        unsafe { driver!(cuMemAlloc_v2(&mut address, bytes))? };
+        unsafe { driver!(cuMemAlloc_v2 | hipMalloc(&mut address, bytes))? };
         Ok(address as *mut u8)
     }
 
@@ -185,7 +198,7 @@ impl Context {
         let mut address = null_mut();
         // SAFETY: the memory is ours alone, is never freed, and is initialised before it becomes a slice.
         unsafe {
-            driver!(cuMemHostAlloc(&mut address, bytes, sys::CU_MEMHOSTALLOC_PORTABLE))?;
+            driver!(cuMemHostAlloc | hipHostMalloc(&mut address, bytes, sys::CU_MEMHOSTALLOC_PORTABLE))?;
             address.write_bytes(0, bytes);
             Ok(std::slice::from_raw_parts_mut(address.cast(), bytes))
         }
@@ -218,9 +231,17 @@ impl Stream {
         let mut empty_kernel = null_mut();
         // SAFETY: the calls read C strings and write to the places given.
         unsafe {
-            driver!(cuStreamCreate(&mut raw, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
-            driver!(cuModuleLoadData(&mut module, EMPTY_KERNEL.as_ptr().cast()))?;
-            driver!(cuModuleGetFunction(&mut empty_kernel, module, c"own_work".as_ptr()))?;
+            driver!(
+                cuStreamCreate
+                    | hipStreamCreateWithFlags(&mut raw, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32)
+            )?;
+            if is_amd() {
+                let source = r#"extern "C" __global__ void own_work() {}"#;
+                empty_kernel = tutti::raw::load_kernel(context.device as usize, source, "own_work")?.cast();
+            } else {
+                driver!(cuModuleLoadData(&mut module, EMPTY_KERNEL.as_ptr().cast()))?;
+                driver!(cuModuleGetFunction(&mut empty_kernel, module, c"own_work".as_ptr()))?;
+            }
         }
         let stream = Self { context, raw, empty_kernel };
         // Whatever loading the driver puts off until a first launch happens now.
@@ -240,13 +261,13 @@ impl Stream {
 
     pub fn wait(&self) -> Result<()> {
         // SAFETY: the stream is never destroyed.
-        unsafe { driver!(cuStreamSynchronize(self.entered()?)) }
+        unsafe { driver!(cuStreamSynchronize | hipStreamSynchronize(self.entered()?)) }
     }
 
     pub(crate) fn allocate_from_pool(&self, bytes: usize) -> Result<*mut u8> {
         let mut address = 0;
         // SAFETY: the call only writes to the place given.
-        unsafe { driver!(cuMemAllocAsync(&mut address, bytes, self.entered()?))? };
+        unsafe { driver!(cuMemAllocAsync | hipMallocAsync(&mut address, bytes, self.entered()?))? };
         self.wait().map(|()| address as *mut u8)
     }
 
@@ -275,8 +296,11 @@ impl Stream {
     pub fn launch_empty_kernel(&self) -> Result<()> {
         let kernel = self.empty_kernel;
         let stream = self.entered()?;
+        let none = null_mut::<*mut c_void>();
         // SAFETY: the kernel takes no arguments and touches nothing.
-        unsafe { driver!(cuLaunchKernel(kernel, 1, 1, 1, 32, 1, 1, 0, stream, null_mut(), null_mut())) }
+        unsafe {
+            driver!(cuLaunchKernel | hipModuleLaunchKernel(kernel, 1, 1, 1, 32, 1, 1, 0, stream, none, none))
+        }
     }
 
     /// Loads a kernel that cannot start before a third of the multiprocessors are quite empty, as a matrix product may
@@ -320,27 +344,33 @@ impl Stream {
     }
 
     /// # Safety
-    /// Both ranges must be GPU memory, and must not overlap.
+    /// Both ranges must last until the copy is done, and must not overlap.
     pub unsafe fn copy(&self, from: *mut u8, to: *mut u8, bytes: usize) -> Result<()> {
+        const BY_ADDRESS: i32 = 4;
+        let stream = self.entered()?;
         // SAFETY: the caller vouches for the ranges.
-        unsafe { driver!(cuMemcpyAsync(to as u64, from as u64, bytes, self.entered()?)) }
+        unsafe {
+            if is_amd() {
+                hip!(hipMemcpyAsync(to, from, bytes, BY_ADDRESS, stream))
+            } else {
+                driver!(cuMemcpyAsync(to as u64, from as u64, bytes, stream))
+            }
+        }
     }
 
     /// # Safety
     /// `to` must be GPU memory with room for `from`.
     pub unsafe fn upload(&self, from: &[u8], to: *mut u8) -> Result<()> {
-        let stream = self.entered()?;
         // SAFETY: the caller vouches for `to`, and `from` is borrowed until the copy is done.
-        unsafe { driver!(cuMemcpyAsync(to as u64, from.as_ptr() as u64, from.len(), stream))? };
+        unsafe { self.copy(from.as_ptr().cast_mut(), to, from.len())? };
         self.wait()
     }
 
     /// # Safety
     /// `from` must be GPU memory that can fill `to`.
     pub(crate) unsafe fn download(&self, from: *mut u8, to: &mut [u8]) -> Result<()> {
-        let stream = self.entered()?;
         // SAFETY: the caller vouches for `from`, and `to` is borrowed until the copy is done.
-        unsafe { driver!(cuMemcpyAsync(to.as_mut_ptr() as u64, from as u64, to.len(), stream))? };
+        unsafe { self.copy(from, to.as_mut_ptr(), to.len())? };
         self.wait()
     }
 
@@ -348,20 +378,25 @@ impl Stream {
         self.context.enter()?;
         let mut event = null_mut();
         // SAFETY: the call only writes to the place given.
-        unsafe { driver!(cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DEFAULT as u32))? };
+        unsafe {
+            driver!(
+                cuEventCreate
+                    | hipEventCreateWithFlags(&mut event, sys::CUevent_flags::CU_EVENT_DEFAULT as u32)
+            )?
+        };
         Ok(Event(event))
     }
 
     pub fn record(&self, event: Event) -> Result<()> {
         // SAFETY: neither events nor streams are ever destroyed.
-        unsafe { driver!(cuEventRecord(event.0, self.entered()?)) }
+        unsafe { driver!(cuEventRecord | hipEventRecord(event.0, self.entered()?)) }
     }
 
     pub fn seconds_between(&self, start: Event, end: Event) -> Result<f64> {
         self.context.enter()?;
         let mut milliseconds = 0.0;
         // SAFETY: events are never destroyed.
-        unsafe { driver!(cuEventElapsedTime_v2(&mut milliseconds, start.0, end.0))? };
+        unsafe { driver!(cuEventElapsedTime_v2 | hipEventElapsedTime(&mut milliseconds, start.0, end.0))? };
         Ok(f64::from(milliseconds) / 1e3)
     }
 
@@ -369,7 +404,7 @@ impl Stream {
     pub fn begin_capture(&self) -> Result<()> {
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the stream is never destroyed.
-        unsafe { driver!(cuStreamBeginCapture_v2(self.entered()?, mode)) }
+        unsafe { driver!(cuStreamBeginCapture_v2 | hipStreamBeginCapture(self.entered()?, mode)) }
     }
 
     /// This allocates and uploads, so no collective may be in flight.
@@ -381,36 +416,43 @@ impl Stream {
         let (mut kernels, mut blocks) = (0, 0);
         // SAFETY: each call gets the handle that the one before made; an instance outlives its template.
         unsafe {
-            driver!(cuStreamEndCapture(stream, &mut captured))?;
-            driver!(cuGraphInstantiateWithFlags(&mut graph, captured, 0))?;
-            driver!(cuGraphGetNodes(captured, null_mut(), &mut nodes))?;
+            driver!(cuStreamEndCapture | hipStreamEndCapture(stream, &mut captured))?;
+            driver!(cuGraphInstantiateWithFlags | hipGraphInstantiateWithFlags(&mut graph, captured, 0u64))?;
+            driver!(
+                cuGraphGetNodes | hipGraphGetNodes(captured, null_mut::<sys::CUgraphNode>(), &mut nodes)
+            )?;
             let mut all = vec![null_mut(); nodes];
             (nodes > 0)
-                .then(|| driver!(cuGraphGetNodes(captured, all.as_mut_ptr(), &mut nodes)))
+                .then(|| driver!(cuGraphGetNodes | hipGraphGetNodes(captured, all.as_mut_ptr(), &mut nodes)))
                 .transpose()?;
             for node in all {
                 // Other kinds of node leave the zeros.
-                let mut kernel: sys::CUDA_KERNEL_NODE_PARAMS = std::mem::zeroed();
-                kernels +=
-                    usize::from(sys::cuGraphKernelNodeGetParams_v2(node, &mut kernel).result().is_ok());
-                blocks = blocks.max(kernel.gridDimX * kernel.gridDimY);
+                let (mut of_cuda, mut of_hip) =
+                    (std::mem::zeroed::<sys::CUDA_KERNEL_NODE_PARAMS>(), KernelNode::default());
+                let asked = if is_amd() {
+                    hip!(hipGraphKernelNodeGetParams(node, &mut of_hip))
+                } else {
+                    driver!(cuGraphKernelNodeGetParams_v2(node, &mut of_cuda))
+                };
+                kernels += usize::from(asked.is_ok());
+                blocks = blocks.max(of_cuda.gridDimX * of_cuda.gridDimY + of_hip.grid[0] * of_hip.grid[1]);
             }
-            driver!(cuGraphDestroy(captured))?;
-            driver!(cuGraphUpload(graph, stream))?;
+            driver!(cuGraphDestroy | hipGraphDestroy(captured))?;
+            driver!(cuGraphUpload | hipGraphUpload(graph, stream))?;
         }
         Ok(Graph { raw: graph, kernels, blocks })
     }
 
     pub fn replay(&self, graph: &Graph) -> Result<()> {
         // SAFETY: the graph lives until `destroy` takes it, and the buffers that it names outlive all calls.
-        unsafe { driver!(cuGraphLaunch(graph.raw, self.entered()?)) }
+        unsafe { driver!(cuGraphLaunch | hipGraphLaunch(graph.raw, self.entered()?)) }
     }
 
     /// This frees memory, so no collective may be in flight.
     pub fn destroy(&self, graph: Graph) -> Result<()> {
         self.context.enter()?;
         // SAFETY: the only handle to the graph is given up.
-        unsafe { driver!(cuGraphExecDestroy(graph.raw)) }
+        unsafe { driver!(cuGraphExecDestroy | hipGraphExecDestroy(graph.raw)) }
     }
 }
 

@@ -5,6 +5,7 @@ mod arguments;
 mod case;
 pub mod cuda;
 pub mod heap;
+pub mod hip;
 mod holdings;
 mod hosts;
 pub mod matrix;

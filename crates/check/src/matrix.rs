@@ -8,7 +8,8 @@ use anyhow::Result;
 use clap::ValueEnum;
 use tutti::{Config, DType, Op, Protocol};
 
-use crate::serving::{Aliasing, ServingCall, ServingCase, Shape as ServingShape};
+use crate::hip::is_amd;
+use crate::serving::ServingCall;
 use crate::tile::PERIOD;
 use crate::{Case, Collective, Kind, Pattern, Rig, Scope, Shape, Variant, hash, heap, spelling};
 use clap::builder::PossibleValue;
@@ -19,7 +20,7 @@ const ARENA: usize = 17 << 20;
 /// Elements in the larger buffer, on both sides of the selection table's limits.
 const TOTALS: [usize; 9] = [0, 1, 7, 129, 1024, 4099, 53_327, 262_144, 400_009];
 /// The cases drawn for each collective and protocol.
-const SAMPLES: usize = 6;
+pub(crate) const SAMPLES: usize = 6;
 /// Each pair needs a kernel of its own, so a sample keeps to these unless the filters leave none.
 const USUAL_IN_KERNELS: [(DType, Op); 6] = [
     (DType::F32, Op::Sum),
@@ -131,7 +132,7 @@ pub struct Matrix {
     pub graph: Option<bool>,
 }
 
-fn or_all<T: Clone>(chosen: &[T], all: &[T]) -> Vec<T> {
+pub(crate) fn or_all<T: Clone>(chosen: &[T], all: &[T]) -> Vec<T> {
     if chosen.is_empty() { all } else { chosen }.to_vec()
 }
 
@@ -199,6 +200,8 @@ impl Matrix {
         counts.truncate(if collective == Collective::Barrier { 1 } else { usize::MAX });
         let mut kinds = or_all(&self.buffers, Kind::value_variants());
         kinds.retain(|kind| (on_gpu || !kind.needs_gpu()) && scope.is_some() == (*kind == Kind::Heap));
+        // HIP's virtual memory is young, and Tutti does without it.
+        kinds.retain(|kind| *kind != Kind::Virtual || !is_amd());
         let shapes = match scope {
             Some(_) => or_all(&self.team, Shape::value_variants()),
             None if self.scope.is_empty() && self.team.is_empty() && !collective.is_one_sided() => {
@@ -321,48 +324,11 @@ impl Matrix {
             };
             (choice, drawn.chain(fixed).collect())
         };
-        or_all(&self.protocol, Choice::value_variants()).into_iter().map(of_protocol).collect()
-    }
-
-    /// The cases of the serving calls, for a job with a thread for each rank. A filter on an axis that they lack leaves none.
-    pub fn serving_cases(&self, ranks: usize, on_gpu: bool, seed: impl Hash + Copy) -> Vec<ServingCase> {
-        let others = [
-            self.variant.len(),
-            self.pattern.len(),
-            self.root.len(),
-            self.count.len(),
-            self.buffers.len(),
-            self.scope.len(),
-            self.team.len(),
-            self.protocol.len(),
-        ];
-        let mut dtypes = or_all(&self.dtypes, DType::ALL);
-        dtypes.retain(|dtype| matches!(dtype, DType::F16 | DType::BF16 | DType::F32));
-        if others != [0; 8] || dtypes.is_empty() || !or_all(&self.ops, Op::ALL).contains(&Op::Sum) {
-            return Vec::new();
-        }
-        let passes = |case: &ServingCase| {
-            let is_in_place =
-                matches!(case.call, ServingShape::Norm(norm) if norm.aliasing == Aliasing::InPlace);
-            let flags = [
-                (self.in_place, is_in_place),
-                (self.misaligned, case.is_misaligned),
-                (self.graph, case.graph),
-            ];
-            flags.into_iter().all(|(wanted, own)| wanted.is_none_or(|wanted| wanted == own))
-        };
-        let (dtypes, samples) = (&dtypes, if self.full { 50 * SAMPLES } else { SAMPLES });
-        let sample = |call| {
-            let draw = move |at: usize| {
-                ServingCase::drawn(call, dtypes[at % dtypes.len()], hash((seed, ranks, at)), ranks, on_gpu)
-            };
-            (0..20 * samples).map(draw).filter(passes).take(samples)
-        };
-        let calls = or_all(&self.collective, Checked::value_variants()).into_iter();
-        calls
-            .filter_map(|call| if let Checked::Serving(call) = call { Some(call) } else { None })
-            .flat_map(sample)
-            .collect()
+        let usual = Choice::value_variants()
+            .iter()
+            .copied()
+            .filter(|choice| *choice != Choice::Direct || !on_gpu || !is_amd());
+        or_all(&self.protocol, &Vec::from_iter(usual)).into_iter().map(of_protocol).collect()
     }
 }
 
@@ -400,24 +366,6 @@ pub fn run(rig: &mut Rig, cases: &[(Choice, Vec<Case>)], mut done: impl FnMut(&s
         if !on_heap.is_empty() {
             heap::run(rig, &on_heap, tile, report)?;
         }
-    }
-    Ok(())
-}
-
-/// The same for cases of the serving calls.
-pub fn run_serving(rig: &mut Rig, cases: &[ServingCase], mut done: impl FnMut(&str, u64)) -> Result<()> {
-    if !cases.is_empty() {
-        rig.connect(&Config::new())?;
-    }
-    for case in cases {
-        let call = if matches!(case.call, ServingShape::Norm(_)) {
-            ServingCall::AllReduceNorm
-        } else {
-            ServingCall::DispatchCombine
-        };
-        let flags = format!("--collective {} # {case:?}", spelling(call));
-        let wrong = case.count_wrong(rig).and_then(|wrong| rig.team.sum(wrong));
-        wrong.map(|wrong| done(&flags, wrong)).map_err(|error| error.context(flags))?;
     }
     Ok(())
 }

@@ -8,6 +8,7 @@ use clap::ValueEnum;
 use indicatif::ProgressBar;
 use tutti::raw::Memory;
 use tutti::{Communicator, ErrorKind, Heap};
+use tutti_check::hip::is_amd;
 use tutti_check::matrix::{self, Matrix, Names};
 use tutti_check::{Rig, Scope, Team, spelling};
 
@@ -132,7 +133,8 @@ fn lacks_heap(gpus: &[usize]) -> Option<tutti::Error> {
     let make = |comm: &Communicator| {
         comm.attach(gpus[comm.rank()]).and_then(|()| Heap::new(comm, Memory::Gpu).map(drop))
     };
-    let outcome = gpus.iter().any(|gpu| *gpu != gpus[0]).then(|| tutti::spawn(gpus.len(), make))?;
+    let may_lack = gpus.iter().any(|gpu| *gpu != gpus[0] || is_amd());
+    let outcome = may_lack.then(|| tutti::spawn(gpus.len(), make))?;
     outcome.err().filter(|error| error.kind() == ErrorKind::Unavailable)
 }
 
@@ -141,17 +143,24 @@ fn announce(cases: usize, gpus: &[usize]) {
 }
 
 impl Job<'_> {
+    /// Graphs of threads on one GPU need a hardware queue each, and HIP has few.
+    fn matrix(&self) -> Matrix {
+        let lacks_queues =
+            self.layout == Layout::Threads && (1..self.ranks).contains(&self.gpus.len()) && is_amd();
+        Matrix { graph: self.matrix.graph.or(lacks_queues.then_some(false)), ..self.matrix.clone() }
+    }
+
     fn cases(&self) -> Vec<(matrix::Choice, Vec<tutti_check::Case>)> {
         let callers =
             if self.has_heap && self.layout != Layout::Group { Scope::value_variants() } else { &[] };
-        self.matrix.cases(self.ranks, !self.gpus.is_empty(), callers, self.layout)
+        self.matrix().cases(self.ranks, !self.gpus.is_empty(), callers, self.layout)
     }
 
     fn serving_cases(&self) -> Vec<ServingCase> {
         if self.layout == Layout::Group {
             Vec::new()
         } else {
-            self.matrix.serving_cases(self.ranks, !self.gpus.is_empty(), self.layout)
+            self.matrix().serving_cases(self.ranks, !self.gpus.is_empty(), self.layout)
         }
     }
 
@@ -195,7 +204,7 @@ impl Job<'_> {
                 }
             };
             matrix::run(&mut rig, &cases, &mut report)?;
-            matrix::run_serving(&mut rig, &serving, report)?;
+            tutti_check::serving::matrix::run(&mut rig, &serving, report)?;
             rig.meet()
         });
         bar.finish_and_clear();

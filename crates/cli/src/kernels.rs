@@ -12,10 +12,9 @@ use crate::process::progress_bar;
 pub(crate) struct Flags {
     /// Where to put them. The library looks in share/tutti/kernels of the prefix that it is installed in
     folder: PathBuf,
-    /// The GPU generations: 90 is sm_90, and 80 also serves sm_86 and sm_89
+    /// The GPU generations: 90 is sm_90, and 80 also serves sm_86 and sm_89. AMD's are named as gfx942
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "80,90,100,120")]
-    #[arg(value_parser = clap::value_parser!(u32).range(80..))]
-    arch: Vec<u32>,
+    arch: Vec<tutti::Arch>,
     /// The numbers of ranks on a host, such as 4, 2,8 or 1..8
     #[arg(long, value_name = "LIST", default_value = "1..128", value_parser = parse_rank_counts)]
     ranks: Names<usize>,

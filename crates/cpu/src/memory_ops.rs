@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tutti_base::op::HostRequest;
 use tutti_base::op::{Direction, HostPtr, Ptr};
-use tutti_base::op::{MemoryOps, Operand, Scratch, Sequence};
+use tutti_base::op::{MemoryOps, Operand, Sequence};
 use tutti_base::{Error, ErrorKind, Result, unwind};
 use tutti_plan::hosts::Branch;
 use tutti_simd::{Simd, Store, Tree};
@@ -80,9 +80,12 @@ impl MemoryOps<HostPtr> for HostMemory {
         Ok(HostPtr::new(list.as_mut_ptr().expose_provenance()))
     }
 
-    fn scratch(&self) -> Scratch<HostPtr> {
+    fn scratch(&self, local_rank: usize) -> HostPtr {
         let first = self.node_group.layout.inter_node_scratch();
-        let start = HostPtr::new(self.node_group.control.at(first.start).expose_provenance());
-        Scratch { first: start, stride: first.len(), bytes: first.len() }
+        HostPtr::new(self.node_group.control.at(first.start).expose_provenance()) + local_rank * first.len()
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        self.node_group.layout.inter_node_scratch().len()
     }
 }

@@ -10,7 +10,7 @@ use tutti_base::settings::Settings;
 use tutti_base::settings::table::Tuned;
 use tutti_control::bootstrap::Bootstrap;
 use tutti_control::node::{Control, NodeGroup, RankStatus};
-use tutti_hal::Device;
+use tutti_hal::{Device, Vendor};
 use tutti_plan::LinkClass;
 use tutti_plan::{Placement, Tuning};
 
@@ -21,8 +21,8 @@ use crate::process_registry::{self, HostRegistration};
 use crate::shared_gpu::colocated::Colocated;
 use crate::shared_gpu::sm_budget::SmBudget;
 use crate::topology::{PeerInfo, Topology};
-use crate::window::{Sizes, Window};
-use crate::{Builtins, GpuRank, compile, multicast};
+use crate::window::{Places, Sizes, Window};
+use crate::{Builtins, GpuRank, amd, compile, multicast};
 
 /// What the GPU ranks of one process share. Graphs hold it too, so it may outlive the communicator.
 pub(crate) struct SharedResources {
@@ -91,21 +91,30 @@ impl GpuRank {
         let rank = bootstrap.rank;
         let least = compile::capacity_for(node_group.size().max(least_ranks));
         let device = bootstrap.agree(Device::get(ordinal))?;
+        let is_amd = device.vendor() == Vendor::Amd;
+        if is_amd {
+            bootstrap.agree(amd::check_settings(settings))?;
+        }
         let fit = choose_fit(bootstrap, device, least, settings)?;
         let capacity = fit.ranks;
         let kernels = bootstrap.agree(Builtins::load(device, fit))?;
         let (topology, tuner) = discover(bootstrap, device, &kernels, settings)?;
         let placement = tuner.placement;
         let choose = |link| {
+            let link = if is_amd && link == LinkClass::NvLink { LinkClass::Xgmi } else { link };
             let tuning = tuner.choose(&node_group, &topology, link)?;
             let half_for = |bytes: usize| (bytes as u64).div_ceil(2 * tuning.channels).next_multiple_of(128);
             Ok::<_, tutti_base::Error>(Tuning { half: proxy_scratch.map_or(tuning.half, half_for), ..tuning })
         };
         let sizes_for = |link| {
             let (comm, bytes) = Comm::lay_out(node_group.size(), &choose(link)?);
+            let bytes = if is_amd { bytes.max(amd::test_bytes(node_group.size())) } else { bytes };
             Ok(Sizes { bytes, kept: comm.staging_at as usize })
         };
         let (scratch, access) = make_scratch(bootstrap, &topology, sizes_for, settings)?;
+        if is_amd {
+            amd::test_ordering(bootstrap, &topology, scratch.as_ref())?;
+        }
         let tuning = choose(access.link_class())?;
         let (comm, _) = Comm::lay_out(node_group.size(), &tuning);
         let has_multicast = settings.multicast
@@ -117,7 +126,8 @@ impl GpuRank {
         } else {
             kernels
         };
-        let direct = tuning.direct && access.reaches_buffers();
+        // AMD's GPUs may cache a peer's ordinary buffers.
+        let direct = tuning.direct && access.reaches_buffers() && !is_amd;
         // Time-sliced processes gain nothing by going direct, and could not keep a lease.
         let imports = direct
             && placement != Placement::Turns
@@ -132,7 +142,7 @@ impl GpuRank {
             )?;
             let spans_gpus = topology.spans_gpus() || topology.link(settings) != Link::Auto;
             let mut comm = comm;
-            (comm.scratch, comm.scratch_stride) = (scratch.part(0), scratch.stride);
+            Places { start: comm.scratch, stride: comm.scratch_stride, .. } = scratch.places(0);
             (comm.abort_flag, comm.statuses) = (control.start, control.start + Control::STATUSES_AT);
             comm.status_stride = size_of::<RankStatus>() as u32;
             (comm.spans_gpus, comm.is_time_sliced) = (spans_gpus, placement == Placement::Turns);
@@ -206,7 +216,7 @@ fn choose_fit(bootstrap: &mut Bootstrap, device: &Device, least: usize, settings
     let topology = gather_topology(bootstrap, PeerInfo::new(device, 0, false, settings))?;
     let placement = topology.placement(settings.link);
     let is_time_sliced = placement == Placement::Turns;
-    let wide = placement == Placement::OwnGpu;
+    let wide = uses_wide_blocks(device, placement);
     let mut loaded = process_registry::loaded_fits(device);
     loaded.iter_mut().for_each(|fits| fits.retain(|fit| fit.time_slicing || !is_time_sliced));
     // Capacities are powers of two, so a set of them is their sum.
@@ -216,6 +226,11 @@ fn choose_fit(bootstrap: &mut Bootstrap, device: &Device, least: usize, settings
     let ranks = compile::CAPACITIES.into_iter().find(is_common).unwrap_or(least);
     let reused = loaded.into_iter().flatten().filter(|fit| fit.ranks == ranks).max_by_key(|fit| fit.wide);
     Ok(reused.unwrap_or(Fit { ranks, time_slicing: is_time_sliced, wide }))
+}
+
+/// AMD's GPUs get many narrow blocks, as in RCCL.
+pub(crate) fn uses_wide_blocks(device: &Device, placement: Placement) -> bool {
+    placement == Placement::OwnGpu && device.vendor() == Vendor::Nvidia
 }
 
 fn gather_topology(bootstrap: &mut Bootstrap, own: Result<PeerInfo>) -> Result<Topology> {
@@ -235,7 +250,7 @@ fn discover(
         .and_then(|blocks| PeerInfo::new(device, blocks, process_registry::hold_large_scratch(), settings));
     let mut topology = gather_topology(bootstrap, info)?;
     let placement = topology.placement(settings.link);
-    if placement == Placement::OwnGpu {
+    if uses_wide_blocks(device, placement) {
         topology.count_wide_blocks();
     }
     // The table of the host's first rank counts for all.

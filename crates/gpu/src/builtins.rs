@@ -74,7 +74,7 @@ impl Builtins {
             Some(wide) if placement == Placement::OwnGpu => wide,
             _ => self.rank,
         };
-        if call.converts() { converting } else { plain }
+        if call.needs_converting_kernel() { converting } else { plain }
     }
 }
 

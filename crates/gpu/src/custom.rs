@@ -6,7 +6,7 @@ use std::ops::Range;
 use tutti_base::op::DeviceRequest;
 use tutti_base::sync::lock;
 use tutti_base::{Error, Result};
-use tutti_hal::{Function, Stream};
+use tutti_hal::{Function, Stream, Vendor};
 use tutti_plan::{Call, Collective, Placement};
 
 use crate::abi::CustomGrid;
@@ -39,7 +39,9 @@ pub struct CustomLaunch<'a> {
 impl GpuRank {
     pub fn kernel_limits(&self) -> KernelLimits {
         let shared = &self.shared;
-        let reaches_peers = self.proxy.get().is_none() && shared.access.reaches_buffers();
+        let reaches_peers = self.proxy.get().is_none()
+            && shared.access.reaches_buffers()
+            && self.device.vendor() == Vendor::Nvidia;
         let can_wait = reaches_peers && shared.placement != Placement::Turns && !self.colocated().meets;
         // One more block compares the calls.
         let blocks = (shared.tuning.channels + 1).min(shared.max_blocks).min(shared.waiting_blocks) - 1;

@@ -2,18 +2,18 @@
 
 use tutti_base::diagnostic::Diagnostic;
 use tutti_base::{Error, ErrorKind, Result};
-use tutti_hal::{Device, driver, gpus};
+use tutti_hal::{Device, Vendor, driver, gpus};
 
 use crate::compile::describe_compiler;
 use crate::interconnect::Interconnect;
 
 pub fn diagnose() -> Vec<Diagnostic> {
-    let version = driver()
-        .map(|driver| format!("for CUDA {}.{}", driver.version() / 1000, driver.version() % 1000 / 10));
+    let version = driver().map(|driver| format!("for {}", driver.describe()));
+    let is_amd = driver().is_ok_and(|driver| driver.vendor == Vendor::Amd);
     let [nvrtc, cache, shipped] = describe_compiler();
     let mut diagnostics = vec![
         Diagnostic::new("driver", version),
-        Diagnostic::new("NVRTC", nvrtc),
+        Diagnostic::new(if is_amd { "hipRTC" } else { "NVRTC" }, nvrtc),
         Diagnostic::new("kernel cache", cache),
         Diagnostic::new("built-in kernels", shipped),
     ];
@@ -22,9 +22,14 @@ pub fn diagnose() -> Vec<Diagnostic> {
     for (ordinal, gpu) in gpus.iter().enumerate() {
         let describe = |device: &'static Device| {
             devices.push(device);
-            format!("{}, sm_{}, {} multiprocessors", gpu.name, device.arch, device.multiprocessors)
+            format!("{}, {}, {} multiprocessors", gpu.name, device.arch, device.multiprocessors)
         };
-        diagnostics.push(Diagnostic::new(format!("GPU {ordinal}"), Device::get(ordinal).map(describe)));
+        diagnostics.push(Diagnostic::new(
+            format!("GPU {ordinal}"),
+            Device::get(ordinal)
+                .and_then(|device| device.check_is_supported().map(|()| device))
+                .map(describe),
+        ));
     }
     let Some(first) = devices.first() else { return diagnostics };
 
@@ -50,6 +55,11 @@ pub fn diagnose() -> Vec<Diagnostic> {
                 .iter()
                 .map(|device| Diagnostic::new(format!("links of GPU {}", device.ordinal), describe(device))),
         ),
+    }
+    if is_amd {
+        let remark = "experimental, and never run on hardware by its authors; `tutti check` verifies it here";
+        diagnostics.push(Diagnostic::new("AMD back end", Ok(remark.to_owned())));
+        return diagnostics;
     }
     let mps = if first.under_mps {
         "on, so processes that share a GPU run side by side"

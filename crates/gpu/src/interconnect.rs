@@ -5,12 +5,11 @@ use std::time::Duration;
 
 use crate::scratch::PeerAccess;
 use tutti_base::env::Distance;
-use tutti_base::op::{DevicePtr, Ptr};
 use tutti_base::os::process::random;
 use tutti_base::{Error, Result};
 use tutti_control::bootstrap::Bootstrap;
 use tutti_hal::nvml::{Capability, Pair};
-use tutti_hal::{Device, PrivateStream, gpus};
+use tutti_hal::{Device, PrivateStream, Vendor, gpus};
 
 use crate::abi::Probe;
 use crate::compile::{self, Kernel, Variant};
@@ -24,12 +23,14 @@ pub(crate) struct Interconnect {
     pub(crate) distance: Option<Distance>,
     /// Whether an atomic on that memory is atomic for all GPUs.
     pub(crate) has_atomics: bool,
+    vendor: Vendor,
 }
 
 impl Interconnect {
     pub(crate) fn between(device: &Device, peer: &[u8; 16]) -> Result<Self> {
+        let vendor = device.vendor();
         if device.uuid == *peer {
-            return Ok(Self { distance: Some(Distance::SameGpu), has_atomics: true });
+            return Ok(Self { distance: Some(Distance::SameGpu), has_atomics: true, vendor });
         }
         let ordinal = gpus()?.iter().position(|gpu| gpu.uuid == *peer);
         let pair = Pair::find([&device.uuid, peer]);
@@ -42,19 +43,22 @@ impl Interconnect {
             ),
         };
         let distance = match pair.as_ref().and_then(Pair::common_ancestor) {
-            _ if has(Capability::NvLink) == Some(true) => Distance::NvLink,
+            _ if has(Capability::NvLink) == Some(true) || vendor == Vendor::Amd && has_atomics => {
+                Distance::NvLink
+            }
             Some(..=10) => Distance::OneSwitch,
             Some(..=20) => Distance::Switches,
             Some(..=40) => Distance::HostBridge,
             _ => Distance::AcrossHost,
         };
-        Ok(Self { distance: has_access.then_some(distance), has_atomics: has_access && has_atomics })
+        Ok(Self { distance: has_access.then_some(distance), has_atomics: has_access && has_atomics, vendor })
     }
 }
 
 impl fmt::Display for Interconnect {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.distance {
+            Some(Distance::NvLink) if self.vendor == Vendor::Amd => f.write_str("xGMI"),
             Some(distance) if self.has_atomics => write!(f, "{distance}"),
             Some(distance) => write!(f, "{distance}, without atomics"),
             None => f.write_str("no peer access"),
@@ -109,17 +113,16 @@ pub(crate) fn prove(
 ) -> Result<()> {
     let node_group = bootstrap.node_group.clone();
     let me = bootstrap.rank;
-    let [start, stride] = window.map_or([0; 2], |window| [window.addresses.start, window.stride]);
-    let all = bootstrap.all_gather(random().map(|nonce| [start, stride, usize::from_ne_bytes(nonce)]))?;
-    let ([start, stride, _], [.., nonce]) = (all[node_group.control.leader], all[0]);
+    let places = bootstrap.share(Ok(window.map(|window| window.places(node_group.size()))))?;
+    let nonce = bootstrap.all_gather(random().map(u64::from_ne_bytes))?[0];
     let run = |reads: bool| {
         let device = topology.device_of(me)?;
         let kernel = compile::load(device, &[(Kernel::Probe, Variant::Plain)], compile::Fit::ANY)?[0];
         let stream = PrivateStream::new(device)?;
         let probe = Probe {
-            start: DevicePtr::new(start),
-            stride,
-            nonce: nonce as u64,
+            start: places.start,
+            stride: places.stride,
+            nonce,
             me: me as u16,
             ranks: node_group.size() as u16,
             reads: reads.into(),
@@ -128,13 +131,13 @@ pub(crate) fn prove(
         unsafe {
             tutti_hal::launch(
                 device,
-                kernel.in_one_warp(),
+                kernel.in_one_warp(device),
                 [1, 1],
                 stream.handle(),
                 [(&raw const probe).cast()],
             )?;
         }
-        stream.read::<u64>(probe.start + me * stride, timeout).map(|lost| lost.checked_sub(1))
+        stream.read::<u64>(places.parts[me], timeout).map(|lost| lost.checked_sub(1))
     };
     bootstrap.agree(run(false))?;
     let verdict = run(true).and_then(|lost| {

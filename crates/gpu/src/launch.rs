@@ -297,7 +297,8 @@ impl EnqueuedOp<'_> {
         let kernel = match (custom_kernels(request), rank.kernels.multicast) {
             (Some(kernels), _) => kernels.of_call(&launch.schedule, placement),
             (None, Some(kernel))
-                if aliases.as_ref().is_some_and(Aliases::multicasts) && !request.call.converts() =>
+                if aliases.as_ref().is_some_and(Aliases::multicasts)
+                    && !request.call.needs_converting_kernel() =>
             {
                 kernel
             }

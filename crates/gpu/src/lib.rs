@@ -2,6 +2,7 @@
 //!
 //! - `compile` builds and loads the device code, which is in the crate's `device/`. `builtins` picks a call's kernel.
 //! - `attach` gives ranks their GPUs, using `topology`, `interconnect`, `scratch`, `window` and `process_registry`.
+//!   AMD's GPUs also need `amd` and `address_table`.
 //! - `memory` has the buffers that peers can reach, and `heap` a symmetric heap and its teams. `suspend` gives scratch back.
 //! - `ipc` maps ordinary buffers for other processes, and `multicast` binds windows to a switch.
 //! - `validate` checks a call, `expose` tells how peers reach its buffers, and `launch` places it on its stream. `captures` has what graphs need,
@@ -13,6 +14,8 @@
 #![expect(missing_docs, reason = "an internal item has a comment only where its name does not say enough")]
 
 mod abi;
+mod address_table;
+mod amd;
 mod attach;
 mod builtins;
 mod captures;
@@ -49,7 +52,6 @@ use tutti_base::sync::lock;
 use tutti_base::wait::Backoff;
 use tutti_control::node::{Control, WaitSite};
 use tutti_hal::{Device, Event, PrivateStream};
-use tutti_plan::Placement;
 
 use attach::SharedResources;
 use builtins::Builtins;
@@ -61,7 +63,8 @@ use window::Window;
 pub use abi::{HeapHandle, TeamHandle};
 pub use builtins::Kernels;
 pub use compile::{
-    check_kernels, compile_custom, compile_kernels, compile_program, device_header, load_kernel, ship_kernels,
+    check_kernels, compile_custom, compile_kernels, compile_program, compile_with_lines, device_header,
+    load_kernel, ship_kernels,
 };
 pub use custom::{CustomLaunch, KernelLimits};
 pub use diagnose::diagnose;
@@ -178,7 +181,7 @@ impl GpuRank {
             return Err(tutti_base::Error::argument("its source has a zero byte"));
         }
         let is_local = self.proxy.get().is_none();
-        let is_wide = is_local && self.shared.placement == Placement::OwnGpu;
+        let is_wide = is_local && attach::uses_wide_blocks(self.device, self.shared.placement);
         let kinds = is_local.then_some(Kernel::Rank).into_iter().chain(self.fit().2);
         let kinds = kinds.chain(is_wide.then_some(Kernel::Wide));
         let kernels: Vec<_> =

@@ -9,7 +9,7 @@ use tutti_base::sync::lock;
 use tutti_base::{Error, Result};
 use tutti_control::bootstrap::Bootstrap;
 use tutti_hal::memory::{self, Physical, Plain, Reservation};
-use tutti_hal::{Device, gpus};
+use tutti_hal::{Device, Vendor, gpus};
 use tutti_plan::SetupStep;
 
 use crate::ipc::Segment;
@@ -43,6 +43,13 @@ impl GpuRank {
     }
 
     fn allocate_within_host(self: &Arc<Self>, bootstrap: &mut Bootstrap, bytes: usize) -> Result<Part> {
+        if self.device.vendor() == Vendor::Amd {
+            let own = Window::own(self.device, bytes);
+            let zeroed = own
+                .and_then(|own| own.prepare((0, self.device), bytes, self.timeout, |_| Ok(())).map(|()| own));
+            let window = Arc::new(bootstrap.agree(zeroed)?);
+            return Ok(self.adopt(window.clone(), window.addresses.start));
+        }
         let open = self.shared.access != PeerAccess::None;
         let mut window =
             Window::on_devices(bootstrap, &self.shared.topology, Sizes::kept_whole(bytes), open)?;
@@ -78,7 +85,7 @@ impl GpuRank {
     ) -> Result<Box<dyn Send + Sync>> {
         let needs_window =
             !self.shared.is_one_process || self.shared.has_multicast || self.proxy.get().is_some();
-        if needs_window && self.shared.access != PeerAccess::None {
+        if needs_window && self.device.vendor() == Vendor::Nvidia && self.shared.access != PeerAccess::None {
             match self.map_for_peers(bootstrap, buffer.clone()) {
                 Err(error) if denies_peer_access(&error) => {
                     log!(INFO, "a registered buffer is no window, because {error}")
@@ -140,6 +147,7 @@ pub struct Part {
 }
 
 impl Part {
+    /// It is 0 if no peer's part is mapped.
     pub fn stride(&self) -> usize {
         self.window.stride
     }

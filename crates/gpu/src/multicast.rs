@@ -124,7 +124,7 @@ fn or_warn<T>(bootstrap: &Bootstrap, what: &str, outcome: Result<T>) -> Result<O
 fn prove(bootstrap: &mut Bootstrap, topology: &Topology, timeout: Duration) -> Result<()> {
     let (me, ranks) = (bootstrap.rank, bootstrap.node_group.size());
     let device = topology.device_of(me)?;
-    bootstrap.agree(match device.has_multicast && device.arch >= 90 {
+    bootstrap.agree(match device.has_multicast && device.arch.is_from_sm_90() {
         _ if topology.shares_gpu() => Err(Error::unavailable("ranks share a GPU")),
         false => Err(Error::unavailable("its GPU does not offer that")),
         true => Ok(()),

@@ -4,6 +4,7 @@
 //! of those kernels waits for such a launch, that is a deadlock. So a dropped communicator's memory is unpinned only
 //! at a moment when no other has a kernel that could wait.
 
+use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -13,7 +14,6 @@ use tutti_base::os::memory::{self, Mapping};
 use tutti_base::sync::lock;
 use tutti_control::node::Control;
 use tutti_hal::Device;
-use tutti_hal::ipc::Opened;
 use tutti_hal::memory::{Binding, Pinned};
 
 use crate::GpuRank;
@@ -30,8 +30,8 @@ type Held = (Pinned, Arc<Mapping>);
 struct ProcessRegistry {
     ranks: Vec<Weak<GpuRank>>,
     backlog: Vec<Held>,
-    /// Peers' memory, which waits for kernels as it is closed.
-    imports: Vec<Opened>,
+    /// Memory that waits for kernels as it is closed or freed, such as peers'.
+    imports: Vec<Box<dyn Send>>,
     /// Each stays until all ranks of its node group have gone, since their kernels read through it.
     bindings: Vec<(Arc<Control>, Binding)>,
 }
@@ -113,9 +113,33 @@ pub(crate) fn unbind_after(control: Arc<Control>, binding: Binding) {
     lock(&REGISTRY).bindings.push((control, binding));
 }
 
-pub(crate) fn close_when_idle(import: Opened) {
-    lock(&REGISTRY).imports.push(import);
+pub(crate) fn close_when_idle(memory: impl Send + 'static) {
+    lock(&REGISTRY).imports.push(Box::new(memory));
     close_imports();
+}
+
+/// Memory that goes to [`close_when_idle`] as it is dropped.
+pub(crate) struct DroppedWhenIdle<T: Send + 'static>(ManuallyDrop<T>);
+
+impl<T: Send> DroppedWhenIdle<T> {
+    pub(crate) fn new(memory: T) -> Self {
+        Self(ManuallyDrop::new(memory))
+    }
+}
+
+impl<T: Send> std::ops::Deref for DroppedWhenIdle<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl<T: Send> Drop for DroppedWhenIdle<T> {
+    fn drop(&mut self) {
+        // SAFETY: it is not used again.
+        close_when_idle(unsafe { ManuallyDrop::take(&mut self.0) });
+    }
 }
 
 /// Closes the imports that have been dropped, if no rank has a call in flight. Returns whether none is left. They hold a peer's

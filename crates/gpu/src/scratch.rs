@@ -5,7 +5,7 @@ use tutti_base::log::log;
 use tutti_base::settings::Settings;
 use tutti_base::{Error, ErrorKind, Result};
 use tutti_control::bootstrap::Bootstrap;
-use tutti_hal::{Device, memory};
+use tutti_hal::{Device, Vendor, memory};
 use tutti_plan::LinkClass;
 
 use crate::interconnect;
@@ -82,17 +82,18 @@ fn make_scratch_on_gpus(
     let is_asked_for = settings.link == Link::Peer;
     let limit = if is_asked_for { Some(Distance::AcrossHost) } else { settings.p2p_level };
     let access = interconnect::check_all(bootstrap, topology, limit)?;
-    // Plain buffers go direct only within one process.
+    // Plain buffers go direct only within one process. AMD's scratch is plain memory too.
+    let is_amd = device.vendor() == Vendor::Amd;
     let mut peers = topology.local_gpus();
-    peers.retain(|peer| *peer != device.ordinal && bootstrap.node_group.is_one_process());
+    peers.retain(|peer| *peer != device.ordinal && (is_amd || bootstrap.node_group.is_one_process()));
     bootstrap.agree(peers.iter().try_for_each(|peer| device.enable_peer_access(Device::get(*peer)?)))?;
     let sizes = sizes_for(access.link_class())?;
-    let window = Window::on_devices(
-        bootstrap,
-        topology,
-        if access.reaches_buffers() { sizes } else { Sizes::kept_whole(1) },
-        true,
-    )?;
+    let first = if access.reaches_buffers() { sizes } else { Sizes::kept_whole(1) };
+    let window = if is_amd {
+        Window::uncached(bootstrap, topology, first.bytes)
+    } else {
+        Window::on_devices(bootstrap, topology, first, true)
+    }?;
     if topology.spans_gpus() || is_asked_for {
         interconnect::prove(bootstrap, topology, window.as_ref(), settings.timeout)?;
     }
@@ -106,6 +107,7 @@ fn make_scratch_on_gpus(
         return Ok((Window::on_host(bootstrap, device, sizes.bytes)?, access));
     }
     if !peers.is_empty()
+        && !is_amd
         && let Err(why) = memory::open_pool_to(device, &peers)
     {
         log!(INFO, "calls on memory from GPU {}'s pool will be staged, because {why}", device.ordinal);

@@ -1,5 +1,5 @@
 //! Memory with a part for every rank, in one range of addresses, so that a kernel finds any peer's part by
-//! arithmetic. Scratch and symmetric allocations are both windows.
+//! arithmetic. Scratch and symmetric allocations are both windows. On AMD's GPUs the parts lie apart, in an [`AddressTable`].
 
 use std::ops::Range;
 use std::os::fd::AsFd;
@@ -12,10 +12,11 @@ use tutti_base::op::{DevicePtr, Ptr};
 use tutti_base::sync::lock;
 use tutti_base::{Error, Result};
 use tutti_control::bootstrap::{self, Bootstrap};
-use tutti_hal::memory::{Physical, Reservation};
+use tutti_hal::memory::{Physical, Plain, Reservation};
 use tutti_hal::{Device, PrivateStream};
 
-use crate::process_registry::HostRegistration;
+use crate::address_table::AddressTable;
+use crate::process_registry::{DroppedWhenIdle, HostRegistration};
 use crate::topology::Topology;
 
 pub(crate) struct Window {
@@ -46,9 +47,41 @@ impl Sizes {
 enum Backing {
     Device(Mutex<Reservation>),
     Host(#[expect(dead_code, reason = "held only to keep the memory")] HostRegistration),
+    Apart(AddressTable),
+    /// One rank's part alone, with a stride of 0.
+    Own(#[expect(dead_code, reason = "held only to keep the memory")] DroppedWhenIdle<Plain>),
+}
+
+/// Where a window's parts are.
+pub(crate) struct Places {
+    /// These two are for `part_of` in `access.cuh`.
+    pub(crate) start: DevicePtr,
+    pub(crate) stride: usize,
+    pub(crate) parts: Vec<DevicePtr>,
 }
 
 impl Window {
+    fn new(addresses: Range<usize>, stride: usize, backing: Backing) -> Self {
+        Self { addresses, stride, releasable: 0..0, is_open: true, multicast: None, backing }
+    }
+
+    /// Like [`Self::on_devices`], for scratch on AMD's GPUs.
+    pub(crate) fn uncached(
+        bootstrap: &mut Bootstrap,
+        topology: &Topology,
+        bytes: usize,
+    ) -> Result<Option<Self>> {
+        let stride = bytes.next_multiple_of(topology.granularity());
+        Ok(AddressTable::new(bootstrap, topology, stride)?
+            .map(|table| Self::new(0..0, stride, Backing::Apart(table))))
+    }
+
+    /// One that has only this rank's part, which no peer can reach.
+    pub(crate) fn own(device: &'static Device, bytes: usize) -> Result<Self> {
+        let memory = DroppedWhenIdle::new(Plain::new(device, bytes.max(1))?);
+        Ok(Self::new(memory.start.addr()..memory.start.addr() + bytes.max(1), 0, Backing::Own(memory)))
+    }
+
     /// Puts each rank's part on its own GPU. With `open`, every rank's GPU can use all parts.
     ///
     /// All ranks call this together, and the leader of each process gets the window.
@@ -100,14 +133,7 @@ impl Window {
         let reserve = || {
             let all =
                 Reservation::new(topology.device_of(bootstrap.rank)?, stride * bootstrap.node_group.size())?;
-            Ok(Self {
-                addresses: all.addresses.clone(),
-                stride,
-                releasable: 0..0,
-                is_open: true,
-                multicast: None,
-                backing: Backing::Device(Mutex::new(all)),
-            })
+            Ok(Self::new(all.addresses.clone(), stride, Backing::Device(Mutex::new(all))))
         };
         bootstrap.agree(bootstrap.is_leader().then(reserve).transpose())
     }
@@ -154,7 +180,7 @@ impl Window {
 
     /// Those of one part.
     pub(crate) fn bytes_on_gpu(&self) -> usize {
-        if let Backing::Device(_) = self.backing { self.stride } else { 0 }
+        if let Backing::Host(_) = self.backing { 0 } else { self.stride }
     }
 
     /// Like [`Self::on_devices`], in pinned host memory, which any GPU can use.
@@ -167,14 +193,7 @@ impl Window {
             let bytes = window.addresses().len();
             let stride = window.stride;
             let pin = HostRegistration::new(device, window.mapping.into(), bytes)?;
-            Ok(Self {
-                addresses: pin.start.addr()..pin.start.addr() + bytes,
-                stride,
-                releasable: 0..0,
-                is_open: true,
-                multicast: None,
-                backing: Backing::Host(pin),
-            })
+            Ok(Self::new(pin.start.addr()..pin.start.addr() + bytes, stride, Backing::Host(pin)))
         };
         let pinned = bootstrap.map_window(bytes)?.map(pin).transpose();
         bootstrap.agree(pinned)
@@ -190,7 +209,18 @@ impl Window {
     }
 
     pub(crate) fn part(&self, rank: usize) -> DevicePtr {
-        DevicePtr::new(self.addresses.start) + rank * self.stride
+        match &self.backing {
+            Backing::Apart(table) => table.parts[rank],
+            _ => DevicePtr::new(self.addresses.start) + rank * self.stride,
+        }
+    }
+
+    pub(crate) fn places(&self, ranks: usize) -> Places {
+        let (start, stride) = match &self.backing {
+            Backing::Apart(table) => (table.on_gpu.start, 0),
+            _ => (self.part(0), self.stride),
+        };
+        Places { start, stride, parts: (0..ranks).map(|rank| self.part(rank)).collect() }
     }
 
     /// Zeroes the first `bytes` of a rank's part, which nobody uses yet, lets `more` fill in the rest, and waits.
@@ -203,7 +233,7 @@ impl Window {
     ) -> Result<()> {
         let stream = PrivateStream::new(device)?;
         // SAFETY: the bytes lie in the rank's own part.
-        unsafe { stream.zero(self.part(rank), bytes.clamp(1, self.stride)) }?;
+        unsafe { stream.zero(self.part(rank), bytes.max(1)) }?;
         more(&stream)?;
         stream.finish(time)
     }
@@ -261,7 +291,7 @@ impl Parts<'_> {
     fn map(&self, window: Option<&Window>, bootstrap: &mut Bootstrap, topology: &Topology) -> Result<()> {
         let mut reservation = window.and_then(|window| match &window.backing {
             Backing::Device(reservation) => Some(lock(reservation)),
-            Backing::Host(_) => None,
+            _ => None,
         });
         let mapped = self.map_into(reservation.as_deref_mut(), bootstrap, topology);
         drop(reservation);

@@ -2,9 +2,10 @@
 
 use tutti_base::ErrorKind;
 use tutti_gpu::compile_kernels;
+use tutti_hal::Arch::Sm;
 
 fn compiles(arch: u32, ranks: &[usize], names: &[&str], count: usize) {
-    let sizes = compile_kernels(arch, ranks, names, None).unwrap();
+    let sizes = compile_kernels(Sm(arch), ranks, names, None).unwrap();
     assert!(sizes.len() == count && sizes.iter().all(|bytes| *bytes > 1000), "{sizes:?}");
 }
 
@@ -38,7 +39,7 @@ fn product_of(words: usize) -> String {
 fn an_operator_compiles_whether_or_not_it_tiles_a_vector() {
     for (words, ranks) in [(2, 128), (3, 128), (8, 2)] {
         assert_eq!(
-            compile_kernels(90, &[ranks], &[], Some((&product_of(words), 4 * words))).unwrap().len(),
+            compile_kernels(Sm(90), &[ranks], &[], Some((&product_of(words), 4 * words))).unwrap().len(),
             4
         );
     }
@@ -50,7 +51,7 @@ fn a_bad_operator_is_refused_with_the_compilers_words() {
     for (source, size, words) in
         [(typo, 4, "operator.cu(2): error: identifier \"c\""), (product_of(1), 8, "size of the operator's")]
     {
-        let error = compile_kernels(90, &[2], &[], Some((&source, size))).unwrap_err();
+        let error = compile_kernels(Sm(90), &[2], &[], Some((&source, size))).unwrap_err();
         assert!(error.kind() == ErrorKind::InvalidArgument && error.to_string().contains(words), "{error}");
     }
 }

@@ -1,17 +1,16 @@
 //! Bindings for the few driver calls that Tutti makes. Unlike generated ones, they report a missing driver as an
 //! error, and take result codes as the integers that they are.
 
-use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
-use std::sync::OnceLock;
+use std::ffi::{c_char, c_int, c_uint, c_void};
+
+use libloading::Library;
 
 use crate::ipc::IpcHandle;
-use tutti_base::{Error, ErrorKind, Result};
 
 /// A context, module, function, stream, event, graph or pool.
 pub(crate) type Handle = *mut c_void;
 
-/// The driver of CUDA 12.8.
-const OLDEST_VERSION: c_int = 12080;
+pub(crate) const NOT_SUPPORTED: c_int = 801;
 
 /// Who may use memory, or where it lies: `CUmemLocation`.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -112,30 +111,49 @@ pub(crate) struct ConditionalParameters {
     pub(crate) reserved: [u64; 26],
 }
 
-/// Declares a table of C functions that return an `int`, and its loader.
+/// # Safety
+/// `F` must be the function's type, and the library must never be unloaded.
+pub(crate) unsafe fn function<F: Copy>(library: &Library, name: &str) -> Result<F, String> {
+    // SAFETY: passed on.
+    unsafe { library.get(name) }.map(|symbol| *symbol).map_err(|_| format!("it lacks {name}"))
+}
+
+/// Declares a table of C functions, which return an `int` unless they say otherwise, and its loader.
 macro_rules! function_table {
-    ($visibility:vis $table:ident { $(fn $name:ident($($parameter:ty),*);)* }) => {
+    ($visibility:vis $table:ident { $(fn $name:ident($($parameter:ty),*) $(-> $result:ty)?;)* }) => {
         #[allow(non_snake_case)]
         $visibility struct $table {
-            $(pub(crate) $name: unsafe extern "C" fn($($parameter),*) -> std::ffi::c_int,)*
+            $(pub(crate) $name: unsafe extern "C" fn($($parameter),*) -> function_table!(@result $($result)?),)*
         }
 
         impl $table {
-            /// The library is never unloaded.
-            fn bind(library: libloading::Library) -> std::result::Result<Self, String> {
-                let library = std::mem::ManuallyDrop::new(library);
+            fn bind(library: &'static libloading::Library) -> std::result::Result<Self, String> {
                 Ok(Self {$(
                     // SAFETY: the signature is that of the vendor's header.
-                    $name: *unsafe { library.get(stringify!($name)) }
-                        .map_err(|_| format!("it lacks {}", stringify!($name)))?,
+                    $name: unsafe { $crate::cuda::function(library, stringify!($name)) }?,
                 )*})
             }
+        }
+    };
+    (@result) => { std::ffi::c_int };
+    (@result $result:ty) => { $result };
+    // One that another vendor's library fills in a part of.
+    (partial $visibility:vis $table:ident { $(fn $name:ident($($parameter:ty),*);)* }) => {
+        function_table!($visibility $table { $(fn $name($($parameter),*);)* });
+
+        impl $table {
+            pub(crate) const ABSENT: Self = Self {$($name: {
+                extern "C" fn absent($(_: $parameter),*) -> std::ffi::c_int {
+                    $crate::cuda::NOT_SUPPORTED
+                }
+                absent
+            },)*};
         }
     };
 }
 pub(crate) use function_table;
 
-function_table!(pub Driver {
+function_table!(partial pub Calls {
     fn cuInit(c_uint);
     fn cuDriverGetVersion(*mut c_int);
     fn cuGetErrorString(c_int, *mut *const c_char);
@@ -244,56 +262,9 @@ macro_rules! cuda {
 }
 pub(crate) use cuda;
 
-impl Driver {
-    #[cold]
-    pub(crate) fn error(&self, call: &str, code: c_int) -> Error {
-        let mut text = std::ptr::null();
-        // SAFETY: the driver leaves the pointer null, or points it at a static string.
-        let text = unsafe {
-            (self.cuGetErrorString)(code, &raw mut text);
-            if text.is_null() { "an unknown error".into() } else { CStr::from_ptr(text).to_string_lossy() }
-        };
-        Error::of_cuda(code, format!("{call} failed: {text} (CUDA error {code})"))
-    }
-
-    /// Reads the code of a query.
-    pub(crate) fn is_ready(&self, call: &str, code: c_int) -> Result<bool> {
-        const NOT_READY: c_int = 600;
-        match code {
-            0 | NOT_READY => Ok(code == 0),
-            _ => Err(self.error(call, code)),
-        }
-    }
-
-    /// The CUDA version that the driver supports, as 1000 * major + 10 * minor.
-    pub fn version(&self) -> c_int {
-        let mut version = 0;
-        // SAFETY: it writes one integer.
-        unsafe { (self.cuDriverGetVersion)(&raw mut version) };
-        version
-    }
-}
-
-/// The driver, initialised.
-pub fn driver() -> Result<&'static Driver> {
-    static DRIVER: OnceLock<Result<Driver>> = OnceLock::new();
-    DRIVER.get_or_init(load).as_ref().map_err(Error::clone)
-}
-
-fn load() -> Result<Driver> {
-    let unusable = |why: String| {
-        let cure = "GPU calls need an NVIDIA GPU and its driver for CUDA 12.8 or later; a container needs `--gpus all`";
-        Error::new(ErrorKind::Unavailable, format!("{why}; {cure}"))
-    };
+pub(crate) fn load() -> Result<Calls, String> {
     // SAFETY: the driver's initialisers are meant to run in any process.
-    let library = unsafe { libloading::Library::new("libcuda.so.1") };
-    let library = library.map_err(|_| unusable("no CUDA driver: libcuda.so.1 does not load".to_owned()))?;
-    let driver =
-        Driver::bind(library).map_err(|why| unusable(format!("the CUDA driver is too old: {why}")))?;
-    if driver.version() < OLDEST_VERSION {
-        return Err(unusable(format!("the CUDA driver is too old: its version is {}", driver.version())));
-    }
-    // SAFETY: it takes no pointer.
-    unsafe { cuda!(driver, cuInit(0)) }.map_err(|error| unusable(error.to_string()))?;
-    Ok(driver)
+    let library =
+        unsafe { Library::new("libcuda.so.1") }.map_err(|_| "no CUDA driver: libcuda.so.1 does not load")?;
+    Calls::bind(Box::leak(Box::new(library))).map_err(|why| format!("the CUDA driver is too old: {why}"))
 }

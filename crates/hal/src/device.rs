@@ -8,18 +8,27 @@ use tutti_base::op::{DevicePtr, Ptr};
 use tutti_base::sync::lock;
 use tutti_base::{Error, Result};
 
-use crate::cuda::{Driver, Handle, cuda, driver};
+use crate::cuda::{Handle, cuda};
+use crate::driver::{Driver, driver};
+use crate::{Arch, Vendor, hip};
+use attributes::*;
 
-const MULTIPROCESSOR_COUNT: c_int = 16;
-const PCI_BUS_ID: c_int = 33;
-const PCI_DEVICE_ID: c_int = 34;
-const PCI_DOMAIN_ID: c_int = 50;
-const COMPUTE_CAPABILITY_MAJOR: c_int = 75;
-const COMPUTE_CAPABILITY_MINOR: c_int = 76;
-const VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: c_int = 102;
-const GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED: c_int = 110;
-const MULTICAST_SUPPORTED: c_int = 132;
-const MPS_ENABLED: c_int = 133;
+/// CUDA's numbers for those of a device.
+pub(crate) mod attributes {
+    use std::ffi::c_int;
+
+    pub(crate) const MULTIPROCESSOR_COUNT: c_int = 16;
+    pub(crate) const PCI_BUS_ID: c_int = 33;
+    pub(crate) const PCI_DEVICE_ID: c_int = 34;
+    pub(crate) const PCI_DOMAIN_ID: c_int = 50;
+    pub(crate) const COMPUTE_CAPABILITY_MAJOR: c_int = 75;
+    pub(crate) const COMPUTE_CAPABILITY_MINOR: c_int = 76;
+    pub(crate) const VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: c_int = 102;
+    pub(crate) const GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED: c_int = 110;
+    pub(crate) const MULTICAST_SUPPORTED: c_int = 132;
+    pub(crate) const MPS_ENABLED: c_int = 133;
+}
+
 const CAPTURE_MODE_RELAXED: c_int = 2;
 const PEER_ACCESS_ALREADY_ENABLED: c_int = 704;
 
@@ -31,9 +40,28 @@ pub struct GpuInfo {
     pub name: String,
     /// Its UUID, which is the same in every process.
     pub uuid: [u8; 16],
+    /// Its instruction set, which also tells its maker.
+    pub arch: Arch,
 }
 
-/// The GPUs by their CUDA ordinals, or why none can be used. This initialises CUDA, but makes no context.
+fn attribute(driver: &Driver, which: c_int, ordinal: c_int) -> Result<u32> {
+    let mut value = 0;
+    // SAFETY: it writes one integer.
+    unsafe { cuda!(driver, cuDeviceGetAttribute(&raw mut value, which, ordinal)) }.map(|()| value as u32)
+}
+
+fn arch_of(driver: &Driver, ordinal: c_int) -> Result<Arch> {
+    if driver.vendor == Vendor::Amd {
+        let arch = hip::arch_name(ordinal).and_then(|name| name.parse().ok());
+        return arch.ok_or_else(|| {
+            Error::unavailable(format!("HIP does not name the architecture of GPU {ordinal}"))
+        });
+    }
+    let part = |which| attribute(driver, which, ordinal);
+    Ok(Arch::Sm(10 * part(COMPUTE_CAPABILITY_MAJOR)? + part(COMPUTE_CAPABILITY_MINOR)?))
+}
+
+/// The GPUs by their ordinals in CUDA or HIP, or why none can be used. This initialises the driver, but makes no context.
 pub fn gpus() -> Result<Vec<GpuInfo>> {
     let (driver, mut count) = (driver()?, 0);
     let describe = |ordinal| {
@@ -46,6 +74,7 @@ pub fn gpus() -> Result<Vec<GpuInfo>> {
         Ok(GpuInfo {
             name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
             uuid,
+            arch: arch_of(driver, ordinal)?,
         })
     };
     // SAFETY: it writes one integer.
@@ -80,11 +109,11 @@ pub struct Device {
     pub ordinal: usize,
     pub name: String,
     pub uuid: [u8; 16],
-    /// As in sm_90.
-    pub arch: u32,
+    pub arch: Arch,
     pub multiprocessors: u64,
     /// Its domain, bus and number, if the driver tells.
     pub pci_address: Option<[u32; 3]>,
+    /// Whether the kernels of several processes run side by side, as they always do on AMD's GPUs.
     pub under_mps: bool,
     pub has_multicast: bool,
     /// Some virtual GPUs have none.
@@ -115,8 +144,8 @@ pub struct Function {
 }
 
 impl Function {
-    pub fn in_one_warp(self) -> Self {
-        Self { threads: 32, ..self }
+    pub fn in_one_warp(self, device: &Device) -> Self {
+        Self { threads: device.arch.warp_threads(), ..self }
     }
 
     pub fn raw(self) -> Handle {
@@ -144,19 +173,13 @@ impl Device {
 
     fn open(ordinal: usize) -> Result<Self> {
         let (driver, gpus) = (driver()?, gpus()?);
-        let GpuInfo { name, uuid } = gpus.get(ordinal).ok_or_else(|| {
+        let GpuInfo { name, uuid, arch } = gpus.get(ordinal).ok_or_else(|| {
             let seen = gpus.len();
             Error::argument(format!(
                 "there is no GPU {ordinal}: this process sees {seen}; check CUDA_VISIBLE_DEVICES"
             ))
         })?;
-        let attribute = |which| {
-            let mut value = 0;
-            // SAFETY: it writes one integer.
-            unsafe { cuda!(driver, cuDeviceGetAttribute(&raw mut value, which, ordinal as c_int)) }
-                .map(|()| value as u32)
-        };
-        let arch = 10 * attribute(COMPUTE_CAPABILITY_MAJOR)? + attribute(COMPUTE_CAPABILITY_MINOR)?;
+        let attribute = |which| attribute(driver, which, ordinal as c_int);
         let multiprocessors = attribute(MULTIPROCESSOR_COUNT)?.into();
         let under_mps = attribute(MPS_ENABLED)? != 0;
         let mut context = null_mut();
@@ -175,7 +198,7 @@ impl Device {
             ordinal,
             name,
             uuid,
-            arch,
+            arch: *arch,
             multiprocessors,
             pci_address,
             under_mps,
@@ -186,15 +209,15 @@ impl Device {
         })
     }
 
-    /// Refuses a GPU that is too old for Tutti's kernels.
+    pub fn vendor(&self) -> Vendor {
+        self.driver.vendor
+    }
+
+    /// Refuses a GPU that Tutti's kernels are not for.
     pub fn check_is_supported(&self) -> Result<()> {
-        let Self { ordinal, name, arch, .. } = self;
-        if *arch < 80 {
-            return Err(Error::unavailable(format!(
-                "GPU {ordinal} ({name}) is sm_{arch}; Tutti needs sm_80 (Ampere) or later"
-            )));
-        }
-        Ok(())
+        self.arch
+            .check_is_supported()
+            .map_err(|error| error.about(format_args!("GPU {} ({})", self.ordinal, self.name)))
     }
 
     /// The address and the size of a variable in device code.
@@ -298,7 +321,7 @@ impl Device {
     /// Loads a kernel now, since a lazy load could wait for a kernel that waits for this rank.
     ///
     /// # Safety
-    /// `image` must be a whole cubin, or PTX that ends with a zero byte.
+    /// `image` must be a whole cubin or code object, or PTX that ends with a zero byte.
     pub unsafe fn load(
         &self,
         image: &[u8],

@@ -59,11 +59,12 @@ impl Allocation {
 pub struct IpcHandle(pub [u64; 8]);
 
 impl IpcHandle {
-    pub fn of(device: &Device, allocation: &Allocation) -> Result<Self> {
+    /// That of the allocation that starts there.
+    pub fn of(device: &Device, start: usize) -> Result<Self> {
         let _current = device.enter_beside_captures()?;
         let mut handle = Self([0; 8]);
         // SAFETY: it writes one handle.
-        unsafe { cuda!(device.driver, cuIpcGetMemHandle(&raw mut handle, allocation.addresses.start)) }?;
+        unsafe { cuda!(device.driver, cuIpcGetMemHandle(&raw mut handle, start)) }?;
         Ok(handle)
     }
 

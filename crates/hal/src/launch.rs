@@ -13,7 +13,11 @@ use crate::{Device, Function, Stream};
 /// Whether a launch outside a capture returns only once its kernel has ended.
 #[inline]
 pub fn launches_block() -> bool {
-    static BLOCK: LazyLock<bool> = LazyLock::new(|| variable::<u8>("CUDA_LAUNCH_BLOCKING") == Ok(Some(1)));
+    static BLOCK: LazyLock<bool> = LazyLock::new(|| {
+        ["CUDA_LAUNCH_BLOCKING", "HIP_LAUNCH_BLOCKING"]
+            .into_iter()
+            .any(|name| variable::<u8>(name) == Ok(Some(1)))
+    });
     *BLOCK
 }
 

@@ -244,6 +244,17 @@ impl Plain {
         unsafe { cuda!(device.driver, cuMemAlloc_v2(&raw mut start, bytes)) }?;
         Ok(Self { device, start: DevicePtr::new(start) })
     }
+
+    /// Memory of an AMD GPU that no GPU caches.
+    pub fn uncached(device: &'static Device, bytes: usize) -> Result<Self> {
+        let _current = device.enter_beside_captures()?;
+        let mut start = 0;
+        // SAFETY: it writes one address.
+        match unsafe { crate::hip::allocate_uncached(&raw mut start, bytes) } {
+            0 => Ok(Self { device, start: DevicePtr::new(start) }),
+            code => Err(device.driver.error("hipExtMallocWithFlags", code)),
+        }
+    }
 }
 
 impl Drop for Plain {
@@ -343,12 +354,12 @@ pub(crate) fn attributes<const N: usize>(
     Ok(values)
 }
 
-const MEMORY_TYPE: c_int = 2;
-const DEVICE_POINTER: c_int = 3;
+pub(crate) const MEMORY_TYPE: c_int = 2;
+pub(crate) const DEVICE_POINTER: c_int = 3;
 pub(crate) const DEVICE_ORDINAL: c_int = 9;
 pub(crate) const IS_LEGACY_IPC_CAPABLE: c_int = 10;
-const RANGE_START: c_int = 11;
-const RANGE_SIZE: c_int = 12;
+pub(crate) const RANGE_START: c_int = 11;
+pub(crate) const RANGE_SIZE: c_int = 12;
 pub(crate) const MEMPOOL_HANDLE: c_int = 17;
 
 #[inline]

@@ -29,7 +29,8 @@ fn find(uuid: &[u8; 16]) -> Option<(&'static Nvml, Handle)> {
     static NVML: OnceLock<Option<Nvml>> = OnceLock::new();
     // SAFETY: its initialisers are meant to run in any process, and the call takes no pointer.
     let load = || unsafe {
-        let nvml = Nvml::bind(libloading::Library::new("libnvidia-ml.so.1").ok()?).ok()?;
+        let nvml =
+            Nvml::bind(Box::leak(Box::new(libloading::Library::new("libnvidia-ml.so.1").ok()?))).ok()?;
         ((nvml.nvmlInit_v2)() == 0).then_some(nvml)
     };
     let nvml = NVML.get_or_init(load).as_ref()?;

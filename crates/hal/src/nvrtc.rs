@@ -1,7 +1,7 @@
-//! Finding NVRTC, and compiling with it.
+//! Finding NVRTC, and compiling with it or with hipRTC.
 
 use std::env;
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ffi::{CString, c_char, c_int, c_void};
 use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
 use std::sync::OnceLock;
@@ -17,7 +17,7 @@ const OLDEST: u32 = 12;
 
 type Program = *mut c_void;
 
-function_table!(pub Nvrtc {
+function_table!(partial pub Nvrtc {
     fn nvrtcVersion(*mut c_int, *mut c_int);
     fn nvrtcGetNumSupportedArchs(*mut c_int);
     fn nvrtcGetSupportedArchs(*mut c_int);
@@ -94,7 +94,7 @@ fn entries(folder: &Path, prefix: &str) -> Vec<PathBuf> {
 fn open(file: &Path) -> Option<Nvrtc> {
     // SAFETY: these are NVIDIA's libraries, from where the user keeps them.
     let load = |file: &Path| unsafe { Library::new(file) }.ok();
-    let nvrtc = Nvrtc::bind(load(file)?).ok()?;
+    let nvrtc = Nvrtc::bind(Box::leak(Box::new(load(file)?))).ok()?;
     let (major, minor) = nvrtc.version();
     // NVRTC looks for this sibling by bare name, which finds it only if it is loaded already.
     std::mem::forget(load(&file.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}"))));
@@ -160,7 +160,7 @@ impl Nvrtc {
             if code == 0 && fetched == 0 {
                 return Ok(output);
             }
-            let log = CStr::from_bytes_until_nul(&output).unwrap_or_default().to_string_lossy();
+            let log = String::from_utf8_lossy(&output).replace('\0', "");
             const COMPILATION: c_int = 6;
             if code == COMPILATION
                 && sources.iter().any(|(name, _)| ["operator.cu", "kernel.cu"].contains(name))
@@ -168,7 +168,10 @@ impl Nvrtc {
                 let lines: Vec<_> = log.lines().take(24).collect();
                 return Err(Error::argument(format!("its source does not compile:\n{}", lines.join("\n"))));
             }
-            Err(Error::new(ErrorKind::Cuda, format!("NVRTC failed with error {}: {log}", code.max(fetched))))
+            Err(Error::new(
+                ErrorKind::Cuda,
+                format!("the kernels' compiler failed with error {}: {log}", code.max(fetched)),
+            ))
         }
     }
 }

@@ -9,8 +9,8 @@ use tutti_base::op::{DevicePtr, Ptr};
 use tutti_base::wait::Backoff;
 use tutti_base::{Error, ErrorKind, Result};
 
-use crate::cuda::{Copy3d, CopyEnd, Handle, cuda, driver};
-use crate::{Device, Event};
+use crate::cuda::{Copy3d, CopyEnd, Handle, cuda};
+use crate::{Device, Event, driver};
 
 /// A `CUstream` that is live.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -231,6 +231,19 @@ impl OwnStream {
             self.stream.copy(self.device, (&raw mut value).expose_provenance(), from.addr(), size_of::<T>())
         }?;
         self.finish(time).map(|()| value)
+    }
+
+    /// Copies values to the GPU, and waits.
+    ///
+    /// # Safety
+    /// Their place there must be the caller's to write.
+    pub unsafe fn write<T: Pod>(&self, to: DevicePtr, values: &[T], time: Duration) -> Result<()> {
+        let _current = self.device.enter_beside_captures()?;
+        // SAFETY: passed on, and a copy has read pageable memory when it returns.
+        unsafe {
+            self.stream.copy(self.device, to.addr(), values.as_ptr().expose_provenance(), size_of_val(values))
+        }?;
+        self.finish(time)
     }
 
     pub fn finish(&self, time: Duration) -> Result<()> {

@@ -1,8 +1,9 @@
 //! NCCL's types and numbers, read into Tutti's.
 
 use std::ffi::{c_int, c_void};
+use std::sync::LazyLock;
 
-use tutti::{DType, Op, UniqueId};
+use tutti::{Arch, DType, Op, UniqueId};
 use tutti_ffi::{Failure, Outcome, natural, needed};
 
 /// The version of NCCL whose interface this is.
@@ -34,9 +35,14 @@ impl Id {
 
 pub(crate) fn dtype(number: c_int) -> Outcome<DType> {
     use DType::*;
-    let all = [I8, U8, I32, U32, I64, U64, F16, F32, F64, BF16, F8E4M3, F8E5M2];
-    all.get(number as usize)
-        .copied()
+    // RCCL means each GPU's own encodings of fp8.
+    static HAS_FNUZ: LazyLock<bool> =
+        LazyLock::new(|| tutti::gpus().is_ok_and(|gpus| gpus.iter().any(|gpu| gpu.arch == Arch::Gfx(0x942))));
+    let fp8 = |index| if *HAS_FNUZ { [F8E4M3Fnuz, F8E5M2Fnuz] } else { [F8E4M3, F8E5M2] }[index];
+    let others = [I8, U8, I32, U32, I64, U64, F16, F32, F64, BF16];
+    matches!(number, 10 | 11)
+        .then(|| fp8(number as usize - 10))
+        .or(others.get(number as usize).copied())
         .ok_or_else(|| Failure::argument(format_args!("{number} is not a data type")))
 }
 

@@ -24,6 +24,7 @@ absent! {
         ncclGetPeerDeviceLeInfo ncclGetCftDeviceLeInfo ncclGetMultimemDeviceLeInfo
         ncclLsaBarrierCreateRequirement ncclGinBarrierCreateRequirement ncclGinInboxA2ACreateRequirement
         ncclGinOutboxCreateRequirement ncclLLA2ACreateRequirement;
+    "MSCCL": mscclLoadAlgo mscclRunAlgo mscclUnloadAlgo;
     "one-sided communication": ncclPutSignal ncclSignal ncclWaitSignal;
     "NCCL's table of parameters":
         ncclParamBind ncclParamGet ncclParamGetStr ncclParamGetParameter ncclParamGetAllParameterKeys

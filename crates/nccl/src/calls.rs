@@ -6,9 +6,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed, Ordering::SeqCst};
 
 use tutti::raw::{Call, Queue, Reduction};
-use tutti::{DType, Group};
+use tutti::{DType, Group, Op};
 use tutti_base::sync::lock;
 use tutti_ffi::{Failure, Outcome, natural, needed};
+use tutti_serving::raw::{AddBias, Buffer};
 
 use crate::abi::{self, CallConfig, Handle, Input, OPS, Output, Stream};
 use crate::exports;
@@ -24,6 +25,8 @@ pub(crate) struct Queued {
 
 enum What {
     Even(Call<'static>),
+    /// A sum, and what is added to it.
+    Biased(Call<'static>, AddBias),
     /// The bytes to send to each rank, and to receive from each.
     Listed(Input, Output, [Vec<Range<usize>>; 2]),
 }
@@ -32,7 +35,7 @@ impl Queued {
     #[inline]
     fn call(&self) -> Call<'_> {
         match &self.what {
-            What::Even(call) => *call,
+            What::Even(call) | What::Biased(call, _) => *call,
             What::Listed(input, output, [sends, receives]) => {
                 Call::all_to_all_v(*input, sends, *output, receives, DType::U8).overlapping()
             }
@@ -47,9 +50,16 @@ impl Queued {
     pub(crate) fn launch(calls: &[Self]) -> Outcome {
         // Either a stop sees these counts, or `working` sees the stop.
         calls.iter().for_each(|queued| _ = queued.comm.launchers.fetch_add(1, SeqCst));
-        let outcome = Self::submit(calls);
+        let outcome = Self::submit(calls).and_then(|()| calls.iter().try_for_each(Self::add_bias));
         calls.iter().for_each(|queued| _ = queued.comm.launchers.fetch_sub(1, SeqCst));
         outcome
+    }
+
+    #[inline]
+    fn add_bias(&self) -> Outcome {
+        let What::Biased(_, bias) = &self.what else { return Ok(()) };
+        // SAFETY: RCCL's callers lend the bias as they do the other buffers.
+        Ok(unsafe { bias.launch(self.comm.working()?, self.stream) }?)
     }
 
     #[inline]
@@ -238,6 +248,18 @@ exports! {
     ) {
         // SAFETY: the caller's lists have an entry for each rank.
         unsafe { all_to_all_v((input, send_counts, send_offsets), (output, receive_counts, receive_offsets), dtype, comm, stream) }
+    }
+
+    /// RCCL's.
+    fn ncclAllReduceWithBias(input: Input, output: Output, count: usize, dtype: c_int, op: c_int, comm: Handle, stream: Stream, bias: Input) {
+        transfer(comm, stream, |comm| {
+            let dtype = abi::dtype(dtype)?;
+            if OPS.get(op as usize) != Some(&Op::Sum) {
+                return Err(Failure::argument("a bias goes only with ncclSum"));
+            }
+            let bias = AddBias::new(comm.working()?, Buffer::unchecked(output), Buffer::unchecked(bias), count, dtype)?;
+            Ok(What::Biased(Call::all_reduce(input, output, count, dtype, Op::Sum), bias))
+        })
     }
 
     fn ncclSend(input: Input, count: usize, dtype: c_int, peer: c_int, comm: Handle, stream: Stream) {

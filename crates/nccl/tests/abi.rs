@@ -20,15 +20,23 @@ fn run(command: &mut Command) -> String {
 fn it_exports_nccls_names_and_the_headers_and_no_other() {
     let listing = run(Command::new("nm").args(["-D", "--defined-only", "-j"]).arg(library()));
     let mut exported: Vec<_> = listing.lines().map(str::to_owned).collect();
-    // Those of NCCL 2.32.7, and RCCL's three.
+    // Those of NCCL 2.32.7, and RCCL's seven.
     let names: Vec<_> = include_str!("symbols.txt")
         .lines()
-        .chain(["ncclAllToAll", "ncclAllToAllv", "ncclAlltoAllv"])
+        .chain([
+            "ncclAllToAll",
+            "ncclAllToAllv",
+            "ncclAlltoAllv",
+            "ncclAllReduceWithBias",
+            "mscclLoadAlgo",
+            "mscclRunAlgo",
+            "mscclUnloadAlgo",
+        ])
         .collect();
     let mut expected: Vec<_> = names.iter().flat_map(|name| [name.to_string(), format!("p{name}")]).collect();
     exported.sort();
     expected.sort();
-    assert_eq!((names.len(), exported), (100, expected));
+    assert_eq!((names.len(), exported), (104, expected));
 
     let header = include_str!("../../../include/nccl.h");
     let declared: Vec<_> = header

@@ -184,13 +184,20 @@ impl Call {
         self.scales() || self.widens()
     }
 
+    /// Whether a GPU makes it in the kernels for rarer reductions: it converts, or reduces floats in an FNUZ encoding.
+    #[inline]
+    pub fn needs_converting_kernel(&self) -> bool {
+        matches!(self.op, Some(Reducer::Builtin { scales, widens, .. })
+            if scales || widens || matches!(self.dtype, DType::F8E4M3Fnuz | DType::F8E5M2Fnuz))
+    }
+
     /// Whether it can travel inline, where a GPU combines eight bytes at a time before it has seen the headers.
     /// A `bool` may not, since a mismatch would then leave bytes that are none. Where transfers carry all the data,
     /// the call's own round is always inline.
     #[inline]
     pub fn can_inline(&self) -> bool {
         let is_simple = match self.op {
-            Some(Reducer::Builtin { scales, widens, .. }) => !scales && !widens,
+            Some(Reducer::Builtin { .. }) => !self.needs_converting_kernel(),
             Some(Reducer::Custom { size, .. }) => matches!(size, 1 | 2 | 4 | 8),
             None => true,
         };

@@ -39,6 +39,10 @@ named_enum! {
         F8E5M2 = "f8e5m2" | "fp8e5m2" | "fp8_e5m2" | "e5m2",
         /// A byte that is 0 or 1. Its sum and maximum are an or, and its product and minimum an and.
         Bool = "bool",
+        /// The E4M3 of AMD's MI300. Its greatest value is 240, and it has one NaN and no -0.
+        F8E4M3Fnuz = "f8e4m3fnuz" | "fp8e4m3fnuz" | "e4m3fnuz",
+        /// The E5M2 of AMD's MI300. It has one NaN, and no infinity or -0.
+        F8E5M2Fnuz = "f8e5m2fnuz" | "fp8e5m2fnuz" | "e5m2fnuz",
     }
 }
 
@@ -48,7 +52,13 @@ impl DType {
     /// The size of one element in bytes.
     pub const fn size(self) -> usize {
         match self {
-            Self::I8 | Self::U8 | Self::F8E4M3 | Self::F8E5M2 | Self::Bool => 1,
+            Self::I8
+            | Self::U8
+            | Self::F8E4M3
+            | Self::F8E5M2
+            | Self::F8E4M3Fnuz
+            | Self::F8E5M2Fnuz
+            | Self::Bool => 1,
             Self::I16 | Self::U16 | Self::F16 | Self::BF16 => 2,
             Self::I32 | Self::U32 | Self::F32 => 4,
             Self::I64 | Self::U64 | Self::F64 => 8,
@@ -59,7 +69,9 @@ impl DType {
     #[doc(hidden)]
     pub const fn wide(self) -> Self {
         match self {
-            Self::F16 | Self::BF16 | Self::F8E4M3 | Self::F8E5M2 => Self::F32,
+            Self::F16 | Self::BF16 | Self::F8E4M3 | Self::F8E5M2 | Self::F8E4M3Fnuz | Self::F8E5M2Fnuz => {
+                Self::F32
+            }
             _ => self,
         }
     }
@@ -68,9 +80,14 @@ impl DType {
     #[inline]
     pub const fn ops(self) -> &'static [Op] {
         match self {
-            Self::F16 | Self::BF16 | Self::F32 | Self::F64 | Self::F8E4M3 | Self::F8E5M2 => {
-                &[Op::Sum, Op::Product, Op::Min, Op::Max, Op::Average]
-            }
+            Self::F16
+            | Self::BF16
+            | Self::F32
+            | Self::F64
+            | Self::F8E4M3
+            | Self::F8E5M2
+            | Self::F8E4M3Fnuz
+            | Self::F8E5M2Fnuz => &[Op::Sum, Op::Product, Op::Min, Op::Max, Op::Average],
             Self::Bool => &[Op::Sum, Op::Product, Op::Min, Op::Max, Op::And, Op::Or, Op::Xor],
             _ => Op::ALL,
         }

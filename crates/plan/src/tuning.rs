@@ -51,6 +51,8 @@ const MIB: u64 = 1 << 20;
 pub enum LinkClass {
     /// NVLink, or one GPU's own memory.
     NvLink,
+    /// xGMI, between AMD's GPUs.
+    Xgmi,
     /// Peer access over PCIe, where stores are posted and loads are slow.
     Pcie,
     /// No peer access: scratch lies in pinned host memory.
@@ -97,6 +99,17 @@ impl Row {
                 scratch: if is_pair { 8 * MIB } else { 28 * MIB },
                 p2p_inline_up_to: 256 * KIB / n.max(4),
                 // A send must move 2 MiB in each round to fill the link.
+                p2p_scratch: (4 * MIB * (n - 1)).clamp(8 * MIB, 28 * MIB),
+            },
+            // RCCL's way: many blocks of 256 threads. Nothing here has been measured.
+            Placement::OwnGpu if link == LinkClass::Xgmi => Self {
+                inline_up_to: 128 * KIB / n.max(2),
+                two_shot_inline_from: u64::MAX,
+                two_shot_inline_up_to: if is_pair { 0 } else { 256 * KIB },
+                one_shot_up_to: if is_pair { MIB } else { 0 },
+                channels: 64,
+                scratch: if is_pair { 16 * MIB } else { 56 * MIB },
+                p2p_inline_up_to: 64 * KIB / n.max(4),
                 p2p_scratch: (4 * MIB * (n - 1)).clamp(8 * MIB, 28 * MIB),
             },
             // A few blocks fill PCIe, and packets would waste half of it.

@@ -17,6 +17,8 @@ use crate::error::{bad_type, bad_value};
 const CPU: i32 = 1;
 const CUDA: i32 = 2;
 const PINNED: i32 = 3;
+const ROCM: i32 = 10;
+const ROCM_PINNED: i32 = 11;
 const MANAGED: i32 = 13;
 const READ_ONLY: u64 = 1;
 const IS_COPY: u64 = 2;
@@ -58,17 +60,22 @@ const PLAIN: &CStr = c"dltensor";
 const VERSIONED: &CStr = c"dltensor_versioned";
 
 pub(crate) fn device(gpu: Option<usize>) -> (i32, i32) {
-    gpu.map_or((CPU, 0), |gpu| (CUDA, gpu as i32))
+    let is_amd = |gpu| {
+        tutti::gpus().is_ok_and(|gpus| {
+            gpus.get(gpu).is_some_and(|gpu: &tutti::GpuInfo| gpu.arch.vendor() == tutti::Vendor::Amd)
+        })
+    };
+    gpu.map_or((CPU, 0), |gpu| (if is_amd(gpu) { ROCM } else { CUDA }, gpu as i32))
 }
 
 pub(crate) fn gpu_of(name: &str, object: &Any<'_>) -> PyResult<Option<usize>> {
     let Some(ask) = object.getattr_opt(intern!(object.py(), "__dlpack_device__"))? else { return Ok(None) };
     match ask.call0()?.extract()? {
-        (CPU | PINNED, _) => Ok(None),
-        (CUDA | MANAGED, gpu) => Ok(Some(gpu)),
+        (CPU | PINNED | ROCM_PINNED, _) => Ok(None),
+        (CUDA | MANAGED | ROCM, gpu) => Ok(Some(gpu)),
         (other, _) => Err(bad_value(
             name,
-            format_args!("is on DLPack's device type {other}, and not on a CPU or a CUDA GPU"),
+            format_args!("is on DLPack's device type {other}, and not on a CPU, or a GPU of CUDA or ROCm"),
         )),
     }
 }

@@ -34,7 +34,7 @@ const fn of(name: &'static str, dtype: DType, code: u8) -> Element {
     Element { name, dtype, bytes: dtype.size() * if code == COMPLEX { 2 } else { 1 }, code, foreign: 0 }
 }
 
-pub(crate) const KNOWN: [Element; 18] = [
+pub(crate) const KNOWN: [Element; 20] = [
     of("float32", DType::F32, FLOAT),
     of("bfloat16", DType::BF16, 4),
     of("float16", DType::F16, FLOAT),
@@ -53,6 +53,8 @@ pub(crate) const KNOWN: [Element; 18] = [
     of("complex128", DType::F64, COMPLEX),
     of("float8_e4m3fn", DType::F8E4M3, 10),
     of("float8_e5m2", DType::F8E5M2, 12),
+    of("float8_e4m3fnuz", DType::F8E4M3Fnuz, 11),
+    of("float8_e5m2fnuz", DType::F8E5M2Fnuz, 13),
 ];
 
 impl Element {

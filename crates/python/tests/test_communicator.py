@@ -163,7 +163,7 @@ def test_arrays_that_are_not_contiguous(library):
 
 def test_pytorchs_own_types_and_lazy_views(device):
     def body(comm):
-        for dtype in (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2):
+        for dtype in (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz):
             data = torch.tensor([1.0, 2.0 + comm.rank]).to(dtype).to(device)
             comm.all_reduce(data)
             assert data.float().tolist() == [2, 5]

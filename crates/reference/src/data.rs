@@ -89,7 +89,11 @@ fn factor(roll: u64) -> f64 {
 ///
 /// Without this, rounding to a narrow type would hide the order in which its `f32` sum was made.
 fn cancelling(dtype: DType, rank: usize, own: u64, shared: u64) -> f64 {
-    let (huge, tiny) = if dtype == DType::F8E4M3 { (256.0, 1.0) } else { (32768.0, power_of_two(-10)) };
+    let (huge, tiny) = match dtype {
+        DType::F8E4M3 => (256.0, 1.0),
+        DType::F8E4M3Fnuz => (128.0, 1.0),
+        _ => (32768.0, power_of_two(-10)),
+    };
     let among = 4 << ((shared >> 32) % 6);
     let first = (shared & 0xffff) % among;
     let second = (first + 1 + (shared >> 16 & 0xffff) % (among - 1)) % among;

@@ -21,6 +21,8 @@ pub(crate) fn kind(dtype: DType) -> Kind {
         DType::BF16 => Kind::Narrow(Minifloat::BF16),
         DType::F8E4M3 => Kind::Narrow(Minifloat::E4M3),
         DType::F8E5M2 => Kind::Narrow(Minifloat::E5M2),
+        DType::F8E4M3Fnuz => Kind::Narrow(Minifloat::E4M3_FNUZ),
+        DType::F8E5M2Fnuz => Kind::Narrow(Minifloat::E5M2_FNUZ),
         DType::F32 => Kind::F32,
         DType::F64 => Kind::F64,
         _ => unreachable!("the reference does not know {dtype}"),

@@ -9,17 +9,46 @@ pub(crate) struct Minifloat {
     pub(crate) greatest: u64,
     has_infinity: bool,
     saturates: bool,
+    /// As in AMD's FNUZ encodings: the bias is one more, and the code of -0 is the only NaN.
+    has_unsigned_zero: bool,
 }
 
 impl Minifloat {
-    pub(crate) const F16: Self =
-        Self { exponent_bits: 5, fraction_bits: 10, greatest: 0x7bff, has_infinity: true, saturates: false };
-    pub(crate) const BF16: Self =
-        Self { exponent_bits: 8, fraction_bits: 7, greatest: 0x7f7f, has_infinity: true, saturates: false };
-    pub(crate) const E4M3: Self =
-        Self { exponent_bits: 4, fraction_bits: 3, greatest: 0x7e, has_infinity: false, saturates: true };
-    pub(crate) const E5M2: Self =
-        Self { exponent_bits: 5, fraction_bits: 2, greatest: 0x7b, has_infinity: true, saturates: true };
+    pub(crate) const F16: Self = Self {
+        exponent_bits: 5,
+        fraction_bits: 10,
+        greatest: 0x7bff,
+        has_infinity: true,
+        saturates: false,
+        has_unsigned_zero: false,
+    };
+    pub(crate) const BF16: Self = Self {
+        exponent_bits: 8,
+        fraction_bits: 7,
+        greatest: 0x7f7f,
+        has_infinity: true,
+        saturates: false,
+        has_unsigned_zero: false,
+    };
+    pub(crate) const E4M3: Self = Self {
+        exponent_bits: 4,
+        fraction_bits: 3,
+        greatest: 0x7e,
+        has_infinity: false,
+        saturates: true,
+        has_unsigned_zero: false,
+    };
+    pub(crate) const E5M2: Self = Self {
+        exponent_bits: 5,
+        fraction_bits: 2,
+        greatest: 0x7b,
+        has_infinity: true,
+        saturates: true,
+        has_unsigned_zero: false,
+    };
+
+    pub(crate) const E4M3_FNUZ: Self = Self { greatest: 0x7f, has_unsigned_zero: true, ..Self::E4M3 };
+    pub(crate) const E5M2_FNUZ: Self = Self { exponent_bits: 5, fraction_bits: 2, ..Self::E4M3_FNUZ };
 
     fn sign_bit(self) -> u64 {
         1 << (self.exponent_bits + self.fraction_bits)
@@ -27,12 +56,14 @@ impl Minifloat {
 
     /// The exponent of the least normal value, which subnormals share.
     fn least_exponent(self) -> i32 {
-        2 - (1 << (self.exponent_bits - 1))
+        2 - (1 << (self.exponent_bits - 1)) - i32::from(self.has_unsigned_zero)
     }
 
     pub(crate) fn value(self, code: u64) -> f64 {
         let unsigned = code & !self.sign_bit();
-        let magnitude = if unsigned <= self.greatest {
+        let magnitude = if self.has_unsigned_zero && code == self.sign_bit() {
+            f64::NAN
+        } else if unsigned <= self.greatest {
             let binade = (unsigned >> self.fraction_bits).saturating_sub(1);
             let steps = unsigned - (binade << self.fraction_bits);
             steps as f64 * power_of_two(self.least_exponent() + binade as i32 - self.fraction_bits)
@@ -47,7 +78,7 @@ impl Minifloat {
     /// Rounds once, to nearest even.
     pub(crate) fn code(self, value: f64) -> u64 {
         if value.is_nan() {
-            return self.sign_bit() - 1;
+            return self.sign_bit() - u64::from(!self.has_unsigned_zero);
         }
         // Every format has overflowed by 2^128.
         let magnitude = value.abs().min(power_of_two(128));
@@ -55,8 +86,9 @@ impl Minifloat {
         let steps = (magnitude * power_of_two(self.fraction_bits - exponent)).round_ties_even() as u64;
         let binade = (exponent - self.least_exponent()) as u64;
         let overflow = if self.saturates { self.greatest } else { self.greatest + 1 };
-        let sign = if value.is_sign_negative() { self.sign_bit() } else { 0 };
-        sign | ((binade << self.fraction_bits) + steps).min(overflow)
+        let unsigned = ((binade << self.fraction_bits) + steps).min(overflow);
+        let is_negative = value.is_sign_negative() && !(self.has_unsigned_zero && unsigned == 0);
+        if is_negative { self.sign_bit() | unsigned } else { unsigned }
     }
 }
 

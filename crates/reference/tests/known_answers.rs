@@ -29,6 +29,22 @@ fn narrow_floats_decode_as_in_other_libraries() {
     }
 }
 
+/// A code has half the value that it has in the usual encoding, wherever that is finite.
+#[test]
+fn fnuz_floats_have_one_nan_and_a_bias_of_one_more() {
+    for (fnuz, usual, greatest) in
+        [(DType::F8E4M3Fnuz, DType::F8E4M3, 240.0), (DType::F8E5M2Fnuz, DType::F8E5M2, 57344.0)]
+    {
+        for code in 0..=u8::MAX {
+            let (value, twice) = (decode(fnuz, &[code]), decode(usual, &[code]));
+            assert_eq!(value.is_nan(), code == 0x80);
+            assert!(code == 0x80 || !twice.is_finite() || 2.0 * value == twice, "{code:#x}");
+            assert_eq!(encode(fnuz, value), [code]);
+        }
+        assert_eq!((decode(fnuz, &[0x7f]), encode(fnuz, -0.0)), (greatest, vec![0]));
+    }
+}
+
 #[test]
 fn narrow_floats_round_once_to_nearest_even() {
     let formats = [(DType::F16, 0x7bff), (DType::BF16, 0x7f7f), (DType::F8E4M3, 0x7e), (DType::F8E5M2, 0x7b)];
@@ -64,6 +80,10 @@ fn worked_examples() {
         (F8E4M3, Product, &[-448.0, 2.0], -448.0),
         (F8E4M3, Sum, &[nan, 1.0], nan),
         (F8E5M2, Max, &[infinity], 57344.0),
+        (F8E4M3Fnuz, Sum, &[240.0, 240.0], 240.0),
+        (F8E4M3Fnuz, Product, &[-0.25, 1.0 / 1024.0], 0.0),
+        (F8E4M3Fnuz, Max, &[nan, 1.0], nan),
+        (F8E5M2Fnuz, Min, &[-infinity, 0.0], -57344.0),
         (F64, Min, &[0.0, -0.0], -0.0),
         (F64, Max, &[-0.0, 0.0], 0.0),
         (F32, Min, &[1.0, nan, 0.0], nan),

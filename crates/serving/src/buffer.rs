@@ -137,12 +137,16 @@ impl<'a> Checks<'a> {
 
     /// What a safe call on a stream must check as well, if it waits for its peers.
     pub(crate) fn check_inputs_are_own(&self) -> Result<()> {
-        self.comm.check_inputs_are_own(&self.call, &self.addresses(0..0)[..self.count])
+        self.comm.check_inputs_are_own(&self.call, &self.ranges()[..self.count])
+    }
+
+    fn ranges(&self) -> [Range<usize>; MAX_BUFFERS] {
+        self.used.each_ref().map(|used| used.addresses.clone())
     }
 
     /// The addresses of all buffers, and then those of the scratch.
     pub(crate) fn addresses(&self, scratch: Range<usize>) -> [Range<usize>; MAX_BUFFERS] {
-        let mut all = self.used.each_ref().map(|used| used.addresses.clone());
+        let mut all = self.ranges();
         all[self.count] = scratch;
         all
     }

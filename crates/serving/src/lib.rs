@@ -36,7 +36,7 @@ pub use norm::{AllReduceNorm, OnNorm, Scaling};
 pub mod raw {
     pub use crate::buffer::Buffer;
     pub use crate::experts::{Combine, Dispatch, MAX_PAYLOADS, Payload, Phase};
-    pub use crate::norm::Norm;
+    pub use crate::norm::{AddBias, Norm};
 }
 
 /// The widest row.

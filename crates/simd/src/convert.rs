@@ -5,7 +5,7 @@ use std::num::NonZeroU8;
 
 use tutti_plan::{DType, Op};
 
-use crate::format::{BF16, E4M3, E5M2, F16, Format, Wide};
+use crate::format::{BF16, E4M3, E4M3Fnuz, E5M2, E5M2Fnuz, F16, Format, Wide};
 use crate::line::{LINE, Line};
 use crate::operator::{Average, Max, Min, Number, Operator, Product, Sum};
 use crate::reduce::{MAX_SOURCES, ReduceArgs, Source};
@@ -73,6 +73,8 @@ impl Task<'_> {
                 (DType::F64, _) => self.scale::<L, f64>(),
                 (DType::F8E4M3, _) => self.scale::<L, E4M3>(),
                 (DType::F8E5M2, _) => self.scale::<L, E5M2>(),
+                (DType::F8E4M3Fnuz, _) => self.scale::<L, E4M3Fnuz>(),
+                (DType::F8E5M2Fnuz, _) => self.scale::<L, E5M2Fnuz>(),
                 (_, 1) => self.scale::<L, u8>(),
                 (_, 2) => self.scale::<L, u16>(),
                 (_, 4) => self.scale::<L, u32>(),

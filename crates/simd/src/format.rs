@@ -152,3 +152,64 @@ impl<const FRACTION_BITS: u32> Format for F8<FRACTION_BITS> {
         even.zip(odd, |even, odd| Self::from_f16(even) | Self::from_f16(odd) << 8)
     }
 }
+
+/// An 8-bit float in AMD's FNUZ encodings, whose range no `f16` holds. It widens to the first byte of each word, then the second, and so on.
+pub(crate) struct F8Fnuz<const FRACTION_BITS: u32>;
+pub(crate) type E4M3Fnuz = F8Fnuz<3>;
+pub(crate) type E5M2Fnuz = F8Fnuz<2>;
+
+impl<const FRACTION_BITS: u32> F8Fnuz<FRACTION_BITS> {
+    const BIAS: u32 = 1 << (6 - FRACTION_BITS);
+    const LEAST_NORMAL: f32 = f32::from_bits((128 - Self::BIAS) << 23);
+    const GREATEST: f32 = if FRACTION_BITS == 3 { 240.0 } else { 57344.0 };
+    /// It has the place of -0.
+    const NAN: u32 = 0x80;
+    /// The fraction bits that only `f32` has.
+    const SPARE_BITS: u32 = 23 - FRACTION_BITS;
+
+    /// From the lowest byte.
+    #[inline(always)]
+    fn to_f32(code: u32) -> u32 {
+        let as_normal = f32::from_bits(((code & 0x7f) << Self::SPARE_BITS) + ((127 - Self::BIAS) << 23));
+        let as_subnormal = as_normal + as_normal - Self::LEAST_NORMAL;
+        let magnitude = if as_subnormal < as_normal { as_subnormal } else { as_normal };
+        let nan = if code & 0xff == Self::NAN { f32::NAN.to_bits() } else { 0 };
+        (code & 0x80) << 24 | magnitude.to_bits() | nan
+    }
+
+    #[inline(always)]
+    fn from_f32(bits: u32) -> u32 {
+        let magnitude = f32::from_bits(bits).abs();
+        let clamped = if magnitude < Self::GREATEST { magnitude } else { Self::GREATEST };
+        let binade =
+            if clamped > Self::LEAST_NORMAL { clamped } else { Self::LEAST_NORMAL }.to_bits() & 0xff << 23;
+        // The last bit of this is worth one step of the result, so adding it does the rounding.
+        let rounder = binade + (Self::SPARE_BITS << 23);
+        let steps = (clamped + f32::from_bits(rounder)).to_bits() - rounder;
+        let code = ((binade - Self::LEAST_NORMAL.to_bits()) >> Self::SPARE_BITS) + steps;
+        let sign = if code == 0 { 0 } else { bits >> 24 & 0x80 };
+        if magnitude.is_nan() { Self::NAN } else { sign | code }
+    }
+}
+
+impl<const FRACTION_BITS: u32> Format for F8Fnuz<FRACTION_BITS> {
+    type Number = f32;
+    type Wide<L: Line> = [L; 4];
+
+    #[inline(always)]
+    fn widen<L: Line>(line: L) -> [L; 4] {
+        [
+            line.map(Self::to_f32),
+            line.map(|word: u32| Self::to_f32(word >> 8)),
+            line.map(|word: u32| Self::to_f32(word >> 16)),
+            line.map(|word: u32| Self::to_f32(word >> 24)),
+        ]
+    }
+
+    #[inline(always)]
+    fn narrow<L: Line>([a, b, c, d]: [L; 4]) -> L {
+        let low = a.map(Self::from_f32).zip(b.map(Self::from_f32), |a: u32, b| a | b << 8);
+        let high = c.map(Self::from_f32).zip(d.map(Self::from_f32), |c: u32, d| c | d << 8);
+        low.zip(high, |low: u32, high| low | high << 16)
+    }
+}

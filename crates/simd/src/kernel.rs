@@ -5,7 +5,7 @@ use std::ops::Range;
 use tutti_plan::{DType, Op};
 
 use crate::float_mode::DefaultFloatMode;
-use crate::format::{BF16, E4M3, E5M2, F16, Format};
+use crate::format::{BF16, E4M3, E4M3Fnuz, E5M2, E5M2Fnuz, F16, Format};
 use crate::line::{LINE, Line};
 use crate::operator::{And, Average, Max, Min, Number, Operator, Or, Product, Sum, Xor};
 use crate::reduce::MAX_SOURCES;
@@ -65,6 +65,8 @@ impl Kernel {
             DType::F64 => Self::for_op::<L, f64, f64>(op),
             DType::F8E4M3 => Self::for_op::<L, E4M3, E4M3>(op),
             DType::F8E5M2 => Self::for_op::<L, E5M2, E5M2>(op),
+            DType::F8E4M3Fnuz => Self::for_op::<L, E4M3Fnuz, E4M3Fnuz>(op),
+            DType::F8E5M2Fnuz => Self::for_op::<L, E5M2Fnuz, E5M2Fnuz>(op),
             _ => panic!("an element type has no kernel"),
         }
     }

@@ -3,7 +3,7 @@
 use tutti_plan::DType;
 
 use crate::Simd;
-use crate::format::{BF16, E4M3, E5M2, F16, Format};
+use crate::format::{BF16, E4M3, E4M3Fnuz, E5M2, E5M2Fnuz, F16, Format};
 use crate::line::{LINE, Line};
 
 const LANES: usize = LINE / 4;
@@ -52,12 +52,15 @@ impl Recoding {
         let interleaved = |at: usize| at % LANES * 2 + at / LANES;
         let of_f16 = |at| if L::WIDENS_IN_ORDER { at } else { interleaved(at) };
         let of_f8 = |at: usize| 2 * of_f16(at % (2 * LANES)) + at / (2 * LANES);
+        let of_fnuz = |at: usize| at % LANES * 4 + at / LANES;
         // SAFETY: the contract is the same.
         unsafe {
             match self.dtype {
                 DType::F16 => self.lines::<L, F16, { 2 * LANES }>(of_f16),
                 DType::BF16 => self.lines::<L, BF16, { 2 * LANES }>(interleaved),
                 DType::F8E4M3 => self.lines::<L, E4M3, { 4 * LANES }>(of_f8),
+                DType::F8E4M3Fnuz => self.lines::<L, E4M3Fnuz, { 4 * LANES }>(of_fnuz),
+                DType::F8E5M2Fnuz => self.lines::<L, E5M2Fnuz, { 4 * LANES }>(of_fnuz),
                 _ => self.lines::<L, E5M2, { 4 * LANES }>(of_f8),
             }
         }

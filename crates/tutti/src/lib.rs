@@ -55,6 +55,6 @@ pub use tutti_cpu::{chosen_simd, simd};
 pub use tutti_gpu::device_header;
 #[doc(hidden)]
 pub use tutti_gpu::{check_kernels, ship_kernels};
-pub use tutti_hal::{GpuInfo, current_device, gpus};
+pub use tutti_hal::{Arch, GpuInfo, Vendor, current_device, gpus};
 pub use tutti_plan::{DType, Op, ParseError, Placement, Protocol};
 pub use {bytemuck, float8, half};

@@ -10,6 +10,8 @@ pub use tutti_base::wait::interrupt::interruptible;
 #[doc(hidden)]
 pub use tutti_gpu::compile_custom;
 pub use tutti_gpu::{KernelLimits, load_kernel};
+#[doc(hidden)]
+pub use tutti_hal::hip::hip_library;
 pub use tutti_hal::nvml::nvml_index;
 pub use tutti_hal::{KernelLaunch, context_device};
 pub use tutti_plan::Label;

@@ -40,7 +40,11 @@ pub trait MemoryOps<P>: Send + Sync {
     /// Reads a request's list of counts, which earlier work may have written.
     fn counts(&self, request: &Lent<P>, direction: Direction) -> Result<Vec<u64>>;
 
-    fn scratch(&self) -> Scratch<P>;
+    /// The scratch of a rank of this host, which each can read.
+    fn scratch(&self, local_rank: usize) -> P;
+
+    /// The size of each rank's.
+    fn scratch_bytes(&self) -> usize;
 
     /// The address at which copies find a list of the caller's, until it is [taken back](Self::take_back).
     fn lend(&self, list: &mut [u64]) -> Result<P>;
@@ -72,15 +76,6 @@ pub trait MemoryOps<P>: Send + Sync {
     fn device_buffers(&self) -> Option<DeviceBuffers> {
         None
     }
-}
-
-/// The scratch of all ranks of a host, which each can read.
-#[derive(Clone, Copy)]
-pub struct Scratch<P> {
-    /// That of the first. The others' follow, `stride` apart.
-    pub first: P,
-    pub stride: usize,
-    pub bytes: usize,
 }
 
 /// The sizes of the memory that GPU calls across hosts need. It is all set aside at attach, as allocating could wait for their kernels.

@@ -9,7 +9,7 @@ mod rma;
 
 pub use address::{DevicePtr, HostPtr, Ptr};
 pub use lent::{DeviceRequest, HostRequest, Lent};
-pub use memory_ops::{BufferSizes, DeviceBuffers, MemoryOps, PciAddress, Scratch, Sequence};
+pub use memory_ops::{BufferSizes, DeviceBuffers, MemoryOps, PciAddress, Sequence};
 pub use registry::{RegistrationKey, Registry};
 pub use request::{AllToAllLayout, Code, Extras, Matching, Operand, Overflow, Request, overlap};
 pub use rma::{AtomicKind, Compare, Kind, PACKED, Packer, RemoteRma, RmaOp, Strided};

@@ -2,6 +2,7 @@
 
 mod arena;
 mod experts;
+pub mod matrix;
 mod norm;
 
 use anyhow::{Context as _, Result};

@@ -119,6 +119,7 @@ static void check_is_visible(const Mapping& mapping, size_t offset, size_t bytes
     uint64_t stamp = mapping.stamps->of_bytes[at], time = stamp >> GPU_BITS;
     int writer = stamp % (1 << GPU_BITS);
     if (!stamp || writer == block.gpu) continue;
+    if (machine().links[writer][block.gpu] == Link::Stale) mapping.start[at] = 0;
     if (writer != mapping.gpu && time > mapping.stamps->fenced[writer])
       breach("release", "GPU %d loads %p, which GPU %d has stored to with no system fence since", block.gpu, mapping.start + at, writer);
     if (time > block.acquired)
@@ -140,6 +141,8 @@ bool stand_in::check(const volatile void* address, unsigned long bytes, Access a
       breach("atomics", "an atomic of GPU %d on GPU %d needs system scope, and a link with native atomics", block.gpu, mapping->gpu);
     in_flight[block.gpu].deliver_near(address, bytes);
     bool loads = access == Access::Load || access == Access::OrderedLoad;
+    if (is_amd && !mapping->is_uncached && (!loads || !mapping->stamps || mapping->stamps->of_bytes[offset]))
+      breach("coherence", "a kernel on GPU %d shares %p of GPU %d, which is not uncached", block.gpu, shown, mapping->gpu);
     (loads ? counts.loaded : counts.stored)[block.gpu][mapping->gpu] += bytes;
     if (access == Access::OrderedLoad) {
       block.loads = address == block.last_loaded ? block.loads + 1 : 0, block.last_loaded = address;

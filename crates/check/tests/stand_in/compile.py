@@ -8,7 +8,7 @@ from pathlib import Path
 
 STRING = r'"(?:[^"\\]|\\.)*"'
 ASM = re.compile(rf"\basm(?:\s+volatile)?\s*\(((?:\s*{STRING})+)((?:{STRING}|[^;])*)\)\s*;")
-KERNEL = re.compile(r"__global__\s+void\s+(?:__launch_bounds__\([^)]*\)\s*)?(\w+)")
+KERNEL = re.compile(r"__global__\s+void\s+(?:__launch_bounds__\((?:[^()]|\([^()]*\))*\)\s*)?(\w+)")
 ENTRY = """
 extern "C" __attribute__((visibility("default")))
 void* stand_in_entry_NAME(void* stand_in_copy, void** stand_in_arguments) {
@@ -21,6 +21,8 @@ void* stand_in_entry_NAME(void* stand_in_copy, void** stand_in_arguments) {
 def as_call(statement: re.Match[str]) -> str:
     """Turns inline PTX into a call of its function in `device.h`, with any address first."""
     text = "".join(piece[1:-1] for piece in re.findall(STRING, statement[1]))
+    if not text:
+        return ";"
     operands = [operand.rstrip(" \n,:") for operand in re.split(STRING, statement[2])[1:]]
     addresses = [f"::ptx::At{{{operands[int(number)]}}}" for number in re.findall(r"\[%(\d+)\]", text)]
     values = [operands[int(number)] for number in re.findall(r"(?<![\[%])%(\d+)", text)]
@@ -31,8 +33,9 @@ def as_call(statement: re.Match[str]) -> str:
 def build(library: Path) -> None:
     folder = library.parent
     main, *options = (folder / "options").read_text().splitlines()
-    arch = next(option.split("_")[1] for option in options if option.startswith("-arch"))
-    macros = [option for option in options if option.startswith("-D")] + [f"-D__CUDA_ARCH__={arch}0", "-D__CUDACC_RTC__"]
+    arch = next((option.split("_")[1] for option in options if option.startswith("-arch")), None)
+    target = [f"-D__CUDA_ARCH__={arch}0", "-D__CUDACC_RTC__"] if arch else ["-D__AMDGCN__"]
+    macros = [option for option in options if option.startswith("-D")] + target
     expand = ["c++", "-E", "-nostdinc", "-I.", "-x", "c++", "-std=c++17", "-w", *macros, main]
     source = subprocess.run(expand, cwd=folder, check=True, stdout=subprocess.PIPE, text=True).stdout
     source = re.sub(r"extern\s+(__shared__[^;[]*)\[\s*\]", r"\1[1 << 16]", source)
@@ -44,7 +47,7 @@ def build(library: Path) -> None:
     flags += ["-fPIC", "-fno-gnu-unique", "-fno-exceptions", "-fno-asynchronous-unwind-tables", f"-I{Path(__file__).parent}"]
     if library.name == "checked.so":
         flags += ["-fsanitize=thread", "--param=tsan-distinguish-volatile=1", "--param=tsan-instrument-func-entry-exit=0"]
-    subprocess.run(["c++", *flags, "-c", "module.cpp"], cwd=folder, check=True)
+    subprocess.run(["c++", *flags, *target, "-c", "module.cpp"], cwd=folder, check=True)
     subprocess.run(["c++", "-shared", "-Wl,-Bsymbolic", "module.o", "-o", "draft"], cwd=folder, check=True)
     (folder / "draft").rename(library)
 

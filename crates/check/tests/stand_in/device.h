@@ -31,8 +31,13 @@
 #define __launch_bounds__(...)
 #define __shared__ static thread_local
 
+#ifdef __AMDGCN__
+template <class T> T min(T a, T b) { return a < b ? a : b; }
+template <class T> constexpr T max(T a, T b) { return a < b ? b : a; }
+#else
 template <class A, class B> auto min(A a, B b) { return a < b ? a : b; }
 template <class A, class B> constexpr auto max(A a, B b) { return a < b ? b : a; }
+#endif
 inline int __clz(int bits) { return bits ? __builtin_clz(bits) : 32; }
 inline int __popcll(unsigned long long bits) { return __builtin_popcountll(bits); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
@@ -50,8 +55,8 @@ inline int __all_sync(unsigned mask, int yes) { return !__any_sync(mask, !yes); 
 template <class T> T __shfl_sync(unsigned, T own, int from) { return stand_in::meet(true, own).values[from]; }
 inline unsigned __shfl_xor_sync(unsigned, unsigned own, int bits) { return stand_in::meet(true, own).values[threadIdx.x % 32 ^ bits]; }
 inline unsigned __ballot_sync(unsigned, int yes) {
-  unsigned bits = 0, lane = 0;
-  for (unsigned long long value : stand_in::meet(true, yes).values) bits |= unsigned(value != 0) << lane++;
+  unsigned long long bits = 0, lane = 0;
+  for (unsigned long long value : stand_in::meet(true, yes != 0).values) bits |= value << lane++;
   return bits;
 }
 inline int __reduce_max_sync(unsigned, int own) {
@@ -208,14 +213,17 @@ void multimem(Text text, At at, T&... words) {
 
 }  // namespace ptx
 
+#include "amdgcn.h"
+
 namespace stand_in {
 
 template <class... Argument, size_t... AT>
 UNCHECKED void* enter(void (*kernel)(Argument...), void* copy, void** arguments, std::index_sequence<AT...>) {
-  constexpr size_t ROOM = [] { size_t most = 1; return ((most = max(most, sizeof(Argument))), ...), (most + 63) / 64 * 64; }();
-  if (copy) return kernel(*reinterpret_cast<Argument*>(static_cast<char*>(copy) + AT * ROOM)...), nullptr;
-  char* all = static_cast<char*>(aligned_alloc(64, ROOM * (1 + sizeof...(AT))));
-  return (memcpy(all + AT * ROOM, arguments[AT], sizeof(Argument)), ...), all;
+  // They lie as in a GPU's memory.
+  size_t end = 0, offsets[] = {(end += -end % alignof(Argument) + sizeof(Argument), end - sizeof(Argument))..., 0};
+  if (copy) return own_arguments = copy, kernel(*reinterpret_cast<Argument*>(static_cast<char*>(copy) + offsets[AT])...), nullptr;
+  char* all = static_cast<char*>(aligned_alloc(64, end + 64 - end % 64));
+  return (memcpy(all + offsets[AT], arguments[AT], sizeof(Argument)), ...), all;
 }
 
 // See `Entry`.

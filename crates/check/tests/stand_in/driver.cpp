@@ -17,6 +17,10 @@ static thread_local struct Contexts : std::vector<uintptr_t> {
   }
 } contexts;
 
+bool is_amd;
+
+void enter_gpu(int gpu) { contexts.back() = gpu + 1; }
+
 int current_gpu(const char* call) {
   if (!contexts.back()) breach("contexts", "%s needs a current context", call);
   return contexts.back() - 1;

@@ -27,6 +27,10 @@ int give(T* output, U value) {
 
 // Contexts: driver.cpp. Each GPU has only its primary one.
 
+// Whether HIP has been started. The GPUs then have waves of 64 in lockstep, and only their uncached memory is coherent between them.
+extern bool is_amd;
+
+void enter_gpu(int gpu);
 // That of the current context, which the named call needs.
 int current_gpu(const char* call);
 bool has_enabled_access(int gpu, int peer);
@@ -132,9 +136,12 @@ struct Mapping {
   // Where each GPU's memory is mapped, if it is a multicast address.
   std::vector<char*> members = {};
   uint64_t id = 0;
+  bool is_uncached = false;
 
   bool is_open_to(int user) const;
 };
+
+Mapping* mapping_at(void* address);
 
 struct Counts {
   // Bytes that kernels have loaded from a peer and stored to it, and that copies have moved with no peer access.

@@ -183,6 +183,9 @@ int cuStreamEndCapture(Stream* stream, Graph** ended) {
 int cuGraphAddEventRecordNode(Node** node, Graph* graph, Node** after, size_t count, Event* event) {
   return give(node, &graph->nodes.emplace_back(Node{{nullptr, nullptr, nullptr, event}, graph->nodes.size(), {after, after + count}, false}));
 }
+int cuGraphAddEventWaitNode(Node** node, Graph* graph, Node** after, size_t count, Event* event) {
+  return give(node, &graph->nodes.emplace_back(Node{{nullptr, nullptr, event, nullptr}, graph->nodes.size(), {after, after + count}, true}));
+}
 // Until a kernel sets it, a value is not defined.
 int cuGraphConditionalHandleCreate(std::atomic<unsigned>** value, Graph* graph) {
   return graph->objects.push_back(std::shared_ptr<std::atomic<unsigned>>(*value = new std::atomic<unsigned>(random() % 2))), 0;

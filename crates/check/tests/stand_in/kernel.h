@@ -21,10 +21,13 @@ extern __thread Position position;
 // Lets the block's other threads run.
 void poll();
 
+// Holds a thread until none of its warp is polling, as in an AMD GPU's waves.
+void reconverge();
+
 // What all threads of a barrier have brought: how many values are not zero, and for a warp the values.
 struct Met {
   unsigned not_zero;
-  unsigned long long values[32];
+  unsigned long long values[64];
 };
 const Met& meet(bool is_warp, unsigned long long own = 0);
 

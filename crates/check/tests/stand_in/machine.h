@@ -1,7 +1,7 @@
 // The machine that the stand-in poses as. STAND_IN_MACHINE describes it, in words such as `gpus=4 link=pcie 0-1=nvlink`.
 //
 //   gpus=N              1 unless told
-//   link=KIND           of all pairs: nvlink, pcie (no atomics), none, or lying (stores are lost, and loads give ones)
+//   link=KIND           of all pairs: nvlink, pcie (no atomics), none, lying (stores are lost, and loads give ones), or stale (only flags arrive)
 //   A-B=KIND            of one pair
 //   arch=N, archG=N     of all GPUs, or of GPU G; one GPU is sm_80, and several are sm_90
 //   multiprocessors=N   8 unless told
@@ -20,7 +20,7 @@
 
 constexpr int MOST_GPUS = 16;
 
-enum class Link { Own, NvLink, Pcie, None, Lying };
+enum class Link { Own, NvLink, Pcie, None, Lying, Stale };
 
 // GPUs are numbered as in the description. Only the driver's calls see ordinals.
 struct Machine {

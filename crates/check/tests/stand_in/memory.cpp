@@ -38,7 +38,7 @@ struct MulticastProperties {
   size_t bytes, handle_types;
 };
 struct IpcHandle {
-  uint64_t process, file, bytes, gpu, unused[4] = {};
+  uint64_t process, file, bytes, gpu, is_uncached, unused[3] = {};
 };
 struct Grant {
   Location location;
@@ -74,6 +74,8 @@ static Mapping* find(char* address) {
   auto next = mappings.upper_bound(address);
   return next != mappings.begin() && (--next, address < next->first + next->second->bytes) ? next->second : nullptr;
 }
+
+Mapping* mapping_at(void* address) { return find(static_cast<char*>(address)); }
 
 static int note(Mapping mapping) {
   static uint64_t noted;
@@ -284,14 +286,14 @@ int cuMemFreeHost(char* start) { return gpu_for(__func__, true), release(start);
 int cuMemFreeAsync(char* start, Stream* stream) { return enqueue(stream, [=] { release(start); }); }
 int cuIpcGetMemHandle(IpcHandle* handle, char* start) {
   Mapping* mapping = find(start);
-  return mapping && mapping->kind == Mapping::Plain ? give(handle, IpcHandle{uint64_t(getpid()), uint64_t(mapping->file), mapping->bytes, uint64_t(mapping->gpu)}) : INVALID_VALUE;
+  return mapping && mapping->kind == Mapping::Plain ? give(handle, IpcHandle{uint64_t(getpid()), uint64_t(mapping->file), mapping->bytes, uint64_t(mapping->gpu), mapping->is_uncached}) : INVALID_VALUE;
 }
 int cuIpcOpenMemHandle_v2(char** start, IpcHandle handle) {
   int gpu = gpu_for(__func__), owner = handle.gpu;
   if (!machine().grants_access(gpu, owner) || (machine().has_cgroups && machine().ordinal_of(owner) < 0)) return NO_PEER_ACCESS;
   int file = open(("/proc/" + std::to_string(handle.process) + "/fd/" + std::to_string(handle.file)).c_str(), O_RDWR | O_CLOEXEC);
   if (file < 0 || !(*start = reserve(handle.bytes, PROT_NONE))) return INVALID_VALUE;
-  return ++handles, place({Mapping::Opened, *start, handle.bytes, owner, file, 1u << gpu});
+  return ++handles, place({Mapping::Opened, *start, handle.bytes, owner, file, is_amd ? ~0u : 1u << gpu, nullptr, {}, 0, handle.is_uncached != 0});
 }
 int cuIpcCloseMemHandle(char* start) { return gpu_for(__func__, true), --handles, release(start); }
 int cuMemHostRegister_v2(char* start, size_t bytes) { return note({Mapping::Host, start, bytes, gpu_for(__func__)}); }

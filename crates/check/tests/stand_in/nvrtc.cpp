@@ -1,4 +1,4 @@
-// Stands in for NVRTC. An image is the path of a folder with the sources, which the driver compiles when it needs them.
+// Stands in for NVRTC and hipRTC. An image is the path of a folder with the sources, which the driver compiles when it needs them.
 #include <unistd.h>
 
 #include <cstring>
@@ -44,4 +44,8 @@ int nvrtcGetCUBINSize(Program* program, size_t* size) { return *size = program->
 int nvrtcGetCUBIN(Program* program, char* image) { return strcpy(image, program->image.c_str()), 0; }
 int nvrtcGetPTXSize(Program* program, size_t* size) { return nvrtcGetCUBINSize(program, size); }
 int nvrtcGetPTX(Program* program, char* image) { return nvrtcGetCUBIN(program, image); }
+
+#define ALIAS(HIP, CUDA) decltype(nvrtc##CUDA) hiprtc##HIP __attribute__((alias("nvrtc" #CUDA)));
+ALIAS(Version, Version) ALIAS(CreateProgram, CreateProgram) ALIAS(CompileProgram, CompileProgram) ALIAS(DestroyProgram, DestroyProgram)
+ALIAS(GetProgramLogSize, GetProgramLogSize) ALIAS(GetProgramLog, GetProgramLog) ALIAS(GetCodeSize, GetCUBINSize) ALIAS(GetCode, GetCUBIN)
 }

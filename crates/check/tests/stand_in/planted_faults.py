@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 P, N = c.c_void_p, c.c_size_t
 GRANULE = 2 << 20
@@ -50,6 +51,12 @@ extern "C" __global__ void act(volatile unsigned* flag, unsigned* data, int what
         data[4] += *(volatile unsigned*)data != round;
       }
       break;
+    case 15: case 16:
+      if (threadIdx.x) await(1);
+      else if (__nanosleep(1), __nanosleep(1), what == 16) *flag = 1;
+      __builtin_amdgcn_sched_barrier(0);
+      *flag = 1;
+      break;
     case 13: case 14: {
       unsigned sum;
       if (what == 14) asm volatile("fence.proxy.alias;" ::: "memory");
@@ -60,6 +67,7 @@ extern "C" __global__ void act(volatile unsigned* flag, unsigned* data, int what
 """
 STORE, GPU_ATOMIC, SYSTEM_ATOMIC, AWAIT, SEND, RELEASE_AND_SEND, RECEIVE, ACQUIRE_AND_RECEIVE, MEET, POLL = range(10)
 PUT_TWO, PUT_TWO_IN_ORDER, COUNT_STALE, REDUCE, FENCE_AND_REDUCE = range(10, 15)
+SIGNAL_AFTER_THE_WAIT, SIGNAL_BEFORE_THE_WAIT = range(15, 17)
 
 Fault = Callable[[bool], object]
 FAULTS: dict[str, tuple[str, str, Fault]] = {}
@@ -107,10 +115,11 @@ class Gpu:
         self.enter()
         cu("cuCtxEnablePeerAccess", peer.context, 0)
 
-    def launch(self, what: int, flag: c.c_void_p, data: c.c_void_p, blocks: int = 1) -> None:
+    def launch(self, what: int, flag: c.c_void_p, data: c.c_void_p, blocks: int = 1, threads: int = 1) -> None:
         self.enter()
         arguments = (flag, data, c.c_int(what))
-        cu("cuLaunchKernel", self.kernel, blocks, 1, 1, 1, 1, 1, 0, self.stream, (P * 3)(*map(c.addressof, arguments)), None)
+        pointers = (P * 3)(*map(c.addressof, arguments))
+        cu("cuLaunchKernel", self.kernel, blocks, 1, 1, threads, 1, 1, 0, self.stream, pointers, None)
 
     def run(self, what: int, at: c.c_void_p, blocks: int = 1) -> None:
         self.launch(what, at, at, blocks)
@@ -324,8 +333,29 @@ def a_kernel_for_a_real_gpu(does: bool) -> None:
     gpu.run(STORE, gpu.data)
 
 
+HIP = Path(os.environ["ROCM_PATH"]) / "lib/libamdhip64.so"
+
+
+@breaks("lockstep", "patience=1")
+def a_thread_waits_for_another_of_its_wave(does: bool) -> None:
+    gpu = Gpu(0)
+    gpu.launch(SIGNAL_AFTER_THE_WAIT if does else SIGNAL_BEFORE_THE_WAIT, gpu.flag, gpu.data, threads=2)
+    cu("cuStreamSynchronize", gpu.stream)
+
+
+@breaks("coherence")
+def amd_gpus_share_ordinary_memory(does: bool) -> None:
+    hip, uncached = c.CDLL(str(HIP)), P()
+    first, second = connected()
+    assert hip.hipInit(0) == hip.hipSetDevice(1) == hip.hipExtMallocWithFlags(c.byref(uncached), N(4), 3) == 0
+    first.run(STORE, second.data if does else uncached)
+
+
 def is_caught(name: str) -> bool:
     rule, machines, _ = FAULTS[name]
+    if rule == "coherence" and not HIP.exists():
+        print(f"{name} ... skipped, for lack of HIP's headers")
+        return True
     faulty, control = (
         subprocess.run(
             [sys.executable, __file__, name, does],

@@ -33,7 +33,7 @@ struct Barrier {
 
 struct Fibre {
   void* state[5];
-  bool has_begun, has_ended;
+  bool has_begun, has_ended, is_polling;
   Barrier* barrier;
   unsigned opening;
 };
@@ -51,20 +51,32 @@ struct Runner {
 
 static __thread Runner* runner;
 
+static unsigned warp_threads() { return is_amd ? 64 : 32; }
+
 [[gnu::noinline]] static void jump(void** state) { __builtin_longjmp(state, 1); }
 
 [[gnu::noinline]] static void pass_turn() {
   if (!__builtin_setjmp(runner->fibres[runner->current].state)) jump(runner->scheduler);
 }
 
-void poll() { runner->has_polled = true, pass_turn(); }
+void poll() {
+  bool& is_polling = runner->fibres[runner->current].is_polling;
+  is_polling = runner->has_polled = true, pass_turn(), is_polling = false;
+}
+
+void reconverge() {
+  const Fibre* warp = runner->fibres + runner->current / warp_threads() * warp_threads();
+  auto limit = std::chrono::steady_clock::now() + std::chrono::seconds(machine().patience);
+  for (; std::any_of(warp, warp + warp_threads(), [](auto& fibre) { return fibre.is_polling; }); runner->has_polled = true, pass_turn())
+    if (std::chrono::steady_clock::now() > limit) breach("lockstep", "a thread's wait is over, and another of its wave goes on polling");
+}
 
 const Met& meet(bool is_warp, unsigned long long own) {
-  Barrier& barrier = is_warp ? runner->warps[runner->current / 32] : runner->all;
+  Barrier& barrier = is_warp ? runner->warps[runner->current / warp_threads()] : runner->all;
   Fibre& fibre = runner->fibres[runner->current];
   Met& met = barrier.met[barrier.openings % 2];
   if (!barrier.come++) met = {};
-  met.not_zero += own != 0, met.values[runner->current % 32] = own;
+  met.not_zero += own != 0, met.values[runner->current % warp_threads()] = own;
   fibre.barrier = &barrier, fibre.opening = barrier.openings;
   barrier.open_if_full();
   pass_turn();
@@ -75,7 +87,7 @@ static void fibre_main() {
   for (;; pass_turn()) {
     runner->grid->entry(runner->grid->arguments.get(), nullptr);
     runner->fibres[runner->current].has_ended = true;
-    for (Barrier* barrier : {&runner->all, &runner->warps[runner->current / 32]}) --barrier->members, barrier->open_if_full();
+    for (Barrier* barrier : {&runner->all, &runner->warps[runner->current / warp_threads()]}) --barrier->members, barrier->open_if_full();
   }
 }
 
@@ -96,7 +108,7 @@ static void run_block(const Grid& grid, unsigned number) {
   std::vector<unsigned> order(grid.threads.count());
   here.grid = &grid, position = {{}, grid.blocks.at(number), grid.threads, grid.blocks};
   for (unsigned thread = 0; thread < order.size(); ++thread) {
-    order[thread] = thread, ++here.all.members, ++here.warps[thread / 32].members;
+    order[thread] = thread, ++here.all.members, ++here.warps[thread / warp_threads()].members;
     here.fibres[thread].has_ended = false, here.fibres[thread].barrier = nullptr;
   }
   begin_block(grid.gpu);

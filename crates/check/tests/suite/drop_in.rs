@@ -22,6 +22,13 @@ pub(crate) fn last_error() -> String {
     unsafe { CStr::from_ptr(ncclGetLastError(0)) }.to_string_lossy().into_owned()
 }
 
+/// In the order of their numbers. The stand-in's AMD GPUs are MI300s.
+fn dtypes() -> [DType; 12] {
+    use DType::*;
+    let [e4m3, e5m2] = if tutti_check::hip::is_amd() { [F8E4M3Fnuz, F8E5M2Fnuz] } else { [F8E4M3, F8E5M2] };
+    [I8, U8, I32, U32, I64, U64, F16, F32, F64, BF16, e4m3, e5m2]
+}
+
 fn succeeds(code: Code) -> Result<()> {
     ensure!(code == Code::Success, "{code:?}: {}", last_error());
     Ok(())
@@ -99,10 +106,7 @@ fn call(
     comm: Handle,
     stream: *mut c_void,
 ) -> Result<()> {
-    use DType::*;
-    let dtype = [I8, U8, I32, U32, I64, U64, F16, F32, F64, BF16, F8E4M3, F8E5M2]
-        .iter()
-        .position(|known| *known == case.dtype);
+    let dtype = dtypes().iter().position(|known| *known == case.dtype);
     let op = [Op::Sum, Op::Product, Op::Max, Op::Min, Op::Average].iter().position(|known| *known == case.op);
     let (dtype, mut op) =
         (dtype.context("not NCCL's type")? as i32, op.context("not NCCL's operator")? as i32);
@@ -214,7 +218,7 @@ pub(crate) fn nccl_makes_every_call(rig: &mut Rig, setup: &Setup) -> Result<()> 
             },
         )?;
     }
-    for &dtype in DType::ALL.iter().filter(|dtype| !matches!(dtype, DType::I16 | DType::U16 | DType::Bool)) {
+    for dtype in dtypes() {
         let plain = [Op::Sum, Op::Product, Op::Max, Op::Min, Op::Average].map(|op| (op, Variant::Plain));
         for (op, variant) in
             plain.into_iter().chain([(Op::Sum, Variant::Premultiplied), (Op::Sum, Variant::PremultipliedBy)])
@@ -222,6 +226,34 @@ pub(crate) fn nccl_makes_every_call(rig: &mut Rig, setup: &Setup) -> Result<()> 
             check(rig, &comms, Case { op, variant, ..Case::sum(dtype, 1000) })?;
         }
     }
+    destroy(rig, &comms)
+}
+
+/// The count ends within a row of the kernel that adds.
+pub(crate) fn rccl_adds_a_bias(rig: &mut Rig, _: &Setup) -> Result<()> {
+    const COUNT: usize = 2 * 4096 + 77;
+    const BFLOAT16: i32 = 9;
+    let (comms, (me, bytes)) = (init(rig, &Config::default())?, (rig.ranks.start, 2 * COUNT));
+    let data = |seed, rank| tutti_reference::random(DType::BF16, Op::Sum, seed, rank, COUNT);
+    let place = &mut rig.places[0];
+    let [input, bias, output] = [data(1, me), data(2, me), vec![0xa5; bytes + 64]].map(|data| {
+        let span = place.allocate(data.len()).unwrap();
+        unsafe { place.stream().unwrap().upload(&data, span.address().cast()) }.unwrap();
+        span
+    });
+    let stream = place.stream()?.handle();
+    let call = |op, bias| unsafe {
+        ncclAllReduceWithBias(input.address(), output.address(), COUNT, BFLOAT16, op, comms[0], stream, bias)
+    };
+    for (op, bias) in [(2, bias.address()), (0, output.address()), (0, null_mut())] {
+        ensure!(call(op, bias) == Code::InvalidArgument, "{}", last_error());
+    }
+    succeeds(call(0, bias.address()))?;
+    let reduce = |all: &[Vec<u8>]| {
+        tutti_reference::reduce(DType::BF16, Op::Sum, &Vec::from_iter(all.iter().map(Vec::as_slice)))
+    };
+    let sum = reduce(&Vec::from_iter((0..rig.size).map(|rank| data(1, rank))));
+    ensure!(rig.places[0].read(output)? == [reduce(&[sum, data(2, me)]), vec![0xa5; 64]].concat());
     destroy(rig, &comms)
 }
 

@@ -5,8 +5,9 @@ use tutti::Placement;
 use crate::algorithms;
 use crate::setups::*;
 use crate::{
-    arguments, drop_in, drop_in_pytorch, failures, gpu_memory, guest, heap, in_kernels, lateness, mapping,
-    messages, operators, ordering, recovery, results, separate_gpus, sequences, serving, start_up, transfers,
+    amd, arguments, drop_in, drop_in_pytorch, failures, gpu_memory, guest, heap, in_kernels, lateness,
+    mapping, messages, operators, ordering, recovery, results, separate_gpus, sequences, serving, start_up,
+    transfers,
 };
 
 pub(crate) fn all() -> Vec<Test> {
@@ -550,5 +551,38 @@ pub(crate) fn all() -> Vec<Test> {
     add!(in serving::a_replay_between_two_halves_is_an_error, [threads, own_threads], [2]);
     add!(in serving::unlike_calls_are_a_mismatch, [cpu_processes, cpu_tcp, threads, several_blocks], [3]);
     add!(in serving::bad_arguments_write_nothing, [cpu_threads, threads, own_threads], [2]);
+
+    let amd = |name, layout, machine| with(AMD, posed(name, layout, machine));
+    let amd_threads = &amd("gpu::amd::threads", Threads, "gpus=2 multiprocessors=1");
+    let amd_processes = &amd("gpu::amd::processes", Processes, "gpus=2 multiprocessors=1 leaks=0");
+    let amd_group = &amd("gpu::amd::group", Group, "gpus=2 multiprocessors=1");
+    let amd_without_access = &amd("gpu::amd::none", Processes, "gpus=2 multiprocessors=1 link=none");
+    let amd_hosts = &Setup { name: "gpu::amd::hosts", prelude: mixed, ..amd_processes.clone() };
+    let amd_shared =
+        &Setup { has_own_gpus: false, ..amd("gpu::amd::shared", Processes, "gpus=2 multiprocessors=2") };
+    add!(
+        separate_gpus::every_collective_is_right,
+        [amd_threads, amd_group, amd_without_access, amd_hosts, amd_shared],
+        [2]
+    );
+    add!(results::the_matrix, [amd_processes], [2]);
+    add!(amd::narrow_floats_have_the_references_bits, [amd_threads, amd_hosts], [2]);
+    add!(amd::what_stays_with_nvidia_is_refused, [amd_processes], [2]);
+    let stale = amd("gpu::amd::stale", Processes, "gpus=2 link=stale");
+    add!(
+        amd::a_link_that_gives_stale_data_is_refused,
+        [&Setup { has_own_gpus: false, starts_on_cpu: true, ..stale }],
+        [2]
+    );
+    add!(in messages::small_sends_complete_alone, [amd_processes], [2]);
+    add!(in messages::a_sender_hears_of_a_mismatch_later, [amd_processes], [2]);
+    add!(ordering::replays_and_eager_calls_follow_each_other, [amd_threads], [2]);
+    add!(in serving::a_sample, [amd_processes], [2]);
+    add!(drop_in::nccl_makes_every_call, [amd_group], [2]);
+    add!(drop_in::rccl_adds_a_bias, [processes, amd_processes], [2]);
+    let four_amd = &amd("gpu::amd::processes", Processes, "gpus=4 multiprocessors=1");
+    add!(failures::unlike_calls, [four_amd], [4]);
+    add!(failures::an_absent_rank_is_named, [four_amd], [3]);
+    add!(recovery::an_exit_is_survived, [&Setup { victim: Some(1), ..four_amd.clone() }], [4]);
     tests
 }

@@ -4,6 +4,7 @@
 //! Without a usable GPU, the GPU tests are ignored, unless SUITE_REQUIRE_GPU is set.
 
 mod algorithms;
+mod amd;
 mod arguments;
 mod drop_in;
 mod drop_in_pytorch;
@@ -79,6 +80,8 @@ fn main() -> ExitCode {
             cannot_run || !is_stand_in && (test.setup.needs_stand_in || test.setup.gpus() > gpus);
         let cannot_run = cannot_run || test.setup.prelude.starts_with("mount") && !can_mount;
         let cannot_run = cannot_run || test.setup.variables.contains(&setups::UCX) && no_ucx.is_some();
+        let cannot_run =
+            cannot_run || test.setup.variables.contains(&setups::AMD) && tutti::raw::hip_library().is_none();
         Trial::test(test.name.clone(), move || Ok(supervise(&test)?)).with_ignored_flag(cannot_run)
     };
     libtest_mimic::run(&arguments, tests.into_iter().map(trial).collect()).exit_code()

@@ -11,6 +11,7 @@ use tutti_reference::{awkward, decode, encode, random};
 
 use crate::sequences::dawdle;
 use crate::setups::{Layout, Setup};
+use tutti_check::hip::is_amd;
 
 /// Runs `body` once for each protocol, or just once where calls are fused and have none. It gets the one to expect.
 pub(crate) fn in_each_protocol(
@@ -19,7 +20,8 @@ pub(crate) fn in_each_protocol(
     body: impl Fn(&mut Rig, Protocol) -> Result<()>,
 ) -> Result<()> {
     let protocols = if setup.placement()? == Placement::Fused { &[Protocol::Direct] } else { Protocol::ALL };
-    protocols.iter().try_for_each(|&protocol| {
+    let is_offered = |protocol: &&Protocol| **protocol != Protocol::Direct || !setup.gpu || !is_amd();
+    protocols.iter().filter(is_offered).try_for_each(|&protocol| {
         rig.connect(&Config::new().protocol(protocol))?;
         body(
             rig,
@@ -37,7 +39,7 @@ fn reachable(dtype: DType, count: usize) -> Case {
 pub(crate) fn the_matrix(rig: &mut Rig, setup: &Setup) -> Result<()> {
     let graph = (setup.layout == Layout::Threads && !setup.has_queues()).then_some(false);
     // Users' kernels wait for each other only with a queue for each, and a heap needs peer access.
-    let has_heap = !rig.on_gpu() || setup.has_peer_access() && graph.is_none();
+    let has_heap = !rig.on_gpu() || setup.has_peer_access() && graph.is_none() && !is_amd();
     let callers = if setup.layout != Layout::Group && has_heap { Scope::value_variants() } else { &[] };
     let cases = Matrix { graph, ..Matrix::default() }.cases(rig.size, rig.on_gpu(), callers, setup.name);
     ensure!(

@@ -3,7 +3,7 @@
 use anyhow::{Context as _, Result, ensure};
 use tutti::{Config, DType, ErrorKind, Memory, Placement};
 use tutti_check::Rig;
-use tutti_check::matrix::{self, Matrix};
+use tutti_check::matrix::Matrix;
 use tutti_check::serving::{Aliasing, Calls, Choices, ExpertsCase, Handle, NormCase, ServingCase, Shape};
 use tutti_serving::raw::{Buffer, Combine, Dispatch, Norm, Phase};
 use tutti_serving::{AllReduceNorm, Scaling};
@@ -39,7 +39,7 @@ fn sample(rig: &mut Rig, setup: &Setup, matrix: Matrix) -> Result<()> {
     let graph = (setup.placement == Placement::Fused).then_some(false);
     let cases = Matrix { graph, ..matrix }.serving_cases(rig.size, rig.on_gpu(), setup.name);
     let mut wrong = Vec::new();
-    matrix::run_serving(rig, &cases, |flags, count| {
+    tutti_check::serving::matrix::run(rig, &cases, |flags, count| {
         wrong.extend((count > 0).then(|| format!("{count} wrong values in {flags}")))
     })?;
     ensure!(cases.len() >= 12 && wrong.is_empty(), "{}", wrong.join("\n"));

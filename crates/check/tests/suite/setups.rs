@@ -86,6 +86,7 @@ impl Setup {
 }
 
 pub(crate) const QUEUES: (&str, &str) = ("CUDA_DEVICE_MAX_CONNECTIONS", "32");
+pub(crate) const AMD: (&str, &str) = ("TUTTI_GPU_VENDOR", "amd");
 pub(crate) const MACHINE: &str = "STAND_IN_MACHINE";
 pub(crate) const PEER_LINK: (&str, &str) = ("TUTTI_GPU_LINK", "peer");
 pub(crate) const UCX: (&str, &str) = ("TUTTI_NET", "ucx");

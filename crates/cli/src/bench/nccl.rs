@@ -1,4 +1,4 @@
-//! The NCCL library that `--against` names, loaded at run time.
+//! The NCCL or RCCL library that `--against` names, loaded at run time.
 //!
 //! Nothing of NCCL's is torn down: that is slow and collective, and the end of the process does it too.
 
@@ -265,8 +265,10 @@ impl Nccl {
             return Ok(Some(format!("this NCCL has no {name}")));
         }
         let fp8 = matches!(case.dtype, DType::F8E4M3 | DType::F8E5M2);
-        if fp8 && (self.version < FIRST_WITH_FP8 || member.context.major_capability()? < 9) {
-            return Ok(Some("NCCL reduces fp8 only from version 2.24, and on sm_90 or later".to_owned()));
+        if fp8 && (self.version < FIRST_WITH_FP8 || !member.context.arch()?.is_from_sm_90()) {
+            return Ok(Some(
+                "fp8 is compared only with NCCL from version 2.24, on sm_90 or later".to_owned(),
+            ));
         }
         Ok(codes(case).err().map(|why| why.to_string()))
     }

@@ -44,9 +44,11 @@ impl Gpu {
         if let Some(gpu) = gpus.iter().find(|gpu| gpu.ordinal == ordinal) {
             return Ok(gpu);
         }
+        let device = Device::get(ordinal)?;
+        device.vendor().must_be_nvidia("a task on a GPU")?;
         let gpu = Box::leak(Box::new(Self {
             ordinal,
-            device: Device::get(ordinal)?,
+            device,
             idle_streams: Mutex::default(),
             spare_events: Mutex::default(),
             caches: Default::default(),

@@ -108,6 +108,6 @@ pub(crate) fn built_in_operators_have_the_references_bits(place: Place) -> Resul
         )*};
     }
     check!(i8: [Max], u8: [], i16: [], u16: [], i32: [], u32: [Sum], i64: [And], u64: [], half::f16: [], half::bf16: [Min], f32: [Sum], f64: []);
-    assert_eq!(DType::ALL.len(), 12 + 3, "all but fp8 and bool are above");
+    assert_eq!(DType::ALL.len(), 12 + 5, "all but fp8 and bool are above");
     Ok(())
 }

@@ -2,9 +2,14 @@
 #pragma once
 #include "arch/types.cuh"
 
+// For a kernel of which a multiprocessor should hold so many blocks.
+#define TUTTI_LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads, blocks)
+
 namespace tutti {
 
 constexpr int WARP_THREADS = 32;
+// Whether the parts of a window may lie apart: see `part_of`.
+constexpr bool HAS_ADDRESS_TABLES = false;
 
 // All threads of a warp call these.
 TUTTI_INLINE void warp_sync() { __syncwarp(); }
@@ -17,8 +22,16 @@ TUTTI_INLINE u64 warp_ballot(bool own) { return __ballot_sync(~0u, own); }
 TUTTI_INLINE u32 warp_exchange(u32 own, int bits) { return __shfl_xor_sync(~0u, own, bits); }
 TUTTI_INLINE u64 warp_first(u64 own) { return __shfl_sync(~0u, own, 0); }
 
-// Whether data will be wanted again soon. What passes through once leaves L2 first, so that scratch stays there.
-enum class CachePolicy : bool { Soon, Never };
+// For GPUs whose warps run in lockstep. The first takes the value that may end a loop, and keeps all that came before it
+// within the loop. The second marks the end of a wait, which the warp's threads pass together.
+TUTTI_INLINE void keep_within_loop(u32&) {}
+TUTTI_INLINE void reconverge() {}
+
+// A kernel's argument, after those of the types `Before`, where a compiler might give each thread a copy of it.
+template <class... Before, class T>
+TUTTI_INLINE const T& argument_after(const T& argument) {
+  return argument;
+}
 
 TUTTI_INLINE Vector load(Address at, CachePolicy policy) {
   Vector v;
@@ -46,7 +59,8 @@ TUTTI_INLINE void store(Address at, Vector v, CachePolicy policy) {
                  : "memory");
 }
 
-constexpr u32 CACHE_LINE = 128;
+// Of memory that no kernel writes.
+TUTTI_INLINE u64 load_constant(Address at) { return global<u64>(at); }
 
 // Forgets a line, which counts as writing unknown bytes to it.
 TUTTI_INLINE void discard_line(Address at) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(at) : "memory"); }
@@ -60,8 +74,11 @@ TUTTI_INLINE void load_relaxed(Address at, u64& low, u64& high) {
   asm volatile("ld.relaxed.sys.global.v2.u64 {%0,%1}, [%2];" : "=l"(low), "=l"(high) : "l"(at) : "memory");
 }
 
-// Who must see an ordering: the other blocks of this GPU, or other GPUs and the host too.
-enum class MemoryScope : u8 { Gpu, System };
+// An atomic for this GPU's blocks.
+TUTTI_INLINE u64 fetch_or(volatile u64& word, u64 bits) { return atomicOr(const_cast<u64*>(&word), bits); }
+
+// Comes before a block's barrier, after which another warp releases this thread's stores.
+TUTTI_INLINE void finish_stores() {}
 
 TUTTI_INLINE void fence(MemoryScope reach) {
   if (reach == MemoryScope::Gpu) asm volatile("fence.acq_rel.gpu;" ::: "memory");

@@ -8,10 +8,16 @@ using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
 
+// AMD's compiler works out constants as host code.
+#ifdef __AMDGCN__
+#define TUTTI_INLINE __host__ __device__ __forceinline__
+#else
 #define TUTTI_INLINE __device__ __forceinline__
+#endif
 // Code that is rare, or large and shared: one copy keeps the kernel quick to compile and small in the cache.
 // Where device code is linked, a function takes no heed of its caller's launch bounds, so there it is inlined too.
-#ifdef __CUDACC_RDC__
+// So it is on AMD's GPUs, where a call would put the kernel's arguments on each thread's stack.
+#if defined(__CUDACC_RDC__) || defined(__AMDGCN__)
 #define TUTTI_OUTLINE TUTTI_INLINE
 #else
 #define TUTTI_OUTLINE __device__ __noinline__
@@ -43,6 +49,14 @@ TUTTI_INLINE T& global(Address at) {
 struct alignas(16) Vector {
   u32 word[4];
 };
+
+constexpr u32 CACHE_LINE = 128;
+
+// Whether data will be wanted again soon. What passes through once leaves L2 first, so that scratch stays there.
+enum class CachePolicy : bool { Soon, Never };
+
+// Who must see an ordering: the other blocks of this GPU, or other GPUs and the host too.
+enum class MemoryScope : u8 { Gpu, System };
 
 template <class To, class From>
 TUTTI_INLINE To bit_cast(From from) {

@@ -2,6 +2,7 @@
 #pragma once
 #include "comm/plan.cuh"
 #include "comm/device_op.cuh"
+#include "prims/access.cuh"
 #include "prims/packet.cuh"
 #include "shared_gpu/split_launch.cuh"
 #include "prims/wait.cuh"
@@ -21,7 +22,7 @@ struct Comm {
   bool is_time_sliced;
 
   TUTTI_INLINE bool uses_doorbells() const { return TIME_SLICED && is_time_sliced; }
-  TUTTI_INLINE Address scratch_of(int rank) const { return scratch + rank * scratch_stride; }
+  TUTTI_INLINE Address scratch_of(int rank) const { return part_of(scratch, scratch_stride, rank); }
   TUTTI_INLINE volatile ScratchHead& head(int rank) const { return global<ScratchHead>(scratch_of(rank)); }
   TUTTI_INLINE volatile GpuStatus& status(int rank) const { return global<GpuStatus>(statuses + rank * status_stride); }
   TUTTI_INLINE int status_index(int rank) const { return rank; }

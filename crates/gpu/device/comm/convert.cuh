@@ -1,5 +1,5 @@
-// The reductions that multiply each source by a scalar of its own, or keep the wide result, or both. They have
-// kernels of their own, compiled with CONVERTS, since in the others they would spill registers.
+// The reductions that multiply each source by a scalar of its own, keep the wide result, or are of FNUZ floats. They
+// have kernels of their own, compiled with CONVERTS, since in the others they would spill registers.
 #pragma once
 #include "comm/reduce_copy.cuh"
 
@@ -34,6 +34,9 @@ TUTTI_INLINE Converted convert_as(const DeviceOp& how, const Vector* batch, Rank
     WideWord<F> wide = reduce_word<F, COMBINE>(tree, word, [&](int source, int element) {
       return F::widen(bit_cast<Words>(batch[source]).at[word] ^ flip, element) * factor[source];
     });
+    if constexpr (IS_FNUZ<F> && COMBINE == Combine::Sum)
+#pragma unroll
+      for (float& sum : wide.at) sum = how.divisor ? F::divide(sum, how.divisor, false) : sum;
     narrow.at[word] = F::narrow(wide.at);
     if constexpr (F::CAN_WIDEN)
 #pragma unroll
@@ -49,9 +52,11 @@ TUTTI_INLINE Converted convert_as(const DeviceOp& how, const Vector* batch, Rank
 
 // Like `apply`. Only a sum scales, and only 16-bit floats widen.
 TUTTI_INLINE Converted convert(const DeviceOp& how, const Vector* batch, RankTree tree) {
-  return with_format(how.format, [&](auto format) {
+  return with_format<true>(how.format, [&](auto format) {
     using F = decltype(format);
-    if constexpr (F::CAN_WIDEN) {
+    if constexpr (IS_FNUZ<F>)
+      if (how.combine == Combine::Max) return convert_as<F, Combine::Max>(how, batch, tree);
+    if constexpr (F::CAN_WIDEN || IS_FNUZ<F>) {
       if (how.combine == Combine::Product) return convert_as<F, Combine::Product>(how, batch, tree);
       if (how.combine == Combine::Min) return convert_as<F, Combine::Min>(how, batch, tree);
     }

@@ -4,7 +4,14 @@
 
 #ifdef ELEMENT_BYTES
 namespace user {
+// NVRTC takes every function for one of the device.
+#ifdef __AMDGCN__
+#pragma clang force_cuda_host_device begin
 #include "operator.cu"
+#pragma clang force_cuda_host_device end
+#else
+#include "operator.cu"
+#endif
 }
 
 namespace tutti {

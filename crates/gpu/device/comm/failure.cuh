@@ -8,7 +8,7 @@ namespace tutti {
 TUTTI_OUTLINE void report_unequal(Caller caller, bool sends, int peer, Signature own, Signature theirs) {
   report(caller, sends ? FaultKind::UnequalSend : FaultKind::UnequalReceive, [&](volatile Fault& fault) {
     fault.peer = peer;
-    for (Field field : {COUNT, KIND}) {
+    for (int field = COUNT; field <= KIND; ++field) {
       fault.signatures[0].word[field] = own.word[field];
       fault.signatures[1].word[field] = theirs.word[field];
     }
@@ -49,7 +49,7 @@ TUTTI_OUTLINE void fail(Channel channel, bool mismatch) {
     report(channel.caller(), FaultKind::Mismatch, [&](volatile Fault& fault) {
 #pragma unroll 1
       for (int rank = 0; rank < comm.ranks; ++rank)
-        for (Field field : {COUNT, KIND})
+        for (Field field = COUNT; field <= KIND; field = Field(field + 1))
           fault.signatures[rank].word[field] =
               rank == me ? call.signature.word[field] : peek(channel.header(rank, me, channel.round, field)).data();
     });

@@ -77,8 +77,8 @@ TUTTI_INLINE void begin_local(Connection connection) {
 // As `refresh_flags`.
 TUTTI_OUTLINE void refresh_connection(Connection connection) {
   u32 round = connection.item.round;
-  for (Field field : {COUNT, KIND, KEY, OUTPUT})
-    send(Connection::header(connection.item.own_end, round, field), Packet::of(0, round));
+  for (int field = COUNT; field <= OUTPUT; ++field)
+    send(Connection::header(connection.item.own_end, round, Field(field)), Packet::of(0, round));
   if (!connection.sends() && connection.item.channel < connection.comm.p2p_inline_channels)
     for (u32 at = 0; at < 2 * connection.comm.p2p.inline_room; at += sizeof(Packet))
       send(connection.inbox(round) + at, Packet::of(0, round));

@@ -13,7 +13,7 @@ TUTTI_INLINE bool enter(Channel& channel) {
   if (threadIdx.x == CONTROL_WARP) {
     Condition condition = channel.comm.head(channel.me()).condition;
     bool is_stale = MAY_EXPOSE && channel.comm.head(channel.me()).has_stale_mapping;
-    ChannelWord found = bit_cast<ChannelWord>(atomicOr(&channel.word(), call.split.continues() ? 0ull : 1ull));
+    ChannelWord found = bit_cast<ChannelWord>(fetch_or(channel.word(), !call.split.continues()));
     bool entered = condition == Condition::Working && found.busy == call.split.continues();
     notes().word = found;
     notes().entered = entered;
@@ -66,7 +66,7 @@ template <class Tell>
 TUTTI_INLINE void open_round(Channel& channel, bool publishes, Tell tell) {
   if (must_refresh(channel.round)) refresh_flags(channel);
   ++channel.round;
-  if (publishes) __syncthreads();
+  if (publishes) finish_stores(), __syncthreads();
   bool keeps_doorbell = channel.comm.uses_doorbells() && blockIdx.x == 0 && threadIdx.x >= CONTROL_WARP;
   if (keeps_doorbell) silence_doorbell(channel);
   channel.for_each_peer([&](int peer) {

@@ -7,7 +7,7 @@
 namespace tutti {
 
 // Each thread carries eight bytes of each row, which makes a channel's inline room.
-constexpr int SMALL_ROWS = 4, SMALL_ROW = 8 * WARP_THREADS;
+constexpr int SMALL_ROW = 8 * WARP_THREADS, SMALL_ROWS = 1024 / SMALL_ROW;
 
 TUTTI_INLINE bool is_small(const Item& item, const Transfer& transfer) {
   return item.state == Item::Live && transfer.queued == 1 && item.len <= SMALL_ROWS * SMALL_ROW &&
@@ -94,7 +94,7 @@ TUTTI_INLINE bool enter_small(Connection connection, P2pWord& word, Load load) {
   volatile u64* const at = connection.word();
   wait_for_stream();
   Condition found_condition = condition;
-  u64 found = leads ? atomicOr(const_cast<u64*>(at), 1ull) : 0;
+  u64 found = leads ? fetch_or(*at, 1) : 0;
   load();
   word = bit_cast<P2pWord>(warp_first(found));
   if (!warp_any(found_condition != Condition::Working || word.busy)) return true;

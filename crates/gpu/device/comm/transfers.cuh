@@ -19,6 +19,9 @@ TUTTI_INLINE void for_each_tile(const CopyRequest* copy_requests, int count, Has
   }
 }
 
+// A small copy within the GPU has a warp for each of its tiles.
+constexpr int SMALL_TILES = WARPS < 8 ? WARPS : 8;
+
 struct Transfers {
   const P2pLaunch& launch;
   const Comm* comms;
@@ -74,7 +77,7 @@ struct Transfers {
     if (own.transfer.role != Role::Local) {
       Condition condition = own.comm.head(own.transfer.me).condition;
       item.is_stale = !own.sends() && own.comm.head(own.transfer.me).has_stale_mapping;
-      found = bit_cast<P2pWord>(atomicOr(const_cast<u64*>(own.word()), launch.split.continues() ? 0ull : 1ull));
+      found = bit_cast<P2pWord>(fetch_or(*own.word(), !launch.split.continues()));
       item.round = found.round, item.position = own.word()[1] >> 32;
       if (condition != Condition::Working || found.busy != launch.split.continues()) {
         refuse(own.caller(), launch.split.continues(), condition);
@@ -258,7 +261,7 @@ struct Transfers {
       if (atomicSub(&unsure, 1) == 1) admit_next_kernel();
     };
     bool takes_fast_path =
-        __syncthreads_and(!has_item || all_are_small && (!is_local || item.len <= 8 * COPY_TILE)) && all_items <= WARPS;
+        __syncthreads_and(!has_item || all_are_small && (!is_local || item.len <= SMALL_TILES * COPY_TILE)) && all_items <= WARPS;
     if (takes_fast_path && !launch.split.pauses() && !launch.split.continues())
       return run_small(items, item_count, admit);
     wait_for_stream();
@@ -288,6 +291,7 @@ struct Transfers {
       int count = __syncthreads_count(has_copy_request);
       if (count) {
         run_copy_requests(copy_requests, count, has_packets);
+        finish_stores();
         __syncthreads();
         if (threadIdx.x == 0) listed = 0, has_packets = false;
         if (is_open() && item.must_conclude) conclude(item);

@@ -8,7 +8,7 @@
 
 using namespace tutti;
 
-#define TUTTI_KERNEL extern "C" __global__ void __launch_bounds__(THREADS, WIDE ? 1 : THREADS > 256 ? 2 : 4)
+#define TUTTI_KERNEL extern "C" __global__ void TUTTI_LAUNCH_BOUNDS(THREADS, WIDE ? 1 : THREADS > 256 ? 2 : 4)
 
 // Brings a kernel's argument into the constant cache, all at once and before the stream's earlier work has ended.
 template <class Argument>
@@ -51,7 +51,9 @@ TUTTI_KERNEL tutti_kernel(ARGUMENT Comm comm, ARGUMENT Launch call, ARGUMENT End
 #if defined(KERNEL_RANK) || defined(KERNEL_WIDE)
 // The same in the other protocols.
 TUTTI_KERNEL tutti_kernel(ARGUMENT Comm comm, ARGUMENT Launch call, ARGUMENT Ends ends, ARGUMENT Aliases aliases) {
-  if (blockIdx.x >= call.first_channel) run(comm, call, ends, &aliases);
+  if (blockIdx.x >= call.first_channel)
+    run(argument_after<>(comm), argument_after<Comm>(call), argument_after<Comm, Launch>(ends),
+        &argument_after<Comm, Launch, Ends>(aliases));
 }
 #endif
 
@@ -63,8 +65,9 @@ TUTTI_KERNEL tutti_kernel(ARGUMENT Comm comm, ARGUMENT Launch call) { await_arri
 #ifdef KERNEL_COLOCATED
 // The calls of several ranks on this GPU, one in each row of blocks, when other ranks are elsewhere.
 TUTTI_KERNEL tutti_kernel(ARGUMENT Comm comm, ARGUMENT List<Launch> calls, ARGUMENT Ends ends) {
-  const Launch& call = calls.at[blockIdx.y];
-  if (blockIdx.x >= call.first_channel && blockIdx.x < call.schedule.channels) run(comm, call, ends);
+  const Launch& call = argument_after<Comm>(calls).at[blockIdx.y];
+  if (blockIdx.x >= call.first_channel && blockIdx.x < call.schedule.channels)
+    run(argument_after<>(comm), call, argument_after<Comm, List<Launch>>(ends));
 }
 #endif
 
@@ -113,7 +116,7 @@ TUTTI_KERNEL tutti_kernel(ARGUMENT P2pLaunch launch, ARGUMENT List<Comm, MOST_CO
   __shared__ u32 sink;
   warm(comms.at[0], sink);
   if (launch.exchanges_headers && blockIdx.x == 0) warm(launch.header_exchange, sink);
-  Transfers{launch, comms.at, transfers.at}.run();
+  Transfers{launch, comms.at, argument_after<P2pLaunch, List<Comm, MOST_COMMS>>(transfers).at}.run();
 }
 #endif
 

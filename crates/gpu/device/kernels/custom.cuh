@@ -25,7 +25,7 @@ TUTTI_INLINE void compare_calls(Channel channel) {
   leave(channel, false);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, custom::RESIDENT_BLOCKS)
+extern "C" __global__ void TUTTI_LAUNCH_BOUNDS(THREADS, custom::RESIDENT_BLOCKS)
     tutti_kernel(const __grid_constant__ Comm comm, const __grid_constant__ Launch call, const CustomGrid grid,
                  const __grid_constant__ custom::Arguments arguments) {
   const Caller caller = {comm, call.number, call.schedule.me};

@@ -2,6 +2,7 @@
 //
 // A part opens with a verdict, and then has a packet from each rank. The first launch writes those. Once all ranks have
 // made it, the second checks its own part's, and reads back what each peer has written to itself.
+#include "prims/access.cuh"
 #include "prims/packet.cuh"
 
 using namespace tutti;
@@ -12,7 +13,7 @@ struct Probe {
   u16 me, ranks;
   u32 reads;
 
-  TUTTI_INLINE Address slot(int from, int to) const { return start + to * stride + (1 + from) * sizeof(Packet); }
+  TUTTI_INLINE Address slot(int from, int to) const { return part_of(start, stride, to) + (1 + from) * sizeof(Packet); }
   TUTTI_INLINE Packet token(int from, int to) const { return {nonce + from, ~nonce + to}; }
   TUTTI_INLINE bool has_come(int from, int to) const {
     Packet found = peek(slot(from, to));
@@ -28,7 +29,7 @@ extern "C" __global__ void tutti_kernel(const Probe probe) {
   for (int peer = 0; peer < probe.ranks; ++peer)
     if (!probe.reads) send(probe.slot(probe.me, peer), probe.token(probe.me, peer));
     else if (!probe.has_come(peer, probe.me) || !probe.has_come(peer, peer)) verdict = 1 + peer;
-  global<u64>(probe.start + probe.me * probe.stride) = verdict;
+  global<u64>(part_of(probe.start, probe.stride, probe.me)) = verdict;
 }
 
 #include "abi.cuh"

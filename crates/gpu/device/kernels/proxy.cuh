@@ -67,6 +67,8 @@ struct BuiltIn {
       if (how.combine == Combine::And) return combine<Combine::And>(left, right);
       if (how.combine == Combine::Xor) return combine<Combine::Xor>(left, right);
     }
+    if constexpr (IS_FNUZ<F>)
+      if (how.combine == Combine::Max) return combine<Combine::Max>(left, right);
     if (how.combine == Combine::Min) return combine<Combine::Min>(left, right);
     return how.combine == Combine::Sum ? combine<Combine::Sum>(left, right) : combine<Combine::Product>(left, right);
   }
@@ -130,7 +132,7 @@ TUTTI_INLINE void reduce_any(const Command& command, const DeviceOp& how) {
 #ifdef ELEMENT_BYTES
   reduce_branches(command, Custom{});
 #else
-  with_format(how.format, [&](auto format) {
+  with_format<true>(how.format, [&](auto format) {
     using F = decltype(format);
     if constexpr (IS_BITWISE<F>) {
       // Their elements may be of any size.
@@ -178,7 +180,7 @@ TUTTI_INLINE bool fetch(Address commands, Address stop, u64 number, u32* words) 
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2)
+extern "C" __global__ void TUTTI_LAUNCH_BOUNDS(THREADS, 2)
     tutti_kernel(const __grid_constant__ Comm comm, const __grid_constant__ ProxyArgument proxy_argument,
                  const __grid_constant__ DeviceOp how) {
   __shared__ Command command;
@@ -205,6 +207,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     // The last one has the number of the next kernel's first.
     number = is_last ? command.count + blockIdx.x : number + gridDim.x;
     perform(command, how);
+    finish_stores();
     __syncthreads();
     if (threadIdx.x == 0 && is_last) claim = 0;
     else if (threadIdx.x == 0) release(MemoryScope::System);

@@ -1,8 +1,13 @@
 // How a thread reaches memory: in whole vectors where it can, and never beyond its range.
 #pragma once
-#include "arch/nvidia.cuh"
+#include "arch/gpu.cuh"
 
 namespace tutti {
+
+// A rank's part of a window. With a stride of 0, `start` is that of a table with each part's address.
+TUTTI_INLINE Address part_of(Address start, u64 stride, int rank) {
+  return HAS_ADDRESS_TABLES && !stride ? load_constant(start + rank * sizeof(Address)) : start + rank * stride;
+}
 
 // A place in global memory, and how the cache should treat it.
 struct Cursor {

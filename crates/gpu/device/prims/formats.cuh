@@ -1,6 +1,6 @@
 // Element formats. Each one widens the ELEMENTS of a Word to its Wide type, and narrows them back.
 #pragma once
-#include "arch/nvidia.cuh"
+#include "arch/gpu.cuh"
 
 namespace tutti {
 
@@ -65,6 +65,18 @@ struct BF16 : Float<u32, float, 2> {
   TUTTI_INLINE static u32 narrow(const float (&elements)[2]) { return to_bf16_pair(elements[0], elements[1]); }
 };
 
+// The code of an 8-bit float's magnitude that is nearest to a finite one, and the even of two.
+template <int MANTISSA, u32 BIAS>
+TUTTI_INLINE u32 nearest_code(float magnitude) {
+  constexpr u32 DROPPED = 23 - MANTISSA, LEAST_NORMAL = (128 - BIAS) << 23;
+  // Adding the float whose last place is one subnormal step rounds to such steps.
+  constexpr u32 ROUNDER = LEAST_NORMAL + (DROPPED << 23);
+  u32 bits = bit_cast<u32>(magnitude);
+  u32 subnormal = bit_cast<u32>(magnitude + bit_cast<float>(ROUNDER)) - ROUNDER;
+  u32 normal = ((bits + (1 << (DROPPED - 1)) - 1 + (bits >> DROPPED & 1)) >> DROPPED) - ((127 - BIAS) << MANTISSA);
+  return bits < LEAST_NORMAL ? subnormal : normal;
+}
+
 // E4M3 or E5M2, by the bits of the mantissa. GPUs before sm_89 have no instructions for them.
 template <int MANTISSA>
 struct F8 : Float<u32, float, 4> {
@@ -92,18 +104,40 @@ struct F8 : Float<u32, float, 4> {
   TUTTI_INLINE static u32 narrow_two(float low, float high) { return narrow_one(low) | narrow_one(high) << 8; }
 
   TUTTI_INLINE static u32 narrow_one(float wide) {
-    constexpr u32 BIAS = E4M3 ? 7 : 15, DROPPED = 23 - MANTISSA;
-    constexpr u32 LEAST_NORMAL = (128 - BIAS) << 23;
-    // Adding the float whose last place is one subnormal step rounds to such steps.
-    constexpr u32 ROUNDER = LEAST_NORMAL + (DROPPED << 23);
-    float magnitude = fminf(fabsf(wide), E4M3 ? 448.0f : 57344.0f);
-    u32 bits = bit_cast<u32>(magnitude);
-    u32 subnormal = bit_cast<u32>(magnitude + bit_cast<float>(ROUNDER)) - ROUNDER;
-    u32 normal = ((bits + (1 << (DROPPED - 1)) - 1 + (bits >> DROPPED & 1)) >> DROPPED) - ((127 - BIAS) << MANTISSA);
-    return wide != wide ? 0x7f : (bit_cast<u32>(wide) >> 24 & 0x80) | (bits < LEAST_NORMAL ? subnormal : normal);
+    const u32 code = nearest_code<MANTISSA, E4M3 ? 7 : 15>(fminf(fabsf(wide), E4M3 ? 448.0f : 57344.0f));
+    return wide != wide ? 0x7f : (bit_cast<u32>(wide) >> 24 & 0x80) | code;
   }
 #endif
 };
+
+// The same two in AMD's FNUZ encodings. Their bias is one more, they have no infinity, and the code of -0 is their NaN.
+template <int MANTISSA>
+struct F8Fnuz : Float<u32, float, 4> {
+  static constexpr u32 BIAS = MANTISSA == 3 ? 8 : 16, NOT_A_NUMBER = 0x80;
+
+  TUTTI_INLINE static float widen(u32 word, int element) {
+    const u32 code = word >> (8 * element) & 0xff;
+    // Laid into an f32, subnormals included, it lacks only the difference of the biases.
+    const float small = bit_cast<float>((code & 0x80) << 24 | (code & 0x7f) << (23 - MANTISSA));
+    return product_of(small, bit_cast<float>(code == NOT_A_NUMBER ? 0x7fffffff : (254 - BIAS) << 23));
+  }
+
+  TUTTI_INLINE static u32 narrow(const float (&elements)[4]) {
+    u32 word = 0;
+#pragma unroll
+    for (int element = 0; element < 4; ++element) {
+      const float wide = elements[element];
+      const u32 code = nearest_code<MANTISSA, BIAS>(fminf(fabsf(wide), MANTISSA == 3 ? 240.0f : 57344.0f));
+      word |= (wide != wide ? NOT_A_NUMBER : code && wide < 0 ? code | 0x80 : code) << (8 * element);
+    }
+    return word;
+  }
+};
+
+template <class F>
+constexpr bool IS_FNUZ = false;
+template <int MANTISSA>
+inline constexpr bool IS_FNUZ<F8Fnuz<MANTISSA>> = true;
 
 // What and, or and xor work on, whatever the elements are.
 struct Bitwise : Integer<u32, 32> {};
@@ -113,11 +147,15 @@ constexpr bool IS_BITWISE = false;
 template <>
 inline constexpr bool IS_BITWISE<Bitwise> = true;
 
-enum class Format : u8 { Int8, Int16, Int32, Int64, F16, BF16, F32, F64, E4M3, E5M2, Bits };
+enum class Format : u8 { Int8, Int16, Int32, Int64, F16, BF16, F32, F64, E4M3, E5M2, Bits, E4M3Fnuz, E5M2Fnuz };
 
-// Calls `body` with a value of the format's type.
-template <class Body>
+// Calls `body` with a value of the format's type. The kernels of the usual calls leave out FNUZ, and stay small.
+template <bool WITH_FNUZ = false, class Body>
 TUTTI_INLINE auto with_format(Format format, Body body) {
+  if constexpr (WITH_FNUZ) {
+    if (format == Format::E4M3Fnuz) return body(F8Fnuz<3>{});
+    if (format == Format::E5M2Fnuz) return body(F8Fnuz<2>{});
+  }
   switch (format) {
     case Format::Int8: return body(Integer<u32, 8>{});
     case Format::Int16: return body(Integer<u32, 16>{});

@@ -1,6 +1,6 @@
 // The one kind of packet, in which flags, headers and small messages travel.
 #pragma once
-#include "arch/nvidia.cuh"
+#include "arch/gpu.cuh"
 
 namespace tutti {
 

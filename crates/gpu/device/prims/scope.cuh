@@ -1,6 +1,6 @@
 // The threads that make a call together. All of them call, with the same arguments.
 #pragma once
-#include "arch/nvidia.cuh"
+#include "arch/gpu.cuh"
 
 namespace tutti {
 

@@ -1,6 +1,6 @@
 // Ranges of bytes, as in the planning crate.
 #pragma once
-#include "arch/types.cuh"
+#include "arch/gpu.cuh"
 
 namespace tutti {
 

@@ -1,7 +1,7 @@
 // The memory in which kernels tell the host of waits and faults. Mirrors of the control crate's types, which document
 // the fields.
 #pragma once
-#include "arch/nvidia.cuh"
+#include "arch/gpu.cuh"
 
 namespace tutti {
 

@@ -5,7 +5,8 @@
 namespace tutti {
 
 // Flipping bits of the operands and of the result turns Min into a maximum, or makes it signed, and And into an or.
-enum class Combine : u8 { Sum, Product, Min, And, Xor };
+// Max is only for FNUZ, whose zero would turn into its NaN.
+enum class Combine : u8 { Sum, Product, Min, And, Xor, Max };
 
 template <class Wide>
 TUTTI_INLINE Wide sum_of(Wide a, Wide b) {
@@ -28,6 +29,7 @@ TUTTI_INLINE Wide combine(Wide left, Wide right) {
   if constexpr (COMBINE == Combine::Sum) return sum_of(left, right);
   else if constexpr (COMBINE == Combine::Product) return product_of(left, right);
   else if constexpr (COMBINE == Combine::Min) return least_of(left, right);
+  else if constexpr (COMBINE == Combine::Max) return -least_of(-left, -right);
   else if constexpr (COMBINE == Combine::And) return left & right;
   else return left ^ right;
 }

@@ -110,8 +110,10 @@ TUTTI_INLINE bool wait_until(CallerIn<Owner> caller, Missing missing) {
   for (int peer; (peer = missing()) != NOBODY;) {
     if (++wait_state.polls < WaitState::LONG) continue;
     wait_state = begin_wait(caller, peer, wait_state);
-    if (wait_state.polls == WaitState::OVER) return end_wait(caller.comm.status(caller.me).polling), false;
+    keep_within_loop(wait_state.polls);
+    if (wait_state.polls == WaitState::OVER) return reconverge(), end_wait(caller.comm.status(caller.me).polling), false;
   }
+  reconverge();
   if (wait_state.polls >= WaitState::LONG) end_wait(caller.comm.status(caller.me).polling);
   return true;
 }

@@ -3,7 +3,7 @@
 // Only kernels that are built with TIME_SLICED can do that. In the others these are constants, and all code behind them
 // is gone.
 #pragma once
-#include "arch/nvidia.cuh"
+#include "arch/gpu.cuh"
 
 namespace tutti {
 

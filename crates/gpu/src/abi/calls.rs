@@ -57,7 +57,7 @@ impl Ends {
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(crate) struct Comm {
-    /// Rank 0's scratch. The others follow, `scratch_stride` apart.
+    /// With `scratch_stride`, where each rank's scratch is: see `part_of` in `access.cuh`.
     pub(crate) scratch: DevicePtr,
     pub(crate) abort_flag: DevicePtr,
     /// Rank 0's status block. The others follow, `status_stride` apart.

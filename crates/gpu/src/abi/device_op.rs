@@ -20,6 +20,8 @@ pub(crate) enum Format {
     E4M3,
     E5M2,
     Bits,
+    E4M3Fnuz,
+    E5M2Fnuz,
 }
 
 mirrored!(
@@ -35,6 +37,8 @@ mirrored!(
         E4M3,
         E5M2,
         Bits,
+        E4M3Fnuz,
+        E5M2Fnuz,
     }
 );
 
@@ -48,6 +52,8 @@ pub(crate) enum Combine {
     Min,
     And,
     Xor,
+    /// Only for FNUZ, whose zero would be flipped into its NaN.
+    Max,
 }
 
 mirrored!(
@@ -57,6 +63,7 @@ mirrored!(
         Min,
         And,
         Xor,
+        Max,
     }
 );
 
@@ -127,6 +134,8 @@ impl DeviceOp {
             DType::F64 => Format::F64,
             DType::F8E4M3 => Format::E4M3,
             DType::F8E5M2 => Format::E5M2,
+            DType::F8E4M3Fnuz => Format::E4M3Fnuz,
+            DType::F8E5M2Fnuz => Format::E5M2Fnuz,
             integer => {
                 [Format::Int8, Format::Int16, Format::Int32, Format::Int64][integer.size().ilog2() as usize]
             }
@@ -138,6 +147,7 @@ impl DeviceOp {
         let (combine, flip) = match op {
             Op::Product => (Combine::Product, 0),
             Op::Min => (Combine::Min, unsign),
+            Op::Max if matches!(format, Format::E4M3Fnuz | Format::E5M2Fnuz) => (Combine::Max, 0),
             Op::Max => (Combine::Min, unsign ^ reverse),
             _ => (Combine::Sum, 0),
         };
@@ -145,7 +155,6 @@ impl DeviceOp {
         let divisor = if op == Op::Average { ranks as u8 } else { 0 };
         Self {
             flip: every_element(flip),
-
             format,
             combine,
             is_signed,

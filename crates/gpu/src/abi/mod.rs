@@ -33,6 +33,21 @@ pub(crate) struct Probe {
 
 mirrored!(struct Probe { start, stride, nonce, me, ranks, reads });
 
+/// `ordering_probe.cuh` says what the kernel does.
+#[repr(C)]
+pub(crate) struct OrderingProbe {
+    pub(crate) start: DevicePtr,
+    pub(crate) stride: usize,
+    /// How long it may wait in all.
+    pub(crate) nanoseconds: u64,
+    /// This rank's place among the `players` that take part, which open `ranks`.
+    pub(crate) me: u32,
+    pub(crate) players: u32,
+    pub(crate) ranks: [u8; tutti_plan::MAX_RANKS],
+}
+
+mirrored!(struct OrderingProbe { start, stride, nanoseconds, me, players, ranks });
+
 /// `multicast_probe.cuh` says what the kernel does.
 #[derive(Clone, Copy)]
 #[repr(C)]

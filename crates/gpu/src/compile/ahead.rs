@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use tutti_base::Result;
 use tutti_base::error::Doing;
-use tutti_hal::nvrtc;
+use tutti_hal::{Arch, Vendor, nvrtc};
 
 use super::{Build, Fit, Kernel, P2P_CAPACITIES, Variant, cache, image};
 
@@ -14,7 +14,7 @@ use super::{Build, Fit, Kernel, P2P_CAPACITIES, Variant, cache, image};
 /// of each. With an operator's source and element size, they are that operator's. Unless `names` is empty, they are
 /// only those named, in one form each. It needs no GPU.
 pub fn compile_kernels(
-    arch: u32,
+    arch: Arch,
     sizes: &[usize],
     names: &[&str],
     operator: Option<(&str, usize)>,
@@ -28,8 +28,21 @@ pub fn compile_kernels(
     Ok(compile_all(&builds, image_without_spills)?.iter().map(Vec::len).collect())
 }
 
+/// The name and the image of each named kernel for an AMD GPU, with the source line of every instruction.
+pub fn compile_with_lines(arch: Arch, ranks: usize, names: &[&str]) -> Result<Vec<(String, Vec<u8>)>> {
+    let mut builds = all_builds(arch, &[ranks], None);
+    builds.retain(|build| names.contains(&build.name()));
+    let with_lines = |build: &Build<'_>| {
+        cache::get_or_make(&format!("{}-lines", build.key()), || {
+            build.compile(&["-gline-tables-only".to_owned()])
+        })
+    };
+    Ok(builds.iter().map(|build| build.key()).zip(compile_all(&builds, with_lines)?).collect())
+}
+
 /// Writes the built-in kernels into a folder, for installing as `share/tutti/kernels`.
-pub fn ship_kernels(folder: &Path, arch: u32, sizes: &[usize]) -> Result<()> {
+pub fn ship_kernels(folder: &Path, arch: Arch, sizes: &[usize]) -> Result<()> {
+    arch.check_is_supported().map_err(|error| error.about("the architecture"))?;
     std::fs::create_dir_all(folder).doing("make the folder for the kernels")?;
     let builds = all_builds(arch, sizes, None);
     builds.iter().zip(compile_all(&builds, image)?).try_for_each(|(build, image)| {
@@ -55,14 +68,14 @@ fn compile_all(builds: &[Build<'_>], image: fn(&Build<'_>) -> Result<Vec<u8>>) -
     images.into_iter().filter_map(OnceLock::into_inner).collect()
 }
 
-fn all_builds<'a>(arch: u32, sizes: &[usize], operator: Option<(&'a str, usize)>) -> Vec<Build<'a>> {
+fn all_builds<'a>(arch: Arch, sizes: &[usize], operator: Option<(&'a str, usize)>) -> Vec<Build<'a>> {
     use Kernel::*;
     let custom = |(text, size): (_, usize)| Variant::Custom {
         text,
         size,
         alignment: 1 << size.trailing_zeros().min(2),
     };
-    let kernels = match operator.map(custom) {
+    let mut kernels = match operator.map(custom) {
         Some(variant) => vec![(Rank, variant), (Wide, variant), (Fused, variant), (Proxy, variant)],
         None => {
             let reduction = [Rank, Wide, Colocated, Fused]
@@ -79,6 +92,7 @@ fn all_builds<'a>(arch: u32, sizes: &[usize], operator: Option<(&'a str, usize)>
                         AliasCheck,
                         Proxy,
                         Probe,
+                        OrderingProbe,
                         Rma,
                         MulticastProbe,
                     ]
@@ -86,10 +100,14 @@ fn all_builds<'a>(arch: u32, sizes: &[usize], operator: Option<(&'a str, usize)>
                     .chain((0..P2P_CAPACITIES.len()).map(P2p))
                     .map(|kernel| (kernel, Variant::Plain)),
                 )
-                .chain((arch >= 90).then_some((Wide, Variant::Multicast)))
+                .chain((arch.is_from_sm_90()).then_some((Wide, Variant::Multicast)))
                 .collect()
         }
     };
+    kernels.retain(|(kernel, _)| match arch.vendor() {
+        Vendor::Amd => !matches!(kernel, Wide | WideP2p | Rma | MulticastProbe),
+        _ => *kernel != OrderingProbe,
+    });
     let mut builds = Vec::new();
     // A user's operator has only the general kernels.
     let fits = sizes.iter().flat_map(|&ranks| {
@@ -111,14 +129,18 @@ fn all_builds<'a>(arch: u32, sizes: &[usize], operator: Option<(&'a str, usize)>
 pub(super) fn image_without_spills(build: &Build<'_>) -> Result<Vec<u8>> {
     let must_not_spill = match build.kernel {
         Kernel::Wide if matches!(build.variant, Variant::Custom { .. }) => false,
-        Kernel::Wide => build.capacity <= 8 && (build.variant == Variant::Plain || build.arch >= 90),
+        Kernel::Wide => {
+            build.capacity <= 8 && (build.variant == Variant::Plain || build.arch.is_from_sm_90())
+        }
         // These have half the registers, and are fitted to one architecture.
-        Kernel::Inline | Kernel::WideInline | Kernel::Batch => build.capacity <= 8 && build.arch == 90,
-        Kernel::P2p(_) | Kernel::WideP2p => build.arch == 90,
+        Kernel::Inline | Kernel::WideInline | Kernel::Batch => {
+            build.capacity <= 8 && build.arch == Arch::Sm(90)
+        }
+        Kernel::P2p(_) | Kernel::WideP2p => build.arch == Arch::Sm(90),
         Kernel::Custom => true,
         _ => false,
     };
-    if !must_not_spill || build.time_slicing {
+    if !must_not_spill || build.time_slicing || build.arch.vendor() == Vendor::Amd {
         return image(build);
     }
     let strictly = ["-warn-spills", "-Werror"].map(|option| format!("--ptxas-options={option}"));

@@ -10,6 +10,9 @@ const OPENING: &str = "\
 // Start at `struct Heap` and `struct Team`. Use it only with the version of the library that made it.
 #ifndef TUTTI_CUH
 #define TUTTI_CUH
+#ifdef __AMDGCN__
+#error tutti.cuh is only for NVIDIA GPUs
+#endif
 ";
 
 /// The text of `tutti.cuh`, for nvcc or NVRTC. It has `tutti::Heap` and `tutti::Team`, which kernels take by value from

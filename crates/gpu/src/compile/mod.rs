@@ -1,4 +1,4 @@
-//! From `.cuh` sources to loaded kernels: NVRTC compiles each once, and a disk cache keeps it.
+//! From `.cuh` sources to loaded kernels: NVRTC or hipRTC compiles each once, and a disk cache keeps it.
 
 mod ahead;
 mod cache;
@@ -10,25 +10,23 @@ use std::ffi::{CStr, CString, c_void};
 use std::panic::resume_unwind;
 use std::sync::LazyLock;
 
-pub use ahead::{compile_kernels, ship_kernels};
+pub use ahead::{compile_kernels, compile_with_lines, ship_kernels};
 pub use header::device_header;
 use sha2::{Digest, Sha256};
 use sources::{
     ALIAS_CHECK_KERNEL, COMM, COMM_KERNELS, CUSTOM_KERNEL, HEAP_KERNELS, LIBRARY, MULTICAST_PROBE_KERNEL,
-    PROBE_KERNEL, PROXY_KERNEL, Source,
+    ORDERING_PROBE_KERNEL, OTHER_ARCHS, PROBE_KERNEL, PROXY_KERNEL, Source,
 };
 use tutti_base::env::variable;
 use tutti_base::log::log;
 use tutti_base::sync::lock;
 use tutti_base::{Error, Result};
-use tutti_hal::{Device, Function, driver, nvrtc};
+use tutti_hal::{Arch, Device, Function, Vendor, driver, hip, nvrtc};
 
 use crate::abi::{self, COMMANDS};
 
 pub(super) const THREADS: u32 = 256;
 const WIDE_THREADS: u32 = 512;
-/// That many carry data, beside the control warp.
-const WIDE_INLINE_THREADS: u32 = WIDE_THREADS + 32;
 /// The most that one launch makes.
 pub(super) const ALIAS_CHECKS: usize = 16;
 /// The most calls in a shared launch.
@@ -61,6 +59,7 @@ pub(super) enum Kernel {
     WideP2p,
     Proxy,
     Probe,
+    OrderingProbe,
     Rma,
     MulticastProbe,
     AliasCheck,
@@ -132,7 +131,7 @@ struct Build<'a> {
     variant: Variant<'a>,
     capacity: usize,
     time_slicing: bool,
-    arch: u32,
+    arch: Arch,
     /// Whether to stop at PTX, which the driver can finish for a later GPU.
     portable: bool,
     /// The newest major version of NVRTC whose output the driver takes.
@@ -140,7 +139,7 @@ struct Build<'a> {
 }
 
 impl<'a> Build<'a> {
-    fn new(kernel: Kernel, fit: Fit, variant: Variant<'a>, arch: u32, portable: bool, cuda: u32) -> Self {
+    fn new(kernel: Kernel, fit: Fit, variant: Variant<'a>, arch: Arch, portable: bool, cuda: u32) -> Self {
         let is_for_any = !matches!(
             kernel,
             Kernel::Inline
@@ -158,6 +157,8 @@ impl<'a> Build<'a> {
             Kernel::Inline | Kernel::Rank | Kernel::P2p(_) => fit.time_slicing,
             kernel => kernel == Kernel::Colocated,
         };
+        // No processes take turns on AMD's GPUs.
+        let time_slicing = time_slicing && arch.vendor() == Vendor::Nvidia;
         Self { kernel, variant, capacity, time_slicing, arch, portable, cuda }
     }
 
@@ -174,6 +175,7 @@ impl<'a> Build<'a> {
             Kernel::P2p(_) | Kernel::WideP2p => "p2p",
             Kernel::Proxy => "proxy",
             Kernel::Probe => "probe",
+            Kernel::OrderingProbe => "ordering_probe",
             Kernel::Rma => "rma",
             Kernel::MulticastProbe => "multicast_probe",
             Kernel::AliasCheck => "alias_check",
@@ -185,16 +187,43 @@ impl<'a> Build<'a> {
     fn threads(self) -> u32 {
         match self.kernel {
             Kernel::Wide | Kernel::WideP2p | Kernel::Custom => WIDE_THREADS,
-            Kernel::WideInline => WIDE_INLINE_THREADS,
+            // That many carry data, beside the control warp.
+            Kernel::WideInline => WIDE_THREADS + self.arch.warp_threads(),
             _ => THREADS,
         }
     }
 
     fn options(self) -> Vec<String> {
-        let arch = format!("-arch={}_{}", if self.portable { "compute" } else { "sm" }, self.arch);
-        let common = ["-std=c++17".to_owned(), "-default-device".to_owned(), arch];
+        let (common, own): (_, &[_]) = match self.arch {
+            // A fused multiply-add would round differently from the CPU.
+            Arch::Sm(number) => (
+                [
+                    format!("-arch={}_{number}", if self.portable { "compute" } else { "sm" }),
+                    "-default-device".to_owned(),
+                ],
+                &["--fmad=false"],
+            ),
+            arch => (
+                [format!("--offload-arch={arch}"), "-O3".to_owned()],
+                &[
+                    "-ffp-contract=off",
+                    "-fno-strict-aliasing",
+                    "-w",
+                    "-Wno-c++11-narrowing",
+                    // Arguments are read where they lie, however often they are used.
+                    "-mllvm",
+                    "-instcombine-max-copied-from-constant-users=100000",
+                    // A call would put what it is given by reference on a stack in memory.
+                    "-mllvm",
+                    "-amdgpu-early-inline-all=true",
+                    "-mllvm",
+                    "-amdgpu-function-calls=false",
+                ],
+            ),
+        };
+        let common = common.into_iter().chain(["-std=c++17".to_owned()]);
         if self.kernel == Kernel::User {
-            return common.to_vec();
+            return common.collect();
         }
         let (transfers, comms) = P2P_CAPACITIES[match self.kernel {
             Kernel::P2p(index) => index,
@@ -220,8 +249,10 @@ impl<'a> Build<'a> {
             }
             variant => vec![("CONVERTS", usize::from(variant == Variant::Converting))],
         };
-        // A fused multiply-add would round differently from the CPU.
-        let own = ["--fmad=false".to_owned(), format!("-DKERNEL_{}", self.name()).to_uppercase()];
+        let own = own
+            .iter()
+            .map(|option| (*option).to_owned())
+            .chain([format!("-DKERNEL_{}", self.name()).to_uppercase()]);
         macros
             .iter()
             .chain(&variant)
@@ -246,19 +277,20 @@ impl<'a> Build<'a> {
 
     /// The first includes the rest.
     fn sources(self) -> Vec<Source<'a>> {
-        static ASSERTIONS: LazyLock<[String; 7]> = LazyLock::new(|| {
+        static ASSERTIONS: LazyLock<[String; 8]> = LazyLock::new(|| {
             [
                 abi::of_calls,
                 abi::of_custom,
                 abi::of_proxy,
                 abi::of_heap,
                 abi::of_argument::<abi::Probe>,
+                abi::of_argument::<abi::OrderingProbe>,
                 abi::of_argument::<abi::MulticastProbe>,
                 abi::of_argument::<abi::AliasCheck>,
             ]
             .map(|assertions| assertions())
         });
-        let [calls, custom, proxy, heap, probe, multicast_probe, alias_check] =
+        let [calls, custom, proxy, heap, probe, ordering_probe, multicast_probe, alias_check] =
             ASSERTIONS.each_ref().map(|text| ("abi.cuh", text.as_str()));
         let header = ("tutti.cuh", device_header());
         let mut sources = match self.kernel {
@@ -270,9 +302,11 @@ impl<'a> Build<'a> {
             Kernel::MulticastProbe => [MULTICAST_PROBE_KERNEL, &[header, multicast_probe]].concat(),
             Kernel::AliasCheck => [ALIAS_CHECK_KERNEL, LIBRARY, &[alias_check]].concat(),
             Kernel::Probe => [PROBE_KERNEL, LIBRARY, &[probe]].concat(),
+            Kernel::OrderingProbe => [ORDERING_PROBE_KERNEL, LIBRARY, &[ordering_probe]].concat(),
             Kernel::Proxy => [PROXY_KERNEL, LIBRARY, COMM, &[proxy]].concat(),
             _ => [COMM_KERNELS, LIBRARY, COMM, &[calls]].concat(),
         };
+        sources.extend(OTHER_ARCHS);
         if let Variant::Custom { text, .. } = self.variant {
             sources.push(("operator.cu", text));
         }
@@ -284,7 +318,7 @@ impl<'a> Build<'a> {
         let mut hash = Sha256::new_with_prefix(format!("{} {:?}", self.cuda, self.options()));
         self.sources().iter().for_each(|(_, text)| hash.update(text));
         let digest: String = hash.finalize()[..12].iter().map(|byte| format!("{byte:02x}")).collect();
-        format!("{}-{}-sm{}-{digest}", self.name(), self.capacity, self.arch).to_lowercase()
+        format!("{}-{}-{}-{digest}", self.name(), self.capacity, self.arch).to_lowercase()
     }
 
     /// Its image as it was installed. One for an earlier GPU of the same generation runs too.
@@ -294,24 +328,35 @@ impl<'a> Build<'a> {
         }
         let folder = shipped::folder()?;
         let read = |arch| cache::read(&cache::file_of(folder, &Self { arch, ..self }.key()));
-        read(self.arch).or_else(|| read(self.arch / 10 * 10))
+        let Arch::Sm(number) = self.arch else { return read(self.arch) };
+        read(self.arch).or_else(|| read(Arch::Sm(number / 10 * 10)))
     }
 
     fn compile(self, more_options: &[String]) -> Result<Vec<u8>> {
-        let nvrtc = nvrtc::find(self.cuda)?;
+        let nvrtc = compiler(self.arch.vendor(), self.cuda)?;
         log!(INFO, "compiling the kernel {}", self.key());
         // A GPU newer than this NVRTC gets PTX.
-        let build = if self.arch > 90 && !nvrtc.knows(self.arch) {
-            Self { arch: 90, portable: true, ..self }
-        } else {
-            self
+        let build = match self.arch {
+            Arch::Sm(number @ 91..) if !nvrtc.knows(number) => {
+                Self { arch: Arch::Sm(90), portable: true, ..self }
+            }
+            _ => self,
         };
         nvrtc.compile(&self.sources(), &[&build.options(), more_options].concat(), build.portable)
     }
 }
 
+fn compiler(vendor: Vendor, cuda: u32) -> Result<&'static nvrtc::Nvrtc> {
+    if vendor == Vendor::Amd { hip::compiler() } else { nvrtc::find(cuda) }
+}
+
+/// HIP takes the output of any hipRTC, and its version is above all of these.
 fn newest_cuda() -> Result<u32> {
     Ok((driver()?.version() as u32 / 1000).min(nvrtc::NEWEST))
+}
+
+fn present_compiler() -> Result<&'static nvrtc::Nvrtc> {
+    compiler(driver().map_or(Vendor::Nvidia, |driver| driver.vendor), newest_cuda().unwrap_or(nvrtc::NEWEST))
 }
 
 fn image(build: &Build<'_>) -> Result<Vec<u8>> {
@@ -336,7 +381,8 @@ fn images(builds: &[Build<'_>]) -> Result<Vec<Vec<u8>>> {
 /// Loads kernels on a device, unless they are loaded.
 pub(super) fn load(device: &Device, kernels: &[(Kernel, Variant<'_>)], fit: Fit) -> Result<Vec<Function>> {
     device.check_is_supported()?;
-    let older = variable::<u32>("TUTTI_GPU_ARCH")?;
+    let older =
+        variable::<u32>("TUTTI_GPU_ARCH")?.filter(|_| device.vendor() == Vendor::Nvidia).map(Arch::Sm);
     let cuda = newest_cuda()?;
     let build = |&(kernel, variant)| {
         Build::new(kernel, fit, variant, older.unwrap_or(device.arch), older.is_some(), cuda)
@@ -355,7 +401,7 @@ pub(super) fn load(device: &Device, kernels: &[(Kernel, Variant<'_>)], fit: Fit)
     for (build, image) in missing.iter().zip(images(&missing)?) {
         // SAFETY: the image is NVRTC's output, and the cache has checked that it is whole.
         loaded.push((key(build), unsafe {
-            device.load(&image, build.entry(), build.threads(), build.arch >= 90)
+            device.load(&image, build.entry(), build.threads(), build.arch.is_from_sm_90())
         }?));
     }
     Ok(builds.iter().filter_map(|build| find(&loaded, key(build))).collect())
@@ -377,11 +423,11 @@ pub fn load_kernel(device: usize, source: &str, name: &str) -> Result<*mut c_voi
 /// Compiles what [`load_kernel`] takes into the cache, and returns its size. It needs no GPU.
 pub fn compile_program(arch: u32, source: &str) -> Result<usize> {
     let program = Variant::Program { text: source, entry: c"" };
-    Ok(image(&Build::new(Kernel::User, Fit::ANY, program, arch, false, nvrtc::NEWEST))?.len())
+    Ok(image(&Build::new(Kernel::User, Fit::ANY, program, Arch::Sm(arch), false, nvrtc::NEWEST))?.len())
 }
 
 /// The same for the source of a custom kernel among so many ranks. It fails if a register is spilled.
-pub fn compile_custom(arch: u32, ranks: usize, source: &str) -> Result<usize> {
+pub fn compile_custom(arch: Arch, ranks: usize, source: &str) -> Result<usize> {
     let build = Build::new(
         Kernel::Custom,
         Fit::general(ranks),
@@ -396,22 +442,28 @@ pub fn compile_custom(arch: u32, ranks: usize, source: &str) -> Result<usize> {
 /// Checks that the built-in kernels are installed, or else that NVRTC, which compiles them, is found.
 pub fn check_kernels() -> Result<()> {
     let cuda = newest_cuda().unwrap_or(nvrtc::NEWEST);
-    if shipped::folder().is_some() && cuda == nvrtc::NEWEST { Ok(()) } else { nvrtc::find(cuda).map(drop) }
+    if shipped::folder().is_some() && cuda == nvrtc::NEWEST { Ok(()) } else { present_compiler().map(drop) }
 }
 
 /// The NVRTC that would compile the kernels, the folder that would keep them, and those that are installed.
 pub(crate) fn describe_compiler() -> [Result<String>; 3] {
     let cuda = newest_cuda().unwrap_or(nvrtc::NEWEST);
-    let version = nvrtc::find(cuda).map(nvrtc::Nvrtc::version);
-    let is_shipped = |arch: &u32| {
+    let version = present_compiler().map(nvrtc::Nvrtc::version);
+    let is_shipped = |arch: &Arch| {
         Build::new(Kernel::ArrivalBarrier, Fit::ANY, Variant::Plain, *arch, false, cuda).shipped().is_some()
     };
-    let archs: Vec<_> = (80..200).step_by(10).filter(is_shipped).map(|arch| format!("sm_{arch}")).collect();
+    let archs: Vec<_> = (80..200)
+        .step_by(10)
+        .map(Arch::Sm)
+        .chain([0x90a, 0x942, 0x950].map(Arch::Gfx))
+        .filter(is_shipped)
+        .map(|arch| arch.to_string())
+        .collect();
     let shipped = match shipped::folder() {
         Some(folder) if !archs.is_empty() => {
             format!("installed for {} in {}", archs.join(", "), folder.display())
         }
-        _ => "compiled by NVRTC when first used".to_owned(),
+        _ => "compiled when first used".to_owned(),
     };
     [version.map(|(major, minor)| format!("{major}.{minor}")), cache::describe(), Ok(shipped)]
 }
@@ -422,7 +474,8 @@ mod tests {
 
     #[test]
     fn a_field_or_a_variant_out_of_place_does_not_compile() {
-        let build = Build::new(Kernel::ArrivalBarrier, Fit::ANY, Variant::Plain, 90, false, nvrtc::NEWEST);
+        let build =
+            Build::new(Kernel::ArrivalBarrier, Fit::ANY, Variant::Plain, Arch::Sm(90), false, nvrtc::NEWEST);
         for (right, wrong, named) in [
             ("u8 comm, me, peer;", "u8 comm, peer, me;", "Transfer::peer differs"),
             ("{ Working, Failed, Closed }", "{ Working, Closed, Failed }", "Condition::Closed differs"),

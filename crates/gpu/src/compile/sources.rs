@@ -7,6 +7,9 @@ macro_rules! sources {
 /// A name and a text.
 pub(super) type Source<'a> = (&'a str, &'a str);
 
+/// What `tutti.cuh` leaves out of the library, since it is only for NVIDIA's GPUs.
+pub(super) const OTHER_ARCHS: &[Source<'_>] = sources!("arch/gpu.cuh", "arch/amdgcn.cuh");
+
 /// What all kernels are built on, users' too. Each comes after those that it includes.
 pub(super) const LIBRARY: &[Source<'_>] = sources!(
     "arch/types.cuh",
@@ -65,6 +68,7 @@ pub(super) const COMM_KERNELS: &[Source<'_>] = sources!("kernels/comm.cuh");
 pub(super) const CUSTOM_KERNEL: &[Source<'_>] = sources!("kernels/custom.cuh");
 pub(super) const HEAP_KERNELS: &[Source<'_>] = sources!("kernels/heap.cuh");
 pub(super) const PROBE_KERNEL: &[Source<'_>] = sources!("kernels/probe.cuh");
+pub(super) const ORDERING_PROBE_KERNEL: &[Source<'_>] = sources!("kernels/ordering_probe.cuh");
 pub(super) const PROXY_KERNEL: &[Source<'_>] = sources!("kernels/proxy.cuh");
 pub(super) const MULTICAST_PROBE_KERNEL: &[Source<'_>] = sources!("kernels/multicast_probe.cuh");
 pub(super) const ALIAS_CHECK_KERNEL: &[Source<'_>] = sources!("kernels/alias_check.cuh");

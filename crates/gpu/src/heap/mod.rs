@@ -53,6 +53,7 @@ impl HeapMemory {
         let shared = &rank.shared;
         let comm = &rank.shared.comm;
         let spans_hosts = rank.proxy.get().is_some();
+        rank.device.vendor().must_be_nvidia("a heap in GPU memory")?;
         if shared.access == PeerAccess::None {
             let message = "a heap in GPU memory needs peer access between all its GPUs; `tutti doctor` shows which have it";
             return Err(Error::new(ErrorKind::Unavailable, message));

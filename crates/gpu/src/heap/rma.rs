@@ -164,7 +164,7 @@ impl HeapMemory {
                 ),
                 Kind::Copy => tutti_hal::launch(device, self.kernel, [blocks as u32, 1], stream, arguments),
                 // It must fit beside a grid that waits for it.
-                _ => tutti_hal::launch(device, self.kernel.in_one_warp(), [1, 1], stream, arguments),
+                _ => tutti_hal::launch(device, self.kernel.in_one_warp(device), [1, 1], stream, arguments),
             }
         }
     }

@@ -122,7 +122,7 @@ impl Exporter {
             shifts: OnceLock::new(),
         };
         if !allocations[0].is_virtual {
-            let IpcHandle(handle) = IpcHandle::of(self.device, &allocations[0])?;
+            let IpcHandle(handle) = IpcHandle::of(self.device, allocations[0].addresses.start)?;
             let export = begin(None);
             self.tell_all(&Request::Open { export: export.number, handle }, &[], true);
             return Ok(export);

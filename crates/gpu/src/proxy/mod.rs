@@ -22,7 +22,7 @@ use tutti_base::op::BufferSizes;
 use tutti_base::settings::USUAL_TIMEOUT;
 use tutti_base::sync::lock;
 use tutti_base::wait::Backoff;
-use tutti_hal::Function;
+use tutti_hal::{Function, Vendor};
 
 use crate::GpuRank;
 use crate::compile::{self, Kernel, Variant};
@@ -46,6 +46,7 @@ impl GpuRank {
         serve: impl FnOnce(ProxyQueue) + Send + 'static,
     ) -> Result<()> {
         let device = self.device;
+        let loop_back = loop_back.filter(|_| device.vendor() == Vendor::Nvidia);
         let direct = loop_back.and_then(|loop_back| gpu_direct::prove(self, buffer_sizes.bounces, loop_back));
         let proxy_kernel = Arc::new(ProxyKernel::new(self, buffer_sizes, direct)?);
         let kernel = compile::load(device, &[(Kernel::Proxy, Variant::Plain)], compile::Fit::ANY)?[0];

@@ -9,9 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize, fence};
 
-use tutti_base::op::{
-    BufferSizes, DeviceBuffers, MemoryOps, Packer, PerDirection, RmaOp, Scratch, Sequence, Strided,
-};
+use tutti_base::op::{BufferSizes, DeviceBuffers, MemoryOps, Packer, PerDirection, RmaOp, Sequence, Strided};
 use tutti_base::op::{DevicePtr, DeviceRequest, Direction, HostPtr, Ptr};
 use tutti_base::os::memory::Mapping;
 use tutti_base::wait::Backoff;
@@ -294,13 +292,12 @@ impl MemoryOps<DevicePtr> for ProxyKernel {
         if self.blocks.load(Relaxed) == 1 { Ok(()) } else { self.wait() }
     }
 
-    fn scratch(&self) -> Scratch<DevicePtr> {
-        let SharedResources { scratch, comm, .. } = &*self.shared;
-        Scratch {
-            first: scratch.part(0) + comm.staging_at as usize,
-            stride: scratch.stride,
-            bytes: self.buffer_sizes.scratch,
-        }
+    fn scratch(&self, local_rank: usize) -> DevicePtr {
+        self.shared.scratch.part(local_rank) + self.shared.comm.staging_at as usize
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        self.buffer_sizes.scratch
     }
 
     fn lend(&self, list: &mut [u64]) -> Result<DevicePtr> {
@@ -323,7 +320,7 @@ impl MemoryOps<DevicePtr> for ProxyKernel {
         let (on_host, on_device) = self.both(self.bounces);
         let send = self.direct.as_ref().map(|direct| DevicePtr::new(direct.start()));
         // Before Hopper, a running kernel may miss a card's writes unless they are flushed, and the driver's flush can be held up.
-        let receive = send.filter(|_| self.device.arch >= 90 && cfg!(target_arch = "x86_64"));
+        let receive = send.filter(|_| self.device.arch.is_from_sm_90() && cfg!(target_arch = "x86_64"));
         Some(DeviceBuffers {
             on_host,
             on_device,

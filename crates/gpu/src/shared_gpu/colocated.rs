@@ -18,7 +18,7 @@ use tutti_base::op::overlap;
 use tutti_base::sync::lock;
 use tutti_base::wait::Backoff;
 use tutti_base::{Error, Result};
-use tutti_hal::{Device, Event, Function};
+use tutti_hal::{Device, Event, Function, Vendor};
 use tutti_plan::Ranks;
 use tutti_plan::{Placement, Plan, Protocol, Shots};
 
@@ -82,8 +82,11 @@ impl Colocated {
         let kind =
             if is_fused { Some(Kernel::Fused) } else { (ranks.len() > 1).then_some(Kernel::Colocated) };
         // Streams of the program's own take queues too, so only a user who has set aside plenty is trusted.
-        let queues =
-            variable::<usize>("CUDA_DEVICE_MAX_CONNECTIONS").ok().flatten().map(|queues| queues.clamp(1, 32));
+        let (name, usual_queues) = match device.vendor() {
+            Vendor::Amd => ("GPU_MAX_HW_QUEUES", 4),
+            _ => ("CUDA_DEVICE_MAX_CONNECTIONS", 8),
+        };
+        let queues = variable::<usize>(name).ok().flatten().map(|queues| queues.clamp(1, 32));
         let side_by_side = queues.is_some_and(|queues| queues >= 2 * ranks.len())
             && !tutti_hal::launches_block()
             && !comm.is_time_sliced;
@@ -96,7 +99,7 @@ impl Colocated {
             inputs: Mutex::default(),
             is_fused,
             meets: ranks.len() > 1 && !side_by_side,
-            queues: queues.unwrap_or(8),
+            queues: queues.unwrap_or(usual_queues),
             done: Event::new(device)?,
             done_in_capture: Mutex::new(None),
             waiting: Mutex::new(Vec::with_capacity(ranks.len())),
@@ -192,10 +195,10 @@ impl Colocated {
         let ValidatedOp { rank, stream, .. } = *last.op;
         let (shared, first) = (&*rank.shared, &arrivals[0]);
         let size = shared.node_group.size();
-        let kernel = custom_kernels(&first.request)
-            .map_or(self.kernels.get(usize::from(first.request.call.converts())).copied(), |kernels| {
-                kernels.joint
-            });
+        let kernel = custom_kernels(&first.request).map_or(
+            self.kernels.get(usize::from(first.request.call.needs_converting_kernel())).copied(),
+            |kernels| kernels.joint,
+        );
         let Some(kernel) = kernel else {
             return Err(Error::usage("these colocated ranks have no joint kernel"));
         };

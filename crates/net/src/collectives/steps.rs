@@ -33,13 +33,14 @@ impl<P: Ptr> Collectives<P> {
         buffers: &[PerDirection<P>],
         pairs: Option<Pairs<'_>>,
     ) -> Result<()> {
-        let (scratch, own) = (self.memory.scratch(), self.net.topology.local_rank(self.net.me));
+        let (memory, own) = (self.memory.clone(), self.net.topology.local_rank(self.net.me));
+        let scratch_bytes = memory.scratch_bytes() as u64;
         let address = |at: At, scratch_buffer: Span| {
             let rank = at.peer.map_or(own, usize::from);
             let start = match at.buffer {
                 Buffer::Input => buffers[rank].send,
                 Buffer::Output => buffers[rank].receive,
-                Buffer::Scratch => scratch.first + rank * scratch.stride + scratch_buffer.start as usize,
+                Buffer::Scratch => memory.scratch(rank) + scratch_buffer.start as usize,
             };
             start + at.offset as usize
         };
@@ -49,7 +50,7 @@ impl<P: Ptr> Collectives<P> {
             FrameHeader { total, note, ..operation.header }
         };
         while schedule.advance() {
-            let stages = schedule.stages(scratch.bytes as u64).map(|(stage, buffer)| Some((stage, buffer?)));
+            let stages = schedule.stages(scratch_bytes).map(|(stage, buffer)| Some((stage, buffer?)));
             let too_little =
                 || Error::new(ErrorKind::System, "this call needs more scratch memory than was set aside");
             let stages =
@@ -89,7 +90,7 @@ impl<P: Ptr> Collectives<P> {
             for &(stage, scratch_buffer) in &stages {
                 // SAFETY: the schedule stays within the buffers and its scratch.
                 let work = |work| unsafe {
-                    perform(&*self.memory, operation.request, work, |at| address(at, scratch_buffer))
+                    perform(&*memory, operation.request, work, |at| address(at, scratch_buffer))
                 };
                 stage.work.iter().try_for_each(work).map_err(|error| self.give_up(operation, error))?;
             }

@@ -110,6 +110,6 @@ pub(super) unsafe fn run(
 #[test]
 fn the_kernel_compiles_and_spills_nothing() {
     for (arch, dtype) in [(90, DType::BF16), (80, DType::F32)] {
-        assert!(tutti::raw::compile_custom(arch, 8, &kernel_source(dtype)).unwrap() > 1000);
+        assert!(tutti::raw::compile_custom(tutti::Arch::Sm(arch), 8, &kernel_source(dtype)).unwrap() > 1000);
     }
 }

@@ -75,7 +75,7 @@ struct Arguments {
 mirrored!(struct Arguments { norm, scratch, rank_stride, block_stride, ranks, slice, has_two_shots });
 
 /// The kernel that follows an all-reduce, and the fused one. Each serves all widths that take as many vectors for each thread.
-fn sources(width: usize, dtype: DType) -> [String; 2] {
+pub(super) fn sources(width: usize, dtype: DType) -> [String; 2] {
     let vectors = [("VECTORS", (width * dtype.size()).div_ceil(THREADS * VECTOR).next_power_of_two())];
     let (norm, assertions) =
         (include_str!("../../device/norm.cuh"), Scaling::assertions() + &CheckedNorm::assertions());
@@ -159,7 +159,7 @@ fn the_kernels_compile_and_spill_nothing() {
         [(90, 2, 4096, DType::F16), (90, 8, 8192, DType::BF16), (80, 4, 8192, DType::F32)]
     {
         for source in sources(width, dtype) {
-            assert!(tutti::raw::compile_custom(arch, ranks, &source).unwrap() > 1000);
+            assert!(tutti::raw::compile_custom(tutti::Arch::Sm(arch), ranks, &source).unwrap() > 1000);
         }
     }
 }

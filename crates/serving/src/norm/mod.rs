@@ -1,5 +1,6 @@
 //! An all-reduce of rows, with the residual and the RMSNorm that follow it.
 
+mod bias;
 mod gpu;
 mod host;
 mod typed;
@@ -8,6 +9,7 @@ use tutti::raw::{Call, Label, Queue};
 use tutti::{Communicator, DType, Memory, Op, Result};
 use tutti_plan::mirrored;
 
+pub use bias::AddBias;
 pub use typed::OnNorm;
 
 use crate::GROUP;
@@ -79,7 +81,7 @@ pub struct Norm {
 }
 
 /// A call that has passed its checks. The address of a buffer that was left out is 0.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
 struct CheckedNorm {
     input: usize,

@@ -56,7 +56,8 @@ impl Allocation {
         Self { start, len, rank, ranks, stride, _owner: Owner::Heap(lease) }
     }
 
-    /// The first byte of a rank's part, for this rank's own loads and stores, or its kernels'. Only the parts on this host are mapped.
+    /// The first byte of a rank's part, for this rank's own loads and stores, or its kernels'. Only the parts on this host are mapped, and
+    /// on an AMD GPU only the rank's own.
     pub fn peer(&self, rank: usize) -> Option<*mut c_void> {
         let offset = |rank| self.ranks.binary_search(&rank).ok().map(|place| place * self.stride);
         Some(self.as_ptr().wrapping_byte_sub(offset(self.rank)?).wrapping_byte_add(offset(rank)?))
@@ -182,6 +183,7 @@ impl Communicator {
         };
         let ranks = (0..self.node_group().size())
             .map(|local_rank| self.node_group().control.name(local_rank))
+            .filter(|rank| stride != 0 || *rank == self.rank())
             .collect();
         Ok(Allocation { start, len: bytes, rank: self.rank(), ranks, stride, _owner })
     }

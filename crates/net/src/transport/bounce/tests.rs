@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 
 use tutti_base::Result;
-use tutti_base::op::{HostPtr, Lent, Scratch};
+use tutti_base::op::{HostPtr, Lent};
 use tutti_base::sync::lock;
 use tutti_plan::hosts::Branch;
 
@@ -47,7 +47,11 @@ impl MemoryOps<DevicePtr> for LateKernel {
         unreachable!()
     }
 
-    fn scratch(&self) -> Scratch<DevicePtr> {
+    fn scratch_bytes(&self) -> usize {
+        unreachable!()
+    }
+
+    fn scratch(&self, _: usize) -> DevicePtr {
         unreachable!()
     }
 

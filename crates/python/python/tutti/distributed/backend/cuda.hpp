@@ -1,5 +1,5 @@
 // The little that PyTorch's generic streams lack. It is looked up at run time, so that compiling needs none of CUDA's
-// headers.
+// headers. PyTorch for ROCm calls its GPUs CUDA's too.
 #pragma once
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
@@ -18,6 +18,13 @@ template <class... Arguments>
 auto find(const char* library, const char* name) {
   void* loaded = dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
   return reinterpret_cast<int (*)(Arguments...)>(loaded ? dlsym(loaded, name) : nullptr);
+}
+
+// HIP's is found through PyTorch, which brings its own copy.
+template <class... Arguments>
+auto find_in_driver(const char* of_cuda, const char* of_hip) {
+  const auto in_hip = find<Arguments...>("libtorch_hip.so", of_hip);
+  return in_hip ? in_hip : find<Arguments...>("libcuda.so.1", of_cuda);
 }
 
 inline c10::Stream current_stream(c10::Device device) {
@@ -82,14 +89,14 @@ class SideStream {
 
 // The current stream, as the C API takes it.
 inline tutti_stream current_handle(c10::Device device) {
-  static const auto get = find<int32_t, void**>("libtorch_cuda.so", "aoti_torch_get_current_cuda_stream");
+  static const auto get = find<int32_t, void**>("libtorch.so", "aoti_torch_get_current_cuda_stream");
   void* stream = nullptr;
   if (!get || get(device.index(), &stream)) throw Error(TUTTI_UNAVAILABLE, "PyTorch has no CUDA stream for ", device);
   return stream;
 }
 
 inline bool is_capturing(c10::Device device) {
-  static const auto ask = find<void*, int*>("libcuda.so.1", "cuStreamIsCapturing");
+  static const auto ask = find_in_driver<void*, int*>("cuStreamIsCapturing", "hipStreamIsCapturing");
   int status = 0;
   return ask && ask(current_handle(device), &status) == 0 && status != 0;
 }
@@ -97,13 +104,14 @@ inline bool is_capturing(c10::Device device) {
 // Whether anything in this process has started the driver.
 inline bool has_started() {
   void* context = nullptr;
-  const auto ask = find<void**>("libcuda.so.1", "cuCtxGetCurrent");
+  const auto ask = find_in_driver<void**>("cuCtxGetCurrent", "hipCtxGetCurrent");
   return ask && ask(&context) == 0;
 }
 
 // Keeps this thread's calls from spoiling another thread's capture.
 inline void stay_beside_captures() {
-  static const auto exchange = find<int*>("libcuda.so.1", "cuThreadExchangeStreamCaptureMode");
+  static const auto exchange =
+      find_in_driver<int*>("cuThreadExchangeStreamCaptureMode", "hipThreadExchangeStreamCaptureMode");
   int relaxed = 2;
   if (exchange) exchange(&relaxed);
 }

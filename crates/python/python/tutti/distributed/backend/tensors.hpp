@@ -36,6 +36,8 @@ struct Elements {
       case at::kDouble: type = TUTTI_FLOAT64; break;
       case at::kFloat8_e4m3fn: type = TUTTI_FLOAT8_E4M3; break;
       case at::kFloat8_e5m2: type = TUTTI_FLOAT8_E5M2; break;
+      case at::kFloat8_e4m3fnuz: type = TUTTI_FLOAT8_E4M3_FNUZ; break;
+      case at::kFloat8_e5m2fnuz: type = TUTTI_FLOAT8_E5M2_FNUZ; break;
       case at::kBool: type = TUTTI_BOOL; break;
       default: are_numbers = false;
     }

@@ -10,6 +10,7 @@ use crate::ipc::IpcHandle;
 /// A context, module, function, stream, event, graph or pool.
 pub(crate) type Handle = *mut c_void;
 
+pub(crate) const NOT_READY: c_int = 600;
 pub(crate) const NOT_SUPPORTED: c_int = 801;
 
 /// Who may use memory, or where it lies: `CUmemLocation`.

@@ -7,6 +7,7 @@ use std::sync::OnceLock;
 use tutti_base::env::variable;
 use tutti_base::{Error, Result};
 
+use crate::cuda::NOT_READY;
 use crate::cuda::{self, Calls, cuda};
 use crate::{Vendor, hip};
 
@@ -82,7 +83,6 @@ impl Driver {
 
     /// Reads the code of a query.
     pub(crate) fn is_ready(&self, call: &str, code: c_int) -> Result<bool> {
-        const NOT_READY: c_int = 600;
         match code {
             0 | NOT_READY => Ok(code == 0),
             _ => Err(self.error(call, code)),

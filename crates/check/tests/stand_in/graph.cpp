@@ -226,6 +226,10 @@ int cuGraphKernelNodeGetParams_v2(Node* node, KernelParameters* kernel) {
 
 int cuUserObjectCreate(std::shared_ptr<void>** object, void* owner, void (*release)(void*)) { return give(object, new std::shared_ptr<void>(owner, release)); }
 int cuGraphRetainUserObject(Graph* graph, std::shared_ptr<void>* object) { return graph->objects.push_back(*object), delete object, 0; }
+int cuGraphCreate(Graph** graph) {
+  auto made = std::make_shared<Graph>();
+  return give(graph, (made->self = made).get());
+}
 int cuGraphDestroy(Graph* graph) { return std::shared_ptr(std::move(graph->self)), 0; }
 int cuGraphInstantiateWithFlags(Executable** executable, Graph* graph) { return give(executable, new Executable(graph->self)); }
 int cuGraphUpload() { return 0; }

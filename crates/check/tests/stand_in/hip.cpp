@@ -5,6 +5,9 @@
 
 #include <cstdio>
 #include <cstring>
+#include <map>
+#include <mutex>
+#include <set>
 
 #include "driver.h"
 
@@ -12,6 +15,16 @@
 #define CU(NAME, ...) call([] { static void* function = dlsym(dlopen("libcuda.so.1", RTLD_NOW), #NAME); return function; }(), ##__VA_ARGS__)
 
 static thread_local int device;
+
+// Threads may outlive the process's destructors.
+static auto& recording = *new std::recursive_mutex;
+static auto& recorded_on = *new std::map<hipEvent_t, hipStream_t>;
+static auto& destroyed = *new std::set<hipStream_t>;
+
+static void note_record(hipEvent_t event, hipStream_t stream) {
+  std::lock_guard lock(recording);
+  recorded_on[event] = stream;
+}
 
 template <class... Argument>
 static hipError_t call(void* function, Argument... arguments) {
@@ -69,17 +82,48 @@ hipError_t hipModuleLaunchKernel(hipFunction_t kernel, unsigned x, unsigned y, u
   return CU(cuLaunchKernel, kernel, x, y, z, width, height, depth, bytes, stream, arguments, more);
 }
 
-hipError_t hipStreamCreateWithFlags(hipStream_t* stream, unsigned flags) { return CU(cuStreamCreate, stream, flags); }
-hipError_t hipStreamCreateWithPriority(hipStream_t* stream, unsigned flags, int priority) { return CU(cuStreamCreateWithPriority, stream, flags, priority); }
-hipError_t hipStreamDestroy(hipStream_t stream) { return CU(cuStreamDestroy_v2, stream); }
+hipError_t hipStreamCreateWithFlags(hipStream_t* stream, unsigned flags) { return hipStreamCreateWithPriority(stream, flags, 0); }
+hipError_t hipStreamCreateWithPriority(hipStream_t* stream, unsigned flags, int priority) {
+  if (hipError_t code = CU(cuStreamCreateWithPriority, stream, flags, priority)) return code;
+  std::lock_guard lock(recording);
+  return destroyed.erase(*stream), hipSuccess;
+}
+hipError_t hipStreamDestroy(hipStream_t stream) {
+  {
+    std::lock_guard lock(recording);
+    destroyed.insert(stream);
+  }
+  return CU(cuStreamDestroy_v2, stream);
+}
 hipError_t hipStreamQuery(hipStream_t stream) { return CU(cuStreamQuery, stream); }
 hipError_t hipStreamSynchronize(hipStream_t stream) { return CU(cuStreamSynchronize, stream); }
 hipError_t hipStreamGetDevice(hipStream_t stream, hipDevice_t* found) { return CU(cuStreamGetDevice, stream, found); }
-hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned flags) { return flags ? hipErrorInvalidValue : CU(cuStreamWaitEvent, stream, event, 0); }
+hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus* status) {
+  std::lock_guard lock(recording);
+  return destroyed.count(stream) ? hipErrorContextIsDestroyed : CU(cuStreamGetCaptureInfo_v3, stream, status, nullptr, nullptr, nullptr, nullptr, nullptr);
+}
+static bool is_capturing(hipStream_t stream) {
+  hipStreamCaptureStatus status{};
+  return stream && !hipStreamIsCapturing(stream, &status) && status;
+}
+// HIP takes an event for captured if the stream that recorded it has since begun a capture.
+static bool seems_captured(hipEvent_t event) {
+  std::lock_guard lock(recording);
+  return is_capturing(recorded_on[event]);
+}
+hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned flags) {
+  return flags ? hipErrorInvalidValue : seems_captured(event) ? hipErrorStreamCaptureIsolation : CU(cuStreamWaitEvent, stream, event, 0);
+}
 hipError_t hipEventCreateWithFlags(hipEvent_t* event, unsigned flags) { return CU(cuEventCreate, event, flags); }
-hipError_t hipEventDestroy(hipEvent_t event) { return CU(cuEventDestroy_v2, event); }
-hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) { return CU(cuEventRecord, event, stream); }
-hipError_t hipEventQuery(hipEvent_t event) { return CU(cuEventQuery, event); }
+hipError_t hipEventDestroy(hipEvent_t event) { return note_record(event, nullptr), CU(cuEventDestroy_v2, event); }
+hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) {
+  note_record(event, is_capturing(stream) ? nullptr : stream);
+  return CU(cuEventRecord, event, stream);
+}
+hipError_t hipEventQuery(hipEvent_t event) {
+  if (seems_captured(event)) breach("captures", "HIP would spoil the capture of the stream that last recorded this event");
+  return CU(cuEventQuery, event);
+}
 hipError_t hipEventElapsedTime(float* time, hipEvent_t start, hipEvent_t end) { return CU(cuEventElapsedTime_v2, time, start, end); }
 
 hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode* mode) { return CU(cuThreadExchangeStreamCaptureMode, mode); }
@@ -108,6 +152,7 @@ hipError_t hipGraphKernelNodeGetParams(hipGraphNode_t node, hipKernelNodeParams*
   return *found = {}, answer(&found->gridDim, kernel.blocks);
 }
 hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t* executable, hipGraph_t graph, unsigned long long) { return CU(cuGraphInstantiateWithFlags, executable, graph); }
+hipError_t hipGraphCreate(hipGraph_t* graph, unsigned) { return CU(cuGraphCreate, graph); }
 hipError_t hipGraphDestroy(hipGraph_t graph) { return CU(cuGraphDestroy, graph); }
 hipError_t hipGraphUpload(hipGraphExec_t, hipStream_t) { return hipSuccess; }
 hipError_t hipGraphLaunch(hipGraphExec_t executable, hipStream_t stream) { return CU(cuGraphLaunch, executable, stream); }

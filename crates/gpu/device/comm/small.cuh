@@ -112,7 +112,8 @@ TUTTI_INLINE void run_small_transfer(Connection connection, Admit admit) {
   const u32 inbox_half = 2 * connection.comm.p2p.inline_room;
   // COUNT, KIND, an empty KEY, and what nobody reads.
   const Field field = Field(min(FullWarp::rank(), u32(OUTPUT)));
-  const u64 value = field == COUNT ? item.bytes : field == KIND ? connection.transfer.kind : 0;
+  const u64 bytes = item.bytes, kind = connection.transfer.kind;
+  const u64 value = field == COUNT ? bytes : field == KIND ? kind : 0;
 
   P2pWord word;
   if (!enter_small(connection, word, [&] { rows.load_ahead(sends); })) return;
@@ -142,7 +143,9 @@ TUTTI_INLINE void run_small_message(Connection connection, Admit admit) {
   const Ring ring = ring_of(connection);
   const Address own_end = item.own_end;
   const u32 packets = Ring::packets_for(rows.len);
-  const u64 value = leads ? item.bytes : connection.transfer.kind;
+  // Choosing between their addresses would make one load of two kinds of memory.
+  const u64 bytes = item.bytes, kind = connection.transfer.kind;
+  const u64 value = leads ? bytes : kind;
 
   P2pWord word;
   u32 position, credit;

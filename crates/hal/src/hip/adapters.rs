@@ -5,7 +5,7 @@
 use std::cell::RefCell;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::mem::ManuallyDrop;
-use std::ptr::{null, null_mut};
+use std::ptr::null;
 
 use super::RUNTIME;
 use crate::Stream;
@@ -36,7 +36,7 @@ macro_rules! adapters {
     )*};
 }
 
-fn forget_error() {
+pub(super) fn forget_error() {
     // SAFETY: it takes no pointer.
     RUNTIME.get().inspect(|runtime| _ = unsafe { (runtime.hipGetLastError)() });
 }
@@ -150,19 +150,6 @@ adapters! {
         static THREADS: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(1 << 63);
         thread_local!(static OWN: u64 = THREADS.fetch_add(1, std::sync::atomic::Ordering::Relaxed));
         *id = if stream == Stream::PER_THREAD.raw() { OWN.with(|own| *own) } else { stream.addr() as u64 };
-    }
-
-    /// Before ROCm 7, a capture cannot wait for an event outside it but by a node that is added by hand.
-    fn wait_for_event(stream: Handle, event: Handle, is_external: c_uint) {
-        const REPLACE: c_uint = 1;
-        if is_external == 0 {
-            hip!(hipStreamWaitEvent(stream, event, 0));
-            return 0;
-        }
-        let (mut status, mut graph, mut last, mut count, mut node) = (0, null_mut(), null::<Handle>(), 0, null_mut());
-        hip!(hipStreamGetCaptureInfo_v2(stream, &raw mut status, null_mut(), &raw mut graph, (&raw mut last).cast(), &raw mut count));
-        hip!(hipGraphAddEventWaitNode(&raw mut node, graph, if count == 0 { null() } else { last }, count, event));
-        hip!(hipStreamUpdateCaptureDependencies(stream, &raw const node, 1, REPLACE));
     }
 
     fn capture_info(stream: Handle, status: *mut c_int, id: *mut u64, graph: *mut Handle, nodes: *mut c_void, _: *mut c_void, count: *mut usize) {

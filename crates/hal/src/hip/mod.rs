@@ -1,7 +1,9 @@
-//! AMD's HIP runtime and hipRTC, in the shape of CUDA's driver and NVRTC. Most calls differ only in name, and `adapters` has the rest.
+//! AMD's HIP runtime and hipRTC, in the shape of CUDA's driver and NVRTC. Most calls differ only in name, and `adapters` and `events` have the rest.
 //! Those that only NVIDIA's features need stay absent.
 
+#[macro_use]
 mod adapters;
+mod events;
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::path::PathBuf;
@@ -27,6 +29,15 @@ function_table!(Runtime {
     fn hipDeviceEnablePeerAccess(c_int, c_uint);
     fn hipModuleLaunchKernel(Handle, u32, u32, u32, u32, u32, u32, u32, Handle, *const *const c_void, *const c_void);
     fn hipStreamGetDevice(Handle, *mut c_int);
+    fn hipStreamIsCapturing(Handle, *mut c_int);
+    fn hipEventRecord(Handle, Handle);
+    fn hipEventQuery(Handle);
+    fn hipEventDestroy(Handle);
+    fn hipGraphCreate(*mut Handle, c_uint);
+    fn hipGraphDestroy(Handle);
+    fn hipGraphInstantiateWithFlags(*mut Handle, Handle, u64);
+    fn hipGraphLaunch(Handle, Handle);
+    fn hipGraphExecDestroy(Handle);
     fn hipStreamWaitEvent(Handle, Handle, c_uint);
     fn hipStreamGetCaptureInfo_v2(Handle, *mut c_int, *mut u64, *mut Handle, *mut c_void, *mut usize);
     fn hipStreamUpdateCaptureDependencies(Handle, *const Handle, usize, c_uint);
@@ -47,6 +58,7 @@ static RUNTIME: OnceLock<Runtime> = OnceLock::new();
 macro_rules! counterparts {
     ($($cuda:ident = $hip:ident $(by $adapter:ident)?,)*) => {
         fn bind(library: &Library) -> Result<Calls, String> {
+            use {adapters::*, events::*};
             Ok(Calls { $($cuda: counterparts!(@one library $hip $($adapter)?),)* ..Calls::ABSENT })
         }
 
@@ -57,7 +69,7 @@ macro_rules! counterparts {
             }
         }
     };
-    (@one $library:ident $hip:ident $adapter:ident) => { adapters::$adapter };
+    (@one $library:ident $hip:ident $adapter:ident) => { $adapter };
     // SAFETY: it has the signature of CUDA's.
     (@one $library:ident $hip:ident) => { unsafe { function($library, stringify!($hip)) }? };
 }
@@ -100,9 +112,9 @@ counterparts! {
     cuGraphAddDependencies_v2 = hipGraphAddDependencies by add_edges,
     cuGraphRemoveDependencies_v2 = hipGraphRemoveDependencies by remove_edges,
     cuEventCreate = hipEventCreateWithFlags,
-    cuEventDestroy_v2 = hipEventDestroy,
-    cuEventRecord = hipEventRecord,
-    cuEventQuery = hipEventQuery,
+    cuEventDestroy_v2 = hipEventDestroy by destroy_event,
+    cuEventRecord = hipEventRecord by record_event,
+    cuEventQuery = hipEventQuery by query_event,
     cuMemAlloc_v2 = hipMalloc,
     cuMemFree_v2 = hipFree,
     cuIpcGetMemHandle = hipIpcGetMemHandle,

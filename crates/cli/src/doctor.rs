@@ -1,13 +1,15 @@
 //! `tutti doctor`: says what this machine offers, and tries each path on it.
 
-use std::io::Write;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
-use tutti::{Communicator, Op};
+use serde::{Deserialize, Serialize};
+use tutti::{Communicator, Diagnostic, ErrorKind, Op};
+
+use crate::process::{explain, print};
 
 /// What each path runs: both kernels and all three protocols, on a few cases.
-const SAMPLE: &str =
+pub(crate) const SAMPLE: &str =
     "check --collective all-reduce,send-receive -d f32 --variant plain --buffers plain,symmetric";
 
 /// Each path's name, whether it needs a GPU, its layout, and the value of `TUTTI_GPU_LINK` that chooses it.
@@ -17,43 +19,123 @@ const PATHS: [(&str, bool, &str, Option<&str>); 7] = [
     ("GPU, threads", true, "threads", None),
     ("GPU, processes", true, "processes", None),
     ("GPU, group", true, "group", None),
-    ("GPU, as peers", true, "threads", Some("peer")),
-    ("GPU, by the host", true, "threads", Some("host")),
+    ("GPU, peer access", true, "threads", Some("peer")),
+    ("GPU, host memory", true, "threads", Some("host")),
 ];
 
-/// Prints the report. The status is 1 if a setting is bad, or a path that should work does not.
-pub(crate) fn run() -> Result<u8> {
-    let line = |mark: &str, subject: &str, text: &str| {
-        writeln!(std::io::stdout(), "{mark:<8}{subject:<18}{text}").context("cannot write the report")
-    };
-    let diagnostics = tutti::diagnose();
-    for diagnostic in &diagnostics {
-        match &diagnostic.outcome {
-            Ok(found) => line("ok", &diagnostic.subject, found)?,
-            Err(flaw) => line("problem", &diagnostic.subject, &flaw.to_string())?,
-        }
+#[derive(clap::Args)]
+pub(crate) struct Flags {
+    /// Print one JSON document at the end
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Mark {
+    Ok,
+    /// The machine lacks it, and calls on the CPU do not need it.
+    Absent,
+    Skipped,
+    /// Something may be slow, or fail later.
+    Problem,
+    Failed,
+}
+
+impl Mark {
+    pub(crate) fn name(self) -> &'static str {
+        ["ok", "absent", "skipped", "problem", "FAILED"][self as usize]
     }
-    let mut has_failed =
-        diagnostics.iter().any(|diagnostic| diagnostic.subject == "settings" && diagnostic.outcome.is_err());
-    let gpus = tutti::gpus().map_or(0, |gpus| gpus.len());
-    let mut report = |name, outcome: Result<()>| {
-        has_failed |= outcome.is_err();
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Line {
+    pub(crate) mark: Mark,
+    pub(crate) subject: String,
+    pub(crate) text: String,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Diagnosis {
+    pub(crate) lines: Vec<Line>,
+    /// The names of the GPUs, by their ordinals.
+    pub(crate) gpus: Vec<String>,
+    /// From each GPU to each other.
+    pub(crate) links: Vec<Vec<Option<String>>>,
+    pub(crate) verdict: String,
+}
+
+/// The status is 1 if a setting is bad, or a path that should work does not.
+pub(crate) fn run(flags: &Flags) -> Result<u8> {
+    let gpus = Vec::from_iter(tutti::gpus().into_iter().flatten().map(|gpu| gpu.name));
+    let mut lines = Vec::new();
+    let mut add = |mark: Mark, subject: &str, text: String| {
+        let printed = format!("{:<8}{subject:<18}{text}\n", mark.name());
+        lines.push(Line { mark, subject: subject.to_owned(), text });
+        if flags.json { Ok(()) } else { print(printed.as_bytes()) }
+    };
+    for Diagnostic { subject, outcome, .. } in tutti::diagnose() {
+        let mark = match &outcome {
+            Ok(_) => Mark::Ok,
+            Err(_) if subject == "settings" => Mark::Failed,
+            Err(_) if gpus.is_empty() && subject == "kernel cache" => Mark::Absent,
+            Err(why) if gpus.is_empty() && why.kind() == ErrorKind::Unavailable && subject != "network" => {
+                Mark::Absent
+            }
+            Err(_) => Mark::Problem,
+        };
+        add(mark, &subject, outcome.unwrap_or_else(|why| why.to_string()))?;
+    }
+    let judge = |outcome: Result<()>| {
         outcome.map_or_else(
-            |why| line("FAILED", name, &crate::process::explain(&why)),
-            |()| line("ok", name, "the self-test passes"),
+            |why| (Mark::Failed, explain(&why)),
+            |()| (Mark::Ok, "the self-test passes".to_owned()),
         )
     };
-    report("recovery", recover())?;
+    let (mark, text) = judge(recover());
+    add(mark, "recovery", text)?;
     for (name, needs_gpu, layout, link) in PATHS {
-        if needs_gpu && gpus == 0 {
-            line("skipped", name, "no GPU is usable")?;
-        } else {
+        let (mark, text) = match needs_gpu {
+            true if gpus.is_empty() => (Mark::Skipped, "no GPU is usable".to_owned()),
             // With a rank on each GPU, an all-reduce uses every pair's link.
-            let (device, ranks) = if needs_gpu { ("gpu", gpus.max(2)) } else { ("cpu", 2) };
-            report(name, check(device, ranks, layout, link))?;
-        }
+            true => judge(check("gpu", gpus.len().max(2), layout, link)),
+            false => judge(check("cpu", 2, layout, link)),
+        };
+        add(mark, name, text)?;
     }
-    Ok(has_failed.into())
+
+    let has_failed = lines.iter().any(|line| line.mark == Mark::Failed);
+    let links_of =
+        |from| (0..gpus.len()).map(|to| (from != to).then(|| tutti::describe_link(from, to).ok())?).collect();
+    let diagnosis = Diagnosis {
+        verdict: verdict(&lines, gpus.len()),
+        links: (0..gpus.len()).map(links_of).collect(),
+        lines,
+        gpus,
+    };
+    let end = if flags.json {
+        serde_json::to_string_pretty(&diagnosis)?
+    } else {
+        format!("\n{}", diagnosis.verdict)
+    };
+    print(format!("{end}\n").as_bytes()).map(|()| has_failed.into())
+}
+
+fn verdict(lines: &[Line], gpus: usize) -> String {
+    let marked =
+        |mark| Vec::from_iter(lines.iter().filter(|line| line.mark == mark).map(|line| &*line.subject));
+    let works = match gpus {
+        0 => "Tutti works on this machine's CPU. It found no GPU.".to_owned(),
+        1 => "Tutti works on this machine's CPU and its GPU.".to_owned(),
+        _ => format!("Tutti works on this machine's CPU and its {gpus} GPUs."),
+    };
+    match (marked(Mark::Failed), marked(Mark::Problem)) {
+        (failed, _) if !failed.is_empty() => {
+            format!("Tutti does not work here yet. These failed: {}.", failed.join("; "))
+        }
+        (_, problems) if !problems.is_empty() => format!("{works} Look at these: {}.", problems.join("; ")),
+        _ => works,
+    }
 }
 
 /// In a process of its own, so that a crash of the driver ends only that path.

@@ -80,3 +80,8 @@ pub(crate) fn parse_rank_counts(text: &str) -> Result<Vec<usize>> {
 pub(crate) fn list(numbers: &[usize]) -> String {
     numbers.iter().map(usize::to_string).collect::<Vec<_>>().join(",")
 }
+
+/// The note for an -n without --ranks. In `tutti run` and mpirun, -n is the number of ranks.
+pub(crate) fn not_ranks(calls: u32) -> String {
+    format!("-n {calls} is the calls in each batch; --ranks sets the number of ranks")
+}

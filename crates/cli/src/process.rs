@@ -1,7 +1,7 @@
 //! Speaking and leaving, in ways that cannot panic or hang.
 
 use std::fmt::Display;
-use std::io::{Write, stderr};
+use std::io::{ErrorKind, Write, stderr, stdout};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
@@ -11,6 +11,14 @@ use indicatif::{ProgressBar, ProgressStyle};
 pub(crate) fn say(message: impl Display) {
     // With standard error closed there is nobody left to tell.
     let _ = stderr().write_all(format!("tutti: {message}\n").as_bytes());
+}
+
+/// Writes to standard output. A reader that has seen enough, as `head` does, is no failure.
+pub(crate) fn print(text: &[u8]) -> Result<()> {
+    match stdout().write_all(text) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        outcome => outcome.context("cannot print the results"),
+    }
 }
 
 /// An error and its causes. The library's messages hold their own already.

@@ -94,7 +94,7 @@ fn one_rank_is_a_job_too() {
 #[test]
 fn types_and_operators_come_by_name_by_list_or_all() {
     let rows = column(&bench("-d all -o all --sizes 20K"), "type");
-    assert_eq!(rows.as_array().unwrap().len(), 8 * 8 + 6 * 5 + 7);
+    assert_eq!(rows.as_array().unwrap().len(), 8 * 8 + 8 * 5 + 7);
     let run = bench("-d half,int64 -o prod,avg --sizes 1K");
     assert_eq!(column(&run, "type"), json!(["f16", "f16", "i64", "i64"]));
     assert_eq!(column(&run, "redop"), json!(["product", "average", "product", "average"]));
@@ -308,4 +308,38 @@ fn only_the_ranks_of_this_host_need_its_memory() {
     ]);
     let outcome = finish(command.env("TUTTI_TOKEN", std::process::id().to_string()));
     assert!(outcome.stderr.contains("ranks 1 to 4095 did not come"), "{outcome:?}");
+}
+
+#[test]
+fn all_times_each_collective_that_the_flags_suit() {
+    let all = "bench all --device cpu -n 2 --sizes 64 --in-place";
+    let documents: Value =
+        serde_json::from_str(&finish(&mut tutti(&format!("{all} --format json"))).stdout).unwrap();
+    let names = Vec::from_iter(documents.as_array().unwrap().iter().map(|run| run["op"].as_str().unwrap()));
+    assert!(
+        names.contains(&"all_reduce") && names.contains(&"scan") && !names.contains(&"all_to_all"),
+        "{names:?}"
+    );
+    let notes = documents[0]["notes"].to_string();
+    assert!(
+        notes.contains("left out: all-to-all cannot be in place") && notes.contains("--ranks sets"),
+        "{notes}"
+    );
+
+    let csv = finish(&mut tutti(&format!("{all} --layout processes --format csv"))).stdout;
+    assert_eq!(
+        Vec::from_iter(csv.lines().map(|line| line.split(',').next().unwrap())),
+        [&["op"], &names[..]].concat()
+    );
+    assert_refused(&format!("{all} --plot all.svg"), "a plot is of one collective");
+}
+
+#[test]
+fn a_table_fits_in_100_columns_unless_it_is_wide() {
+    let titles = |flags| {
+        let table = finish(&mut tutti(&format!("{BENCH} --sizes 8 {flags}"))).stdout;
+        table.lines().find(|line| !line.starts_with('#')).unwrap().to_owned()
+    };
+    // A GPU's may also have floor_us, nccl_us and ratio.
+    assert!(titles("").len() + 26 <= 100 && titles("--wide").contains("p99_us"), "{}", titles(""));
 }

@@ -20,10 +20,13 @@ fn a_machine_without_a_gpu_is_well_and_told_the_cure() {
         "vector instructions",
         "ok CPU, processes",
         "ok recovery",
+        "absent driver",
         "need an NVIDIA GPU",
         "set TUTTI_CACHE_DIR",
         "skipped GPU, threads",
+        "\nTutti works on this machine's CPU. It found no GPU.",
     ];
+    assert!(!report.contains("problem driver") && !report.contains("problem NVRTC"), "{report}");
     assert!(status == Some(0) && lines.iter().all(|words| report.contains(words)), "{report}");
 }
 
@@ -35,5 +38,6 @@ fn a_bad_setting_fails_it() {
     ] {
         let (status, report) = report(&[variable]);
         assert!(status == Some(1) && report.contains(words), "{report}");
+        assert!(report.contains("\nTutti does not work here yet. These failed: settings"), "{report}");
     }
 }

@@ -8,7 +8,7 @@ use common::{finish, tutti};
 #[test]
 fn it_has_a_version_examples_and_completions() {
     assert_eq!(finish(&mut tutti("--version")).stdout, format!("tutti {}\n", env!("CARGO_PKG_VERSION")));
-    for command in ["", "run", "bench", "check", "tune", "kernels", "completions"] {
+    for command in ["", "run", "bench", "check", "report", "tune", "kernels", "completions"] {
         let help = finish(&mut tutti(&format!("{command} --help"))).stdout;
         assert!(help.contains(&format!("Examples:\n  tutti {command}")), "{help}");
     }

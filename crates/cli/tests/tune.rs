@@ -116,3 +116,8 @@ fn a_long_table_is_read_and_a_huge_one_refused() {
         );
     }
 }
+
+#[test]
+fn an_operator_is_not_taken_for_the_tables_name() {
+    common::assert_refused("tune -o sum", "names the table's file, not an operator");
+}

@@ -69,3 +69,8 @@ pub fn diagnose() -> Vec<Diagnostic> {
     diagnostics.push(Diagnostic::new("MPS", Ok(mps.to_owned())));
     diagnostics
 }
+
+/// What lies between two GPUs, such as "NVLink".
+pub fn describe_link(from: usize, to: usize) -> Result<String> {
+    Ok(Interconnect::between(Device::get(from)?, &Device::get(to)?.uuid)?.to_string())
+}

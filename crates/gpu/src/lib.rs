@@ -67,7 +67,7 @@ pub use compile::{
     load_kernel, ship_kernels,
 };
 pub use custom::{CustomLaunch, KernelLimits};
-pub use diagnose::diagnose;
+pub use diagnose::{describe_link, diagnose};
 pub use group::launch_group;
 pub use heap::{HeapMemory, RemoteQueue, TeamMemory};
 pub use ipc::{Registration, deregister_segment, register_segment};

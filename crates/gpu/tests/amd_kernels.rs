@@ -48,7 +48,9 @@ fn lines_behind(kernels: &[PathBuf], words: &[&str]) -> BTreeSet<String> {
             ["--output-style=GNU", "-e", kernel, "0"].map(String::from).into_iter().chain(addresses),
         );
         let stacks = output_of("llvm-symbolizer", &Vec::from_iter(arguments.iter().map(String::as_str)));
-        lines.extend(stacks.lines().filter_map(|line| Some(line.split(' ').next()?.rsplit('/').next()?.to_owned())));
+        lines.extend(
+            stacks.lines().filter_map(|line| Some(line.split(' ').next()?.rsplit('/').next()?.to_owned())),
+        );
     }
     lines
 }

@@ -48,13 +48,15 @@ pub use tutti_base::settings::Network;
 pub use tutti_base::settings::table;
 pub use tutti_base::{Error, ErrorKind, Result};
 #[doc(hidden)]
+pub use tutti_control::node::{RunningCommunicator, RunningRank, running_communicators};
+#[doc(hidden)]
 pub use tutti_control::rendezvous::EndedRanks;
 pub use tutti_control::rendezvous::{Launched, UniqueId, launched};
 #[doc(hidden)]
 pub use tutti_cpu::{chosen_simd, simd};
 pub use tutti_gpu::device_header;
 #[doc(hidden)]
-pub use tutti_gpu::{check_kernels, ship_kernels};
+pub use tutti_gpu::{check_kernels, describe_link, ship_kernels};
 pub use tutti_hal::{Arch, GpuInfo, Vendor, current_device, gpus};
 pub use tutti_plan::{DType, Op, ParseError, Placement, Protocol};
 pub use {bytemuck, float8, half};

@@ -96,6 +96,12 @@ pub fn is_absent(file: BorrowedFd<'_>, byte: usize) -> bool {
     record_lock(file, libc::F_GETLK, byte).is_ok_and(|lock| i32::from(lock.l_type) == libc::F_UNLCK)
 }
 
+/// The id of the other process that has locked this byte. It is 0 for one in another PID namespace.
+pub fn holder(file: BorrowedFd<'_>, byte: usize) -> Option<u32> {
+    let lock = record_lock(file, libc::F_GETLK, byte).ok()?;
+    (i32::from(lock.l_type) != libc::F_UNLCK).then_some(lock.l_pid as u32)
+}
+
 /// Raises the soft limit on open files, which is usually 1,024, as far as it may go, and returns it.
 pub fn allow_more_files() -> u64 {
     let limit = getrlimit(Resource::Nofile);

@@ -71,7 +71,7 @@ impl<'a> Caller<'a> {
         team.barrier()?;
 
         let in_place = settings.flags.in_place;
-        let kind = settings.flags.buffers();
+        let kind = settings.buffers();
         let len = settings.largest_room().next_multiple_of(PAGE);
         let mut allocations = ManuallyDrop::new(Vec::new());
         let buffers = Buffers::pairs(in_place, || match kind {
@@ -105,7 +105,7 @@ impl<'a> Caller<'a> {
         let mine =
             self.ranks.iter().map(|rank| Ok((rank.comm.rank(), rank.place.stream()?.context, rank.buffers)));
         let mut members = nccl.join(self.team, self.settings.ranks, &mine.collect::<Result<Vec<_>>>()?)?;
-        if matches!(self.settings.flags.buffers(), Kind::Symmetric | Kind::Heap) {
+        if matches!(self.settings.buffers(), Kind::Symmetric | Kind::Heap) {
             let windows =
                 Buffers::pairs(self.settings.flags.in_place, || nccl.allocate_windows(&members, len))?;
             members.iter_mut().zip(windows).for_each(|(member, windows)| member.buffers = windows);

@@ -9,7 +9,7 @@ use super::measure::{Measurement, percentile};
 use super::nccl::Nccl;
 use super::settings::Settings;
 
-pub(super) type Fields = Map<String, Value>;
+pub(crate) type Fields = Map<String, Value>;
 
 macro_rules! fields {
     ($($name:literal: $value:expr),* $(,)?) => {
@@ -32,16 +32,16 @@ pub(super) struct Header {
 pub(super) fn header(settings: &Settings, job: &Job, nccl: Option<&Nccl>) -> Header {
     let Settings { flags, ranks, hardware, .. } = settings;
     let version = env!("CARGO_PKG_VERSION");
-    let name = collective::name(flags.collective);
+    let name = collective::name(settings.collective);
     let layout = spelling(settings.layout);
-    let buffers = spelling(flags.buffers());
+    let buffers = spelling(settings.buffers());
     let [ready_ms, duplicate_ms] =
         [job.ready_seconds, job.duplicate_seconds].map(|seconds| rounded(seconds * 1e3));
     let scratch_bytes = job.comms[0].scratch_bytes();
 
     let modes = [(flags.in_place, ", in place"), (flags.graph, ", from a graph"), (flags.busy, ", busy")];
     let mut modes: String = modes.into_iter().filter_map(|(on, mode)| on.then_some(mode)).collect();
-    modes.extend(flags.collective.is_uneven().then(|| format!(", {} shards", spelling(flags.pattern))));
+    modes.extend(settings.collective.is_uneven().then(|| format!(", {} shards", spelling(flags.pattern))));
     modes.extend((flags.variant != Variant::Plain).then(|| format!(", {}", spelling(flags.variant))));
     modes.extend(
         (flags.scope != Scope::Stream).then(|| format!(", by a {} in a kernel", spelling(flags.scope))),

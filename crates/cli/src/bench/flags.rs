@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{ValueEnum, value_parser};
 use tutti::{DType, Op};
 use tutti_check::matrix::{Names, parse_names};
@@ -14,7 +15,8 @@ use crate::placing::{Device, Layout};
 #[derive(clap::Args)]
 pub(crate) struct Flags {
     /// The call to time
-    pub(super) collective: Collective,
+    #[arg(value_name = "COLLECTIVE", value_parser = collective_or_all())]
+    pub(super) collectives: Names<Collective>,
 
     /// Where the buffers are [default: the GPU if it is usable, else the CPU]
     #[arg(long, help_heading = "Ranks")]
@@ -72,7 +74,7 @@ pub(crate) struct Flags {
     #[arg(long, default_value = "stream", help_heading = "Calls")]
     pub(super) scope: Scope,
 
-    /// Calls in each timed batch [default: about 10 ms of them]
+    /// Calls in each timed batch; --ranks sets the ranks [default: about 10 ms of them]
     #[arg(short = 'n', long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     #[arg(help_heading = "Timing")]
     pub(super) iters: Option<u32>,
@@ -96,6 +98,9 @@ pub(crate) struct Flags {
     /// How to print the results
     #[arg(long, default_value = "table")]
     pub(super) format: Format,
+    /// Give the table every column, as CSV and JSON have
+    #[arg(long)]
+    pub(super) wide: bool,
     /// Also draw time and bandwidth against size
     #[arg(long, value_name = "FILE.svg", value_parser = parse_plot)]
     pub(super) plot: Option<PathBuf>,
@@ -105,8 +110,8 @@ pub(crate) struct Flags {
 }
 
 impl Flags {
-    pub(super) fn buffers(&self) -> Kind {
-        let needs_heap = self.scope != Scope::Stream || self.collective.is_one_sided();
+    pub(super) fn buffers(&self, collective: Collective) -> Kind {
+        let needs_heap = self.scope != Scope::Stream || collective.is_one_sided();
         if needs_heap && self.buffers == Kind::Plain { Kind::Heap } else { self.buffers }
     }
 }
@@ -126,6 +131,14 @@ pub(super) enum Fault {
     Flip,
 }
 
+fn collective_or_all() -> impl TypedValueParser<Value = Names<Collective>> {
+    let names = Collective::value_variants().iter().filter_map(Collective::to_possible_value);
+    PossibleValuesParser::new(names.chain([PossibleValue::new("all")])).map(|name| {
+        let all = Collective::value_variants().iter().copied().filter(|one| !one.is_one_sided());
+        Collective::from_str(&name, false).map_or_else(|_| all.collect(), |one| vec![one])
+    })
+}
+
 fn parse_plot(text: &str) -> Result<PathBuf> {
     let path = std::path::absolute(text)?;
     ensure!(
@@ -143,7 +156,7 @@ pub(crate) fn parse_size(text: &str) -> Result<usize> {
     bytes.and_then(|bytes| bytes.try_into().ok()).context("no memory is that large")
 }
 
-fn parse_file(text: &str) -> Result<PathBuf> {
+pub(crate) fn parse_file(text: &str) -> Result<PathBuf> {
     let path = std::fs::canonicalize(text).ok().filter(|path| path.is_file());
     path.context("no such file; `pip install nvidia-nccl-cu13` provides nvidia/nccl/lib/libnccl.so.2")
 }

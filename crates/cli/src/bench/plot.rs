@@ -44,8 +44,12 @@ fn curves(rows: &[Fields]) -> Vec<Curve> {
     curves
 }
 
-/// The `caption` says what was run, and on what.
-pub(super) fn draw(path: &Path, caption: &[String], rows: &[Fields]) -> Result<()> {
+pub(super) fn save(path: &Path, caption: &[String], rows: &[Fields]) -> Result<()> {
+    fs::write(path, draw(caption, rows)?).with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// As SVG. The `caption` says what was run, and on what.
+pub(crate) fn draw(caption: &[String], rows: &[Fields]) -> Result<String> {
     let curves = curves(rows);
     let top = LINE_HEIGHT * (caption.len() as u32 + 1);
     let mut svg = String::new();
@@ -60,7 +64,7 @@ pub(super) fn draw(path: &Path, caption: &[String], rows: &[Fields]) -> Result<(
         panel(&right, &curves, "algorithm bandwidth, GB/s", |bytes, time| bytes / time / 1e3)?;
         page.present()?;
     }
-    fs::write(path, svg).with_context(|| format!("cannot write {}", path.display()))
+    Ok(svg)
 }
 
 fn panel(

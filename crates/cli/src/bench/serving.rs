@@ -15,7 +15,7 @@ use tutti_serving::raw::Phase;
 use super::fields::{Fields, Header, fields, micros, rounded};
 use super::flags::Format;
 use super::measure::{BATCH_SECONDS, MOST_GPU_CALLS, median_of_batches};
-use super::report::Report;
+use super::printer::{Printer, print_json};
 use super::{is_read, machine};
 use crate::launch::{self, parse_ranks};
 use crate::placing::{self, Device, Layout};
@@ -180,21 +180,21 @@ impl Command {
             "quantize": flags.quantize,
         };
         let header = Header { setup, system: fields! { "hardware": hardware }, prose };
-        let mut report = (comm.rank() == 0).then(|| Report::new(flags.format, header));
+        let mut printer = (comm.rank() == 0).then(|| Printer::new(flags.format, header));
         let (mut being_read, mut all_wrong) =
-            (is_read(report.as_mut().map(|report| report.begin(notes)))?, 0);
+            (is_read(printer.as_mut().map(|printer| printer.begin(notes)))?, 0);
         for case in &cases {
             if rig.team.any(!being_read)? {
                 break;
             }
             let (row, wrong) = measure(&mut rig, case, flags.graph)?;
             all_wrong += wrong;
-            being_read = is_read(report.as_mut().map(|report| report.row(row)))?;
+            being_read = is_read(printer.as_mut().map(|printer| printer.row(row)))?;
         }
-        if all_wrong > 0 && report.is_some() {
+        if all_wrong > 0 && printer.is_some() {
             say(format_args!("Tutti got {all_wrong} elements wrong"));
         }
-        is_read(report.map(Report::end))?;
+        is_read(printer.and_then(Printer::into_document).map(print_json))?;
         rig.meet().map(|()| (all_wrong > 0).into())
     }
 }

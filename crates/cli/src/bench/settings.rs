@@ -12,6 +12,7 @@ use crate::placing::{self, Layout};
 
 pub(super) struct Settings<'a> {
     pub(super) flags: &'a Flags,
+    pub(super) collective: Collective,
     pub(super) ranks: usize,
     pub(super) layout: Layout,
     /// This process's place, if it is one rank of a launcher's job.
@@ -26,12 +27,12 @@ pub(super) struct Settings<'a> {
 
 impl<'a> Settings<'a> {
     /// This may set variables and start CUDA, so it comes before any thread. It creates no context.
-    pub(super) fn resolve(flags: &'a Flags) -> Result<Self> {
+    pub(super) fn resolve(flags: &'a Flags, collective: Collective) -> Result<Self> {
         let launched = launcher(flags)?;
         let layout =
             flags.layout.unwrap_or(if launched.is_some() { Layout::Processes } else { Layout::Threads });
         let mut notes = Vec::new();
-        let gpus = usable_gpus(flags, layout, &mut notes)?;
+        let gpus = usable_gpus(flags, collective, layout, &mut notes)?;
 
         let mut devices = placing::chosen(&flags.devices, gpus.len());
         let ranks = launched.as_ref().map(|job| job.size).or(flags.ranks).unwrap_or(devices.len().max(2));
@@ -41,12 +42,19 @@ impl<'a> Settings<'a> {
             "--devices lists {listed} GPUs for {ranks} ranks; list at most one for each"
         );
         devices.truncate(ranks);
+        if let (Some(calls), None, None) = (flags.iters, flags.ranks, &launched) {
+            notes.push(placing::not_ranks(calls));
+        }
 
         let hardware = if gpus.is_empty() { machine::cpu() } else { machine::gpus(&gpus, &devices) };
-        let cases = cases(flags, ranks, &sizes(flags, ranks)?)?;
-        let settings = Self { flags, ranks, layout, launched, devices, hardware, cases, notes };
+        let cases = cases(flags, collective, ranks, &sizes(flags, ranks)?)?;
+        let settings = Self { flags, collective, ranks, layout, launched, devices, hardware, cases, notes };
         settings.check_host_memory()?;
         Ok(settings)
+    }
+
+    pub(super) fn buffers(&self) -> Kind {
+        self.flags.buffers(self.collective)
     }
 
     pub(super) fn on_gpu(&self) -> bool {
@@ -98,9 +106,14 @@ fn launcher(flags: &Flags) -> Result<Option<Launched>> {
 }
 
 /// The names of the GPUs, or none if the run is on the CPU.
-fn usable_gpus(flags: &Flags, layout: Layout, notes: &mut Vec<String>) -> Result<Vec<String>> {
+fn usable_gpus(
+    flags: &Flags,
+    collective: Collective,
+    layout: Layout,
+    notes: &mut Vec<String>,
+) -> Result<Vec<String>> {
     let gpu_flags = [
-        ("that kind of --buffers", flags.buffers().needs_gpu()),
+        ("that kind of --buffers", flags.buffers(collective).needs_gpu()),
         ("that --scope", flags.scope != Scope::Stream),
         ("--graph", flags.graph),
         ("--floor", flags.floor),
@@ -123,8 +136,8 @@ fn sizes(flags: &Flags, ranks: usize) -> Result<Vec<usize>> {
 }
 
 /// A size is that of the larger buffer, as in nccl-tests.
-fn cases(flags: &Flags, ranks: usize, sizes: &[usize]) -> Result<Vec<Case>> {
-    let Flags { collective, root, in_place, variant, pattern, scope, .. } = *flags;
+fn cases(flags: &Flags, collective: Collective, ranks: usize, sizes: &[usize]) -> Result<Vec<Case>> {
+    let Flags { root, in_place, variant, pattern, scope, .. } = *flags;
     let name = spelling(collective);
     ensure!(root < ranks, "--root {root} is not one of the {ranks} ranks; they count from 0");
     ensure!(!in_place || collective.can_be_in_place(), "{name} cannot be in place");
@@ -133,10 +146,10 @@ fn cases(flags: &Flags, ranks: usize, sizes: &[usize]) -> Result<Vec<Case>> {
     ensure!(pattern == Pattern::Even || collective.is_uneven(), "{name} has even shards; drop --pattern");
     let sizes = if collective == Collective::Barrier { &[0] } else { sizes };
     ensure!(
-        flags.buffers() != Kind::Mixed,
+        flags.buffers(collective) != Kind::Mixed,
         "mixed buffers are for `tutti check`; time plain or symmetric ones"
     );
-    if flags.buffers() == Kind::Heap {
+    if flags.buffers(collective) == Kind::Heap {
         ensure!(flags.layout != Some(Layout::Group), "a heap needs a thread or a process for each rank");
         ensure!(
             flags.against.is_none() || scope == Scope::Stream && !collective.is_one_sided(),

@@ -7,8 +7,9 @@ use std::io::{Write, stdout};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use tutti::Op;
 use tutti::table::{self, Subject};
-use tutti_check::matrix::Names;
+use tutti_check::matrix::{Names, parse_names};
 use tutti_check::spelling;
 use tutti_plan::{Placement, name_bytes};
 
@@ -34,12 +35,21 @@ pub(crate) struct Flags {
     /// The largest call to time
     #[arg(short = 'e', long, value_name = "SIZE", default_value = "64M", value_parser = parse_size)]
     max_bytes: usize,
-    /// Calls in each timed batch [default: about 10 ms of them]
+    /// Calls in each timed batch; --ranks sets the ranks [default: about 10 ms of them]
     #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     iters: Option<u32>,
     /// The table to update [default: the one that the library reads]
-    #[arg(short, long, value_name = "FILE")]
+    #[arg(short, long, value_name = "FILE", value_parser = parse_table)]
     output: Option<PathBuf>,
+}
+
+/// In `tutti bench` and `tutti check`, -o is the operator.
+fn parse_table(text: &str) -> Result<PathBuf> {
+    ensure!(
+        parse_names(text, Op::ALL).is_err(),
+        "here -o names the table's file, not an operator; for a file of that name, write ./{text}"
+    );
+    Ok(text.into())
 }
 
 /// Tunes each job in turn, and saves its row at once.
@@ -60,6 +70,9 @@ pub(crate) fn run(flags: &Flags) -> Result<u8> {
 
     let mut notes = Vec::new();
     let gpus = placing::usable_gpus(flags.device, &flags.devices, &[], false, &mut notes)?;
+    if let (Some(calls), None) = (flags.iters, &flags.ranks) {
+        notes.push(placing::not_ranks(calls));
+    }
     notes.iter().for_each(say);
     let devices = placing::chosen(&flags.devices, gpus.len());
     let hardware = devices.first().map_or_else(table::cpu_model, |first| gpus[*first].clone());

@@ -49,10 +49,10 @@ impl FlightRecorder {
         self.ring(name).read().next_back().is_some_and(|(latest, _)| latest >= name.number)
     }
 
-    fn describe(&self) -> String {
+    fn describe(&self, control: &Control) -> String {
         let lines = self.0.iter().enumerate().flat_map(|(kind, ring)| {
             ring.read().map(move |(number, call)| {
-                format!("\n    {}: {call}", CallName { on_gpu: kind >= 2, number })
+                format!("\n    {}: {call}", control.call_name(CallName { on_gpu: kind >= 2, number }))
             })
         });
         Some(lines.collect::<String>()).filter(|lines| !lines.is_empty()).unwrap_or(" none".to_owned())
@@ -78,7 +78,7 @@ impl Control {
     pub(super) fn last_calls(&self) -> String {
         let mut parties: Vec<(String, Vec<usize>)> = Vec::new();
         for (rank, calls) in
-            self.statuses().iter().map(|status| status.flight_recorder.describe()).enumerate()
+            self.statuses().iter().map(|status| status.flight_recorder.describe(self)).enumerate()
         {
             let rank = self.name(rank);
             match parties.iter_mut().find(|(theirs, _)| *theirs == calls) {

@@ -11,6 +11,7 @@ use tutti_plan::mirrored;
 
 use super::fault::Fault;
 use super::flight_recorder::FlightRecorder;
+use super::inspect::{Entry, Listing};
 use super::membership::Vote;
 
 /// Written only at set-up and on failure, so that every rank keeps it in cache.
@@ -28,6 +29,7 @@ pub struct AbortFlag {
     pub(super) decision: AtomicU32,
     /// Set once other hosts have been told of the failure, or have told of it.
     pub(super) is_told: AtomicU32,
+    pub(super) listing: Listing,
 }
 
 mirrored!(partial struct AbortFlag { stop_from, gpu_fault });
@@ -143,6 +145,7 @@ pub struct RankStatus {
     pub(super) heartbeat: Heartbeat,
     pub(super) flight_recorder: FlightRecorder,
     pub(super) vote: Vote,
+    pub(super) entry: Entry,
     pub(super) cause: [AtomicU8; encoded::MOST_BYTES],
 }
 

@@ -209,6 +209,11 @@ impl Control {
         blame::title(wait.call(), self.recorded(wait))
     }
 
+    /// The words that complete "waits in ...".
+    pub(super) fn story(&self, wait: Wait) -> String {
+        format!("{} for {}", self.title(wait), self.blame(wait).1)
+    }
+
     pub(super) fn warning(&self, wait: Wait, waited: Duration) -> String {
         blame::warning(&self.title(wait), waited, &self.blame(wait).1)
     }

@@ -183,16 +183,37 @@ impl Config {
 impl Communicator {
     /// Joins the job that `tutti run`, torchrun, mpirun or srun started this process in, and waits for all its
     /// ranks. Each further call makes a further communicator.
+    ///
+    /// ```no_run
+    /// let comm = tutti::Communicator::from_env()?;
+    /// println!("this is rank {} of {}", comm.rank(), comm.size());
+    /// # Ok::<(), tutti::Error>(())
+    /// ```
     pub fn from_env() -> Result<Self> {
         Config::new().from_env()
     }
 
     /// Joins the job that `id` names as one of `size` ranks, and waits for the others.
+    ///
+    /// ```
+    /// let id = tutti::UniqueId::new()?;
+    /// let peer = std::thread::spawn(move || tutti::Communicator::join(&id, 1, 2)?.barrier());
+    /// tutti::Communicator::join(&id, 0, 2)?.barrier()?;
+    /// peer.join().unwrap()?;
+    /// # Ok::<(), tutti::Error>(())
+    /// ```
     pub fn join(id: &UniqueId, rank: usize, size: usize) -> Result<Self> {
         Config::new().join(id, rank, size)
     }
 
     /// Makes all ranks of a job within this process: to hand to threads, or to call in a [`Group`](crate::Group).
+    ///
+    /// ```
+    /// let ranks = tutti::Communicator::local(2)?.into_iter();
+    /// let threads = Vec::from_iter(ranks.map(|comm| std::thread::spawn(move || comm.barrier())));
+    /// threads.into_iter().try_for_each(|thread| thread.join().unwrap())?;
+    /// # Ok::<(), tutti::Error>(())
+    /// ```
     pub fn local(size: usize) -> Result<Vec<Self>> {
         Config::new().local(size)
     }
@@ -263,6 +284,7 @@ impl Communicator {
             .inspect_err(|_| node_group.control.leave(local_rank))?;
         node_group.control.callers.note(local_rank);
         let host = HostRank::new(node_group.clone(), local_rank, size, engine);
+        node_group.control.publish(size);
         log!(INFO, "rank {rank} of {size} is ready, in process {}", std::process::id());
         let (host, (background, gpu, shrinking, predecessors, in_collective)) =
             (Arc::new(Mutex::new(host)), Default::default());

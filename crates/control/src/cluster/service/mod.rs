@@ -121,6 +121,8 @@ pub(super) fn start(net: Arc<Net>, listeners: Listeners) -> Result<Task> {
     Task::start(move || {
         let ServiceTask(net, accept_queue) = &mut service;
         posted_waits.keep(net);
+        let (control, local_rank) = net.place();
+        control.publish_wait(local_rank, net.service().wait_states.story(net.me));
         net.service().attend(net, accept_queue)
     })
 }

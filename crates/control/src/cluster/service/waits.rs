@@ -122,6 +122,17 @@ impl WaitStates {
         }
     }
 
+    /// The words that complete "waits in ...", for this rank's oldest long wait.
+    pub(super) fn story(&self, me: usize) -> Option<String> {
+        let wait = self.waits.values().find(|wait| !wait.peers.is_empty())?;
+        let peers = Vec::from_iter(wait.peers.iter().copied());
+        Some(format!(
+            "{} for {}",
+            wait.call,
+            self.blame(me, peers.iter().copied()).explain(&wait.call, &peers).1
+        ))
+    }
+
     pub(super) fn hear(&mut self, peer: usize, answer: Answer) {
         self.inquiries.entry(peer).and_modify(|inquiry| (inquiry.is_open, inquiry.answer) = (false, answer));
     }

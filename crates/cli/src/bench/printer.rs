@@ -8,17 +8,37 @@ use super::fields::{Fields, Header};
 use super::flags::Format;
 use crate::process::say;
 
+/// Without these, a table fits in 100 columns.
+const WIDE_COLUMNS: [&str; 12] = [
+    "count",
+    "first_us",
+    "min_us",
+    "mean_us",
+    "p50_us",
+    "p99_us",
+    "max_us",
+    "host_us",
+    "launch_us",
+    "nccl_wrong",
+    "calls",
+    "placement",
+];
+
 /// Rows of a table or of CSV appear as they are measured; JSON is one document at the end.
-pub(super) struct Report {
+pub(super) struct Printer {
     format: Format,
+    /// Whether a table has all columns.
+    pub(super) is_wide: bool,
+    /// Whether its CSV goes on from that of another collective.
+    pub(super) continues: bool,
     pub(super) header: Header,
     notes: Vec<String>,
     pub(super) rows: Vec<Fields>,
 }
 
-impl Report {
+impl Printer {
     pub(super) fn new(format: Format, header: Header) -> Self {
-        Self { format, header, notes: Vec::new(), rows: Vec::new() }
+        Self { format, is_wide: false, continues: false, header, notes: Vec::new(), rows: Vec::new() }
     }
 
     pub(super) fn begin(&mut self, notes: &[String]) -> io::Result<()> {
@@ -47,7 +67,9 @@ impl Report {
     pub(super) fn row(&mut self, row: Fields) -> io::Result<()> {
         let line = |cell: &dyn Fn(&str, &Value) -> String| match self.format {
             Format::Table => {
-                let cells = row.iter().map(|(name, value)| format!("{:>1$}", cell(name, value), width(name)));
+                let shown =
+                    row.iter().filter(|(name, _)| self.is_wide || !WIDE_COLUMNS.contains(&name.as_str()));
+                let cells = shown.map(|(name, value)| format!("{:>1$}", cell(name, value), width(name)));
                 print(&cells.collect::<Vec<_>>().join(" "))
             }
             Format::Csv => {
@@ -56,7 +78,7 @@ impl Report {
             }
             Format::Json => Ok(()),
         };
-        if self.rows.is_empty() {
+        if self.rows.is_empty() && !(self.continues && self.format == Format::Csv) {
             line(&|name, _| name.to_owned())?;
         }
         line(&|_, value| self.text(value))?;
@@ -74,16 +96,18 @@ impl Report {
         }
     }
 
-    pub(super) fn end(self) -> io::Result<()> {
-        if self.format != Format::Json {
-            return Ok(());
-        }
+    /// All that it has been given, if that is to be printed as JSON.
+    pub(super) fn into_document(self) -> Option<Value> {
         let mut document = self.header.setup;
         document.extend(self.header.system);
         document.insert("notes".to_owned(), self.notes.into());
         document.insert("results".to_owned(), self.rows.into());
-        print(&format!("{:#}", Value::Object(document)))
+        (self.format == Format::Json).then_some(Value::Object(document))
     }
+}
+
+pub(super) fn print_json(document: Value) -> io::Result<()> {
+    print(&format!("{document:#}"))
 }
 
 fn print(line: &str) -> io::Result<()> {
@@ -92,8 +116,9 @@ fn print(line: &str) -> io::Result<()> {
 
 fn width(column: &str) -> usize {
     match column {
-        "bytes" | "count" => 10,
+        "bytes" | "count" | "type" => 10,
         _ if column.ends_with("_us") => 9,
+        "ratio" | "wrong" => 5,
         _ => column.len().max(7),
     }
 }

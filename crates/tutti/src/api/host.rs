@@ -12,6 +12,16 @@ use crate::Communicator;
 /// These return when they are complete.
 impl Communicator {
     /// [`On::broadcast`] on host memory.
+    ///
+    /// ```
+    /// tutti::spawn(3, |comm| {
+    ///     let mut copy = [0; 2];
+    ///     comm.broadcast(&[comm.rank(), 7], &mut copy, 2)?;
+    ///     assert_eq!(copy, [2, 7]);
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), tutti::Error>(())
+    /// ```
     #[inline]
     pub fn broadcast<'a, T: Element>(
         &'a self,
@@ -23,6 +33,16 @@ impl Communicator {
     }
 
     /// [`On::broadcast_in_place`] on host memory.
+    ///
+    /// ```
+    /// tutti::spawn(3, |comm| {
+    ///     let mut seed = if comm.rank() == 0 { 42u64 } else { 0 };
+    ///     comm.broadcast_in_place(&mut seed, 0)?;
+    ///     assert_eq!(seed, 42);
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), tutti::Error>(())
+    /// ```
     #[inline]
     pub fn broadcast_in_place<'a, T: Element>(
         &'a self,
@@ -33,6 +53,16 @@ impl Communicator {
     }
 
     /// [`On::all_gather`] on host memory.
+    ///
+    /// ```
+    /// tutti::spawn(3, |comm| {
+    ///     let mut all = [0; 3];
+    ///     comm.all_gather(&[10 * comm.rank()], &mut all)?;
+    ///     assert_eq!(all, [0, 10, 20]);
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), tutti::Error>(())
+    /// ```
     #[inline]
     pub fn all_gather<'a, T: Element>(
         &'a self,
@@ -52,6 +82,18 @@ impl Communicator {
     }
 
     /// [`On::gather`] on host memory.
+    ///
+    /// ```
+    /// tutti::spawn(3, |comm| {
+    ///     let mut all = [0; 3];
+    ///     comm.gather(&[10 * comm.rank()], &mut all, 0)?;
+    ///     if comm.rank() == 0 {
+    ///         assert_eq!(all, [0, 10, 20]);
+    ///     }
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), tutti::Error>(())
+    /// ```
     #[inline]
     pub fn gather<'a, T: Element>(
         &'a self,
@@ -73,6 +115,16 @@ impl Communicator {
     }
 
     /// [`On::scatter`] on host memory.
+    ///
+    /// ```
+    /// tutti::spawn(3, |comm| {
+    ///     let mut own = [0];
+    ///     comm.scatter(&[0, 10, 20], &mut own, 0)?;
+    ///     assert_eq!(own, [10 * comm.rank()]);
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), tutti::Error>(())
+    /// ```
     #[inline]
     pub fn scatter<'a, T: Element>(
         &'a self,
@@ -94,6 +146,16 @@ impl Communicator {
     }
 
     /// [`On::all_to_all`] on host memory.
+    ///
+    /// ```
+    /// tutti::spawn(3, |comm| {
+    ///     let (me, mut received) = (comm.rank(), [0; 3]);
+    ///     comm.all_to_all(&[10 * me, 10 * me + 1, 10 * me + 2], &mut received)?;
+    ///     assert_eq!(received, [me, 10 + me, 20 + me]);
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), tutti::Error>(())
+    /// ```
     #[inline]
     pub fn all_to_all<'a, T: Element>(
         &'a self,
@@ -104,6 +166,17 @@ impl Communicator {
     }
 
     /// [`On::all_reduce`] on host memory.
+    ///
+    /// ```
+    /// # use tutti::Op;
+    /// tutti::spawn(3, |comm| {
+    ///     let mut sums = [0.0; 2];
+    ///     comm.all_reduce(&[comm.rank() as f32, 1.0], &mut sums, Op::Sum)?;
+    ///     assert_eq!(sums, [3.0, 3.0]);
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), tutti::Error>(())
+    /// ```
     #[inline]
     pub fn all_reduce<'a, T: Element, R: Reduction<'a, T, Host>>(
         &'a self,
@@ -115,6 +188,17 @@ impl Communicator {
     }
 
     /// [`On::all_reduce_in_place`] on host memory.
+    ///
+    /// ```
+    /// # use tutti::Op;
+    /// tutti::spawn(3, |comm| {
+    ///     let mut highest = comm.rank();
+    ///     comm.all_reduce_in_place(&mut highest, Op::Max)?;
+    ///     assert_eq!(highest, 2);
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), tutti::Error>(())
+    /// ```
     #[inline]
     pub fn all_reduce_in_place<'a, T: Element, R: Reduction<'a, T, Host, Out = T>>(
         &'a self,
@@ -125,6 +209,19 @@ impl Communicator {
     }
 
     /// [`On::reduce`] on host memory.
+    ///
+    /// ```
+    /// # use tutti::Op;
+    /// tutti::spawn(3, |comm| {
+    ///     let mut sum = [0];
+    ///     comm.reduce(&[comm.rank()], &mut sum, Op::Sum, 0)?;
+    ///     if comm.rank() == 0 {
+    ///         assert_eq!(sum, [3]);
+    ///     }
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), tutti::Error>(())
+    /// ```
     #[inline]
     pub fn reduce<'a, T: Element, R: Reduction<'a, T, Host>>(
         &'a self,
@@ -148,6 +245,17 @@ impl Communicator {
     }
 
     /// [`On::reduce_scatter`] on host memory.
+    ///
+    /// ```
+    /// # use tutti::Op;
+    /// tutti::spawn(3, |comm| {
+    ///     let mut own = [0];
+    ///     comm.reduce_scatter(&[0, 10, 20], &mut own, Op::Sum)?;
+    ///     assert_eq!(own, [30 * comm.rank()]);
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), tutti::Error>(())
+    /// ```
     #[inline]
     pub fn reduce_scatter<'a, T: Element, R: Reduction<'a, T, Host>>(
         &'a self,
@@ -169,6 +277,20 @@ impl Communicator {
     }
 
     /// [`On::send`] on host memory.
+    ///
+    /// ```
+    /// tutti::spawn(3, |comm| {
+    ///     if comm.rank() == 0 {
+    ///         comm.send(&[1.5f32, 2.5], 2)?;
+    ///     } else if comm.rank() == 2 {
+    ///         let mut message = [0f32; 2];
+    ///         comm.receive(&mut message, 0)?;
+    ///         assert_eq!(message, [1.5, 2.5]);
+    ///     }
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), tutti::Error>(())
+    /// ```
     #[inline]
     pub fn send<'a, T: Element>(
         &'a self,
@@ -189,6 +311,20 @@ impl Communicator {
     }
 
     /// [`On::all_to_all_v`] on host memory.
+    ///
+    /// ```
+    /// tutti::spawn(3, |comm| {
+    ///     // Each rank sends r elements to rank r.
+    ///     let (sends, receives) = (tutti::packed([0, 1, 2]), tutti::packed([comm.rank(); 3]));
+    ///     let mut received = vec![0; 3 * comm.rank()];
+    ///     comm.all_to_all_v(&[comm.rank(); 3], &sends, &mut received, &receives)?;
+    ///     if comm.rank() == 2 {
+    ///         assert_eq!(received, [0, 0, 1, 1, 2, 2]);
+    ///     }
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), tutti::Error>(())
+    /// ```
     #[inline]
     pub fn all_to_all_v<'a, T: Element>(
         &'a self,
@@ -201,6 +337,19 @@ impl Communicator {
     }
 
     /// [`On::all_to_all_counted`] on host memory.
+    ///
+    /// ```
+    /// tutti::spawn(3, |comm| {
+    ///     // Each rank sends r rows of one element to rank r, which learns that from the call.
+    ///     let (mut rows, mut counts) = ([0; 6], [0; 3]);
+    ///     comm.all_to_all_counted(&[comm.rank(); 3], &[0, 1, 2], &mut rows, &mut counts, 1)?;
+    ///     if comm.rank() == 1 {
+    ///         assert_eq!((&rows[..3], counts), (&[0, 1, 2][..], [1, 1, 1]));
+    ///     }
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), tutti::Error>(())
+    /// ```
     #[inline]
     pub fn all_to_all_counted<'a, T: Element>(
         &'a self,
@@ -214,6 +363,16 @@ impl Communicator {
     }
 
     /// [`On::all_gather_v`] on host memory.
+    ///
+    /// ```
+    /// tutti::spawn(3, |comm| {
+    ///     let (own, mut all) = (vec![comm.rank(); comm.rank()], [0; 3]);
+    ///     comm.all_gather_v(&own, &mut all, &tutti::packed([0, 1, 2]))?;
+    ///     assert_eq!(all, [1, 2, 2]);
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), tutti::Error>(())
+    /// ```
     #[inline]
     pub fn all_gather_v<'a, T: Element>(
         &'a self,
@@ -235,6 +394,17 @@ impl Communicator {
     }
 
     /// [`On::reduce_scatter_v`] on host memory.
+    ///
+    /// ```
+    /// # use tutti::Op;
+    /// tutti::spawn(3, |comm| {
+    ///     let mut own = vec![0; comm.rank()];
+    ///     comm.reduce_scatter_v(&[1, 2, 2], &mut own, &[0, 1, 2], Op::Sum)?;
+    ///     assert_eq!(own, vec![3 * comm.rank(); comm.rank()]);
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), tutti::Error>(())
+    /// ```
     #[inline]
     pub fn reduce_scatter_v<'a, T: Element, R: Reduction<'a, T, Host>>(
         &'a self,
@@ -258,6 +428,17 @@ impl Communicator {
     }
 
     /// [`On::scan`] on host memory.
+    ///
+    /// ```
+    /// # use tutti::Op;
+    /// tutti::spawn(3, |comm| {
+    ///     let mut sum = [0];
+    ///     comm.scan(&[10], &mut sum, Op::Sum)?;
+    ///     assert_eq!(sum, [10 * (comm.rank() + 1)]);
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), tutti::Error>(())
+    /// ```
     #[inline]
     pub fn scan<'a, T: Element, R: Reduction<'a, T, Host>>(
         &'a self,
@@ -279,6 +460,17 @@ impl Communicator {
     }
 
     /// [`On::exclusive_scan`] on host memory.
+    ///
+    /// ```
+    /// # use tutti::Op;
+    /// tutti::spawn(3, |comm| {
+    ///     let mut offset = [0];
+    ///     comm.exclusive_scan(&[10], &mut offset, Op::Sum)?;
+    ///     assert_eq!(offset, [10 * comm.rank()]);
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), tutti::Error>(())
+    /// ```
     #[inline]
     pub fn exclusive_scan<'a, T: Element, R: Reduction<'a, T, Host>>(
         &'a self,
@@ -300,6 +492,18 @@ impl Communicator {
     }
 
     /// [`On::gather_v`] on host memory.
+    ///
+    /// ```
+    /// tutti::spawn(3, |comm| {
+    ///     let (own, mut all) = (vec![comm.rank(); comm.rank()], [0; 3]);
+    ///     comm.gather_v(&own, &mut all, &tutti::packed([0, 1, 2]), 0)?;
+    ///     if comm.rank() == 0 {
+    ///         assert_eq!(all, [1, 2, 2]);
+    ///     }
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), tutti::Error>(())
+    /// ```
     #[inline]
     pub fn gather_v<'a, T: Element>(
         &'a self,
@@ -312,6 +516,16 @@ impl Communicator {
     }
 
     /// [`On::scatter_v`] on host memory.
+    ///
+    /// ```
+    /// tutti::spawn(3, |comm| {
+    ///     let mut own = vec![0; comm.rank()];
+    ///     comm.scatter_v(&[1, 2, 2], &tutti::packed([0, 1, 2]), &mut own, 0)?;
+    ///     assert_eq!(own, vec![comm.rank(); comm.rank()]);
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), tutti::Error>(())
+    /// ```
     #[inline]
     pub fn scatter_v<'a, T: Element>(
         &'a self,
@@ -356,6 +570,17 @@ impl Communicator {
     }
 
     /// [`On::send_receive`] on host memory.
+    ///
+    /// ```
+    /// tutti::spawn(3, |comm| {
+    ///     let (next, previous) = ((comm.rank() + 1) % 3, (comm.rank() + 2) % 3);
+    ///     let mut theirs = [0];
+    ///     comm.send_receive(&[comm.rank()], next, &mut theirs, previous)?;
+    ///     assert_eq!(theirs, [previous]);
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), tutti::Error>(())
+    /// ```
     #[inline]
     pub fn send_receive<'a, T: Element, U: Element>(
         &'a self,

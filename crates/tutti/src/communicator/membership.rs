@@ -50,6 +50,15 @@ impl Communicator {
     ///
     /// All ranks call this together, and it waits for them. The new communicator has this one's settings and GPU.
     /// From then on the two are independent: neither waits for the other's calls, or fails with it.
+    ///
+    /// ```
+    /// tutti::spawn(4, |comm| {
+    ///     let pair = comm.split(Some(comm.rank() as u64 / 2), 0)?.expect("this rank passed a colour");
+    ///     assert_eq!((pair.rank(), pair.size()), (comm.rank() % 2, 2));
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), tutti::Error>(())
+    /// ```
     pub fn split(&self, colour: Option<u64>, key: i64) -> Result<Option<Self>> {
         self.split_as(self.settings, colour, key)
     }
@@ -107,6 +116,16 @@ impl Communicator {
     }
 
     /// [`Self::split`] into one communicator of all ranks, in their order.
+    ///
+    /// ```
+    /// tutti::spawn(2, |comm| {
+    ///     let for_metrics = comm.duplicate()?;
+    ///     assert_eq!(for_metrics.rank(), comm.rank());
+    ///     for_metrics.barrier()?;
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), tutti::Error>(())
+    /// ```
     pub fn duplicate(&self) -> Result<Self> {
         self.split(Some(0), 0)?.ok_or_else(|| Error::usage("this rank was left out of its own duplicate"))
     }

@@ -201,6 +201,17 @@ impl Communicator {
 
     /// Fails the communicator on all ranks, which ends their waiting calls and kernels. It needs no peer, returns
     /// at once, and may be called from any thread, any number of times.
+    ///
+    /// ```
+    /// tutti::spawn(2, |comm| {
+    ///     if comm.rank() == 1 {
+    ///         comm.abort();
+    ///     }
+    ///     assert_eq!(comm.barrier().unwrap_err().ranks(), [1]);
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), tutti::Error>(())
+    /// ```
     pub fn abort(&self) {
         self.parts.node_group.control.abort(self.local_rank());
         self.net().into_iter().for_each(Net::spread_failure);

@@ -60,6 +60,7 @@ pub(crate) struct Diagnosis {
     pub(crate) lines: Vec<Line>,
     /// The names of the GPUs, by their ordinals.
     pub(crate) gpus: Vec<String>,
+    pub(crate) is_amd: bool,
     /// From each GPU to each other.
     pub(crate) links: Vec<Vec<Option<String>>>,
     pub(crate) verdict: String,
@@ -108,6 +109,7 @@ pub(crate) fn run(flags: &Flags) -> Result<u8> {
     let links_of =
         |from| (0..gpus.len()).map(|to| (from != to).then(|| tutti::describe_link(from, to).ok())?).collect();
     let diagnosis = Diagnosis {
+        is_amd: !gpus.is_empty() && tutti_check::hip::is_amd(),
         verdict: verdict(&lines, gpus.len()),
         links: (0..gpus.len()).map(links_of).collect(),
         lines,

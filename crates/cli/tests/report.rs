@@ -57,3 +57,19 @@ fn a_bad_file_is_refused_at_once() {
     assert_refused("report --output /none/report.html", "cannot write /none/report.html");
     assert_refused("report --output report.json", "ends in .html");
 }
+
+#[test]
+fn a_rank_that_ends_early_is_named_in_what_was_found() {
+    // Rank 1 makes the job's communicator as a report's rank would, and then ends.
+    let script = format!(
+        "if [ $RANK = 1 ]; then exec {TUTTI} bench barrier --device cpu; fi; exec {TUTTI} report \"$@\""
+    );
+    let mut command = tutti("run -n 2 --tolerate 1 -- sh -c");
+    let (outcome, page, json) =
+        report(command.args([&script, "sh"]).env("TUTTI_TIMEOUT", "2s"), "that is cut short");
+    assert!(json["passed"] == false && json["hosts"].as_array().unwrap().len() == 1, "{outcome:?}");
+    assert!(
+        page.contains("<h2>Failures") && json["checks"][0]["failure"].as_str().unwrap().contains("rank "),
+        "{json}"
+    );
+}

@@ -16,6 +16,7 @@ mod settings;
 
 use std::io::{self, ErrorKind};
 use std::mem::ManuallyDrop;
+use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
@@ -118,7 +119,12 @@ fn load_nccl(settings: &mut Settings, job: &Job) -> Result<Option<Nccl>> {
     let Some(path) = &settings.flags.against else { return Ok(None) };
     // Device numbers alone would mislead: a launcher may show each rank a different GPU as number 0.
     let ranks_per_gpu = if job.shares_gpu() { settings.ranks_per_device().max(2) } else { 1 };
-    let variables = nccl::set_variables(ranks_per_gpu);
+    // Hosts that meet on loopback only pose as several.
+    let is_on_loopback =
+        |address: String| address == "localhost" || address.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+    let is_one_machine =
+        job.comms[0].network().is_none() || std::env::var("MASTER_ADDR").is_ok_and(is_on_loopback);
+    let variables = nccl::set_variables(ranks_per_gpu, is_one_machine);
     if !variables.is_empty() {
         settings.notes.push(format!("set {}", variables.join(" ")));
     }

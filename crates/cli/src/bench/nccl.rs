@@ -63,13 +63,13 @@ pub(super) struct Member {
 }
 
 /// Sets the variables that NCCL needs here and the user has not set, and returns them.
-pub(super) fn set_variables(ranks_per_gpu: usize) -> Vec<String> {
+pub(super) fn set_variables(ranks_per_gpu: usize, is_one_machine: bool) -> Vec<String> {
     // Every rank's blocks must be resident at once. NVIDIA promises that for two ranks only.
     let blocks = (128 / ranks_per_gpu).max(1).to_string();
     let defaults = [
-        ("NCCL_SOCKET_IFNAME", "lo", true),
-        ("NCCL_IB_DISABLE", "1", true),
-        ("NCCL_RAS_ENABLE", "0", true),
+        ("NCCL_SOCKET_IFNAME", "lo", is_one_machine),
+        ("NCCL_IB_DISABLE", "1", is_one_machine),
+        ("NCCL_RAS_ENABLE", "0", is_one_machine),
         ("NCCL_MULTI_RANK_GPU_ENABLE", "1", ranks_per_gpu > 1),
         ("NCCL_MAX_CTAS", &blocks, ranks_per_gpu > 2),
     ];
@@ -102,7 +102,13 @@ impl Nccl {
                 receive: function(library, "ncclRecv")?,
                 collectives: Collective::value_variants()
                     .iter()
-                    .map(|one| function(library, function_of(*one)?).ok())
+                    .map(|one| {
+                        // RCCL spells it ncclAllToAll.
+                        let name = function_of(*one)?;
+                        function(library, name)
+                            .or_else(|_| function(library, &name.replace("Allto", "AllTo")))
+                            .ok()
+                    })
                     .collect(),
             }
         };

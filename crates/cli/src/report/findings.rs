@@ -9,7 +9,7 @@ use super::step::Step;
 use crate::bench::Fields;
 use crate::doctor::Diagnosis;
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub(super) struct Findings {
     pub(super) version: &'static str,
     pub(super) passed: bool,
@@ -19,8 +19,8 @@ pub(super) struct Findings {
     pub(super) seconds: u64,
     pub(super) ranks: usize,
     pub(super) hosts: Vec<Host>,
-    /// Of every collective, on all ranks.
-    pub(super) check: Step,
+    /// That of every collective on all ranks, and any failure of the report itself.
+    pub(super) checks: Vec<Step>,
     pub(super) benchmarks: Vec<Benchmark>,
 }
 
@@ -57,6 +57,7 @@ pub(super) struct Run {
     shared_gpu: bool,
     hardware: String,
     nccl_version: Option<String>,
+    pub(super) notes: Vec<String>,
     pub(super) results: Vec<Fields>,
 }
 
@@ -67,6 +68,10 @@ impl Benchmark {
 }
 
 impl Run {
+    pub(super) fn has_wrong_results(&self) -> bool {
+        self.results.iter().any(|row| figure(row, "wrong").is_some_and(|wrong| wrong > 0.0))
+    }
+
     pub(super) fn title(&self) -> String {
         self.op.replace('_', "-") + if self.graph { " from a graph" } else { "" }
     }
@@ -81,34 +86,21 @@ pub(super) fn size(row: &Fields) -> String {
 }
 
 impl Findings {
-    pub(super) fn new(
-        ranks: usize,
-        hosts: Vec<Host>,
-        check: Step,
-        benchmarks: Vec<Benchmark>,
-        notes: Vec<String>,
-        time: Duration,
-    ) -> Self {
-        let (version, seconds) = (env!("CARGO_PKG_VERSION"), time.as_secs());
-        let mut all = Self {
-            version,
-            passed: false,
-            verdict: Vec::new(),
-            notes,
-            seconds,
-            ranks,
-            hosts,
-            check,
-            benchmarks,
-        };
-        let (failed, steps) = (all.failures().count(), all.steps().count());
-        let runs = Vec::from_iter(all.benchmarks.iter().map(|benchmark| &benchmark.run));
+    pub(super) fn new(ranks: usize) -> Self {
+        Self { version: env!("CARGO_PKG_VERSION"), ranks, ..Self::default() }
+    }
+
+    /// Gives the verdict.
+    pub(super) fn conclude(&mut self, time: Duration) {
+        let ranks = self.ranks;
+        let (failed, steps) = (self.failures().count(), self.steps().count());
+        let runs = Vec::from_iter(self.benchmarks.iter().map(|benchmark| &benchmark.run));
         let hardware = runs
             .iter()
             .find(|run| !run.hardware.is_empty())
             .map_or(String::new(), |run| format!(" on {}", run.hardware));
         let hosts =
-            if all.hosts.len() > 1 { format!(", across {} hosts", all.hosts.len()) } else { String::new() };
+            if self.hosts.len() > 1 { format!(", across {} hosts", self.hosts.len()) } else { String::new() };
         let mut verdict = vec![match failed {
             0 => format!("Every result was right, with {ranks} ranks{hardware}{hosts}."),
             _ => format!("{failed} of {steps} steps failed, with {ranks} ranks{hardware}{hosts}."),
@@ -118,8 +110,7 @@ impl Findings {
             verdict
                 .push("Ranks shared a GPU, so these times say nothing about links between GPUs.".to_owned());
         }
-        (all.passed, all.verdict) = (failed == 0, verdict);
-        all
+        (self.passed, self.verdict, self.seconds) = (failed == 0, verdict, time.as_secs());
     }
 
     fn steps(&self) -> impl Iterator<Item = &Step> {
@@ -128,7 +119,7 @@ impl Findings {
                 .into_iter()
                 .chain(host.pairs.iter().flat_map(|pair| [&pair.check, &pair.benchmark.step]))
         });
-        of_hosts.chain([&self.check]).chain(self.benchmarks.iter().map(|benchmark| &benchmark.step))
+        of_hosts.chain(&self.checks).chain(self.benchmarks.iter().map(|benchmark| &benchmark.step))
     }
 
     /// Each failed step's command, and why.

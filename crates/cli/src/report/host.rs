@@ -2,6 +2,8 @@
 
 use std::thread;
 
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
 use super::Flags;
 use super::findings::{Benchmark, Host, Pair};
 use super::step::{self, Ranks};
@@ -11,7 +13,17 @@ use crate::process::say;
 /// The largest call on a pair.
 const PAIR_BYTES: usize = 64 << 20;
 
-pub(super) fn examine(flags: &Flags, tells_progress: bool) -> Host {
+pub(super) fn examine(flags: &Flags, is_launched: bool, tells_progress: bool) -> Host {
+    // A launcher may have bound this rank to one core, and these jobs have ranks of their own. Its cpuset still holds.
+    let mut all = CpuSet::new();
+    (0..CpuSet::MAX_CPU).for_each(|core| all.set(core));
+    let bound = sched_getaffinity(None).ok().filter(|_| is_launched && sched_setaffinity(None, &all).is_ok());
+    let host = take_steps(flags, tells_progress);
+    bound.inspect(|bound| _ = sched_setaffinity(None, bound));
+    host
+}
+
+fn take_steps(flags: &Flags, tells_progress: bool) -> Host {
     let tell = |what: &str| tells_progress.then(|| say(what));
     tell("running `tutti doctor`; the first time, this compiles the GPU kernels");
     let mut doctor = step::run(Ranks::Own(1), "doctor --json", &[]);

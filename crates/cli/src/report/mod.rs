@@ -5,36 +5,24 @@
 
 mod findings;
 mod host;
+mod job;
 mod page;
 mod peer;
+mod ranks;
 mod step;
 
-use std::ffi::OsString;
+use std::fs;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
-use std::{fs, thread};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use tutti::{Communicator, Op};
+use tutti::Communicator;
 
 use crate::bench::{parse_file, parse_size};
-use crate::process::{print, say};
-use findings::{Benchmark, Findings, Host};
-use step::Ranks;
-
-/// Each with its further flags. The CPU has no graphs, and leaves that one out.
-const BENCHMARKS: [&str; 7] = [
-    "all-reduce",
-    "all-reduce --graph",
-    "all-gather",
-    "reduce-scatter",
-    "all-to-all",
-    "broadcast",
-    "send-receive",
-];
-const SMALLEST: usize = 256;
-/// More ranks on the CPU would only lengthen the run.
-const MOST_CPU_RANKS: usize = 8;
+use crate::process::{explain, print};
+use findings::Findings;
+use job::SMALLEST;
+use step::Step;
 
 #[derive(clap::Args)]
 pub(crate) struct Flags {
@@ -88,115 +76,27 @@ pub(crate) fn run(flags: &Flags) -> Result<u8> {
         }
     }
 
-    let hosts = look_at_hosts(&comm, flags)?;
-    let gpus = hosts.iter().map(|host| host.diagnosis.gpus.len()).min().unwrap_or(0);
-    let (ranks, size) = match gpus {
-        _ if is_launched => (Ranks::Launchers, comm.size()),
-        0 => Ranks::own(thread::available_parallelism().map_or(2, usize::from).clamp(2, MOST_CPU_RANKS)),
-        _ => Ranks::own(gpus.max(2)),
-    };
-    let device = if gpus > 0 { "gpu" } else { "cpu" };
-    let mut notes = Vec::new();
-    let mut peer = choose_peer(&comm, flags, gpus > 0, &mut notes)?;
-
-    let together = |command: String, more: &[OsString]| {
-        wait_for_all(&comm)?;
-        if comm.rank() == 0 {
-            say(format_args!("running `tutti {command}` on {size} ranks"));
-        }
-        let mut step = step::run(ranks, &command, more);
-        // All ranks must take the same steps from here on.
-        wait_for_all(&comm)?;
-        step.failure = share(&comm, step.failure.take())?.into_iter().flatten().next();
-        anyhow::Ok(step)
-    };
-    let check = together(
-        format!("check --device {device} --buffers plain,symmetric --variant plain{}", flags.counts(size)),
-        &[],
-    )?;
-    let mut benchmarks = Vec::new();
-    for call in BENCHMARKS.into_iter().filter(|call| gpus > 0 || !call.contains("--graph")) {
-        let command = format!(
-            "bench {call} --device {device} -b {SMALLEST} -e {} --format json",
-            flags.largest(gpus > 0)
-        );
-        let against = Vec::from_iter(peer.iter().flat_map(|path| ["--against".into(), path.into()]));
-        let mut step = together(command.clone(), &against)?;
-        if let Some(why) = step.failure.clone().filter(|_| peer.is_some()) {
-            step = together(command, &[])?;
-            if step.failure.is_none() {
-                notes.push(format!(
-                    "From `{call}` on there is no comparison, since the run beside NCCL failed: {why}"
-                ));
-                peer = None;
-            }
-        }
-        benchmarks.push(Benchmark::new(step));
-    }
-    wait_for_all(&comm)?;
+    let mut findings = Findings::new(comm.size());
+    let outcome = job::investigate(&comm, flags, &mut findings);
     if comm.rank() != 0 {
-        return Ok(0);
+        return outcome.map(|()| 0);
     }
-
-    let findings = Findings::new(size, hosts, check, benchmarks, notes, start.elapsed());
+    // What was found before a rank died is still worth having.
+    let failure = outcome.err().map(|why| explain(&why));
+    findings.checks.extend(failure.map(|why| Step::failed("tutti report", why)));
+    findings.conclude(start.elapsed());
     for (file, text) in
         files.iter().zip([page::render(&findings)?, serde_json::to_string_pretty(&findings)? + "\n"])
     {
         fs::write(file, text).with_context(|| format!("cannot write {}", file.display()))?;
     }
     let [page, json] = files.each_ref().map(|file| file.display());
-    print(format!("{}\nThe report is in {page} and {json}.\n", findings.verdict.join("\n")).as_bytes())?;
+    print(
+        format!(
+            "{}\nThe report is in {page} and {json}.\n",
+            [&*findings.verdict, &findings.notes].concat().join("\n")
+        )
+        .as_bytes(),
+    )?;
     Ok((!findings.passed).into())
-}
-
-/// Every rank gets every host's findings.
-fn look_at_hosts(comm: &Communicator, flags: &Flags) -> Result<Vec<Host>> {
-    let ranks =
-        Vec::from_iter((0..comm.size()).filter(|rank| comm.host_of(*rank) == comm.host_of(comm.rank())));
-    let own = (ranks[0] == comm.rank()).then(|| host::examine(flags, comm.rank() == 0));
-    wait_for_all(comm)?;
-    Ok(share(comm, own)?.into_iter().flatten().collect())
-}
-
-/// This rank's library, if every rank has one.
-fn choose_peer(
-    comm: &Communicator,
-    flags: &Flags,
-    on_gpu: bool,
-    notes: &mut Vec<String>,
-) -> Result<Option<PathBuf>> {
-    let own = on_gpu.then(|| flags.against.clone().or_else(peer::find)).flatten();
-    let mut all_have_one = own.is_some();
-    comm.all_reduce_in_place(&mut all_have_one, Op::And)?;
-    if on_gpu && !all_have_one {
-        notes.push("No NCCL was found to compare with. Name one with --against.".to_owned());
-    }
-    Ok(own.filter(|_| all_have_one))
-}
-
-/// A barrier that minutes may pass in. A transfer's warnings and timeout run only while it is waited for, so this polls.
-fn wait_for_all(comm: &Communicator) -> Result<()> {
-    let receive = |from| {
-        let mut pending = comm.start([0u8], |on, byte| on.receive(byte, from));
-        while !pending.is_done() {
-            thread::sleep(Duration::from_millis(20));
-        }
-        pending.wait().map(drop)
-    };
-    match comm.rank() {
-        0 => (1..comm.size())
-            .try_for_each(receive)
-            .and_then(|()| (1..comm.size()).try_for_each(|to| comm.send(&[0u8], to)))?,
-        _ => comm.send(&[0u8], 0).and_then(|()| receive(0))?,
-    }
-    Ok(())
-}
-
-/// An all-gather of values of any size.
-fn share<T: serde::Serialize + serde::de::DeserializeOwned>(comm: &Communicator, own: T) -> Result<Vec<T>> {
-    let (own, mut lengths) = (serde_json::to_vec(&own)?, vec![0; comm.size()]);
-    comm.all_gather(&own.len(), &mut lengths)?;
-    let (ranges, mut all) = (tutti::packed(lengths.iter().copied()), vec![0u8; lengths.iter().sum()]);
-    comm.all_gather_v(&own, &mut all, &ranges)?;
-    ranges.into_iter().map(|range| Ok(serde_json::from_slice(&all[range])?)).collect()
 }

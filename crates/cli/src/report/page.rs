@@ -69,7 +69,7 @@ fn links(host: &Host) -> Markup {
             p.remark { "Each pair was checked, and timed alone. A cell has the bandwidth of its all-reduce of " (size(large)) ", and the time of one of 8 bytes." }
         }
         @if gpus.len() < 2 {
-            p { "This host has " @if gpus.is_empty() { "no GPU" } @else { "one GPU" } ", and so no links." }
+            p { "The report saw " @if gpus.is_empty() { "no GPU" } @else { "one GPU" } ", and so no links." }
         } @else {
             div.scrolls { table.matrix {
                 tr { th {} @for to in gpus.clone() { th { "GPU " (to) } } }
@@ -103,7 +103,7 @@ fn benchmark(Benchmark { step, run }: &Benchmark) -> Result<Markup> {
                 }
             }
         } }
-        p.remark { code { (step.command) } }
+        p.remark { code { (step.command) } @for note in &run.notes { br; (note) } }
     })
 }
 

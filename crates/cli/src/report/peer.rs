@@ -4,10 +4,9 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-const NAMES: [&str; 2] = ["libnccl.so.2", "librccl.so.1"];
-
 /// That on `LD_LIBRARY_PATH`, that of Python's wheels, or the system's. Tutti's own, which lies in a folder `tutti`, is no peer.
-pub(super) fn find() -> Option<PathBuf> {
+pub(super) fn find(is_amd: bool) -> Option<PathBuf> {
+    let name = if is_amd { "librccl.so.1" } else { "libnccl.so.2" };
     let mut folders = Vec::from_iter(env::split_paths(&env::var_os("LD_LIBRARY_PATH").unwrap_or_default()));
     for site in output_of("python3", &["-c", "import sys; print(*sys.path, sep='\\n')"]).lines() {
         folders.extend(["nvidia/nccl/lib", "torch/lib"].map(|folder| Path::new(site).join(folder)));
@@ -16,11 +15,8 @@ pub(super) fn find() -> Option<PathBuf> {
     folders.extend(
         cached.lines().filter_map(|line| Some(Path::new(line.split_once(" => ")?.1).parent()?.to_owned())),
     );
-    folders.push("/opt/rocm/lib".into());
-    let files = folders
-        .iter()
-        .filter(|folder| folder.is_absolute())
-        .flat_map(|folder| NAMES.map(|name| folder.join(name)));
+    folders.push(Path::new(&env::var_os("ROCM_PATH").unwrap_or("/opt/rocm".into())).join("lib"));
+    let files = folders.iter().filter(|folder| folder.is_absolute()).map(|folder| folder.join(name));
     files
         .filter_map(|file| file.canonicalize().ok())
         .find(|file| !file.parent().is_some_and(|folder| folder.ends_with("tutti")))

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::process::{explain, program};
 
 /// Tutti's own waits end before this, and NCCL's may never.
-const TIME_LIMIT: Duration = Duration::from_secs(300);
+pub(super) const TIME_LIMIT: Duration = Duration::from_secs(300);
 const TIMEOUT: &str = "2min";
 
 /// Whose processes a job has.
@@ -24,12 +24,6 @@ pub(super) enum Ranks {
     Own(usize),
     /// One for each rank of the launcher, which all take this step.
     Launchers,
-}
-
-impl Ranks {
-    pub(super) fn own(size: usize) -> (Self, usize) {
-        (Self::Own(size), size)
-    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -42,6 +36,10 @@ pub(super) struct Step {
 }
 
 impl Step {
+    pub(super) fn failed(command: &str, why: String) -> Self {
+        Self { command: command.to_owned(), failure: Some(why), output: Vec::new() }
+    }
+
     /// The JSON that it printed. A step that printed none has failed.
     pub(super) fn parse<T: DeserializeOwned + Default>(&mut self) -> T {
         // NCCL prints its log there too.
@@ -59,7 +57,8 @@ pub(super) fn run(ranks: Ranks, arguments: &str, more: &[OsString]) -> Step {
     let launcher =
         if let Ranks::Own(size) = ranks { format!("tutti run -n {size} -- ") } else { String::new() };
     let mut output = Vec::new();
-    let failure = execute(ranks, arguments, more, &mut output).err().map(|why| without_token(explain(&why)));
+    let failure =
+        execute(ranks, arguments, more, &mut output).err().map(|why| without_secrets(explain(&why)));
     let more = String::from_iter(more.iter().map(|argument| format!(" {}", argument.display())));
     Step { command: format!("{launcher}tutti {arguments}{more}"), failure, output }
 }
@@ -84,7 +83,8 @@ fn execute(ranks: Ranks, arguments: &str, more: &[OsString], output: &mut Vec<u8
             Some(status) => break status,
             None if start.elapsed() < TIME_LIMIT => std::thread::sleep(Duration::from_millis(10)),
             None => {
-                child.kill().and_then(|()| child.wait())?;
+                // One that is stuck in the driver may never end, so it is not waited for.
+                child.kill()?;
                 bail!("it had not ended after {TIME_LIMIT:?}");
             }
         }
@@ -99,8 +99,13 @@ fn execute(ranks: Ranks, arguments: &str, more: &[OsString], output: &mut Vec<u8
     Ok(())
 }
 
-/// Tutti never prints the job's secret, but another library in its process might print the environment.
-fn without_token(text: String) -> String {
-    let token = std::env::var("TUTTI_TOKEN").ok().filter(|token| !token.is_empty());
-    token.map_or_else(|| text.clone(), |token| text.replace(&token, "[TUTTI_TOKEN]"))
+/// Tutti never prints a secret, but another library in its process might print the environment.
+fn without_secrets(text: String) -> String {
+    // The last is in the name of Open MPI's key.
+    const WORDS: [&str; 5] = ["TOKEN", "SECRET", "KEY", "PASSWORD", "PRECONDITION"];
+    std::env::vars_os().fold(text, |text, (name, value)| {
+        let name = name.to_string_lossy().to_uppercase();
+        let is_secret = value.len() >= 6 && WORDS.iter().any(|word| name.contains(word));
+        if is_secret { text.replace(&*value.to_string_lossy(), "[secret]") } else { text }
+    })
 }

@@ -236,5 +236,8 @@ int cuGraphUpload() { return 0; }
 int cuGraphLaunch(Executable* executable, Stream* stream) {
   return enqueue(stream, [replay = std::make_shared<Replay>(*executable), gpu = gpu_of(stream)] { complete_stores(gpu), replay->run(); });
 }
-int cuGraphExecDestroy(Executable* executable) { return delete executable, 0; }
+int cuGraphExecDestroy(Executable* executable) {
+  for (int gpu = 0; gpu < machine().gpus && machine().destroy_waits; ++gpu) wait_for_kernels(__func__, gpu);
+  return delete executable, 0;
+}
 }

@@ -12,6 +12,7 @@
 //   cgroups=1           GPUs that CUDA_VISIBLE_DEVICES hides cannot be reached either
 //   mib=N               all that cuMemAlloc has
 //   jitter=1            streams and captures dawdle at random, so that a missing wait shows
+//   destroy_waits=1     destroying an executable graph waits for the GPU's kernels, as it does for some graphs on a real one
 //   patience=SECONDS    how long a call may wait for running kernels; 120 unless told
 //   bad_switch=TEXT     the switch drops a GPU from reductions whose instruction has this text
 #pragma once
@@ -25,7 +26,7 @@ enum class Link { Own, NvLink, Pcie, None, Lying, Stale };
 // GPUs are numbered as in the description. Only the driver's calls see ordinals.
 struct Machine {
   int gpus, multiprocessors, groups, mib, patience, arch[MOST_GPUS];
-  bool has_multicast, has_mps, has_virtual_memory, has_cgroups, has_jitter, allows_leaks;
+  bool has_multicast, has_mps, has_virtual_memory, has_cgroups, has_jitter, allows_leaks, destroy_waits;
   std::string bad_switch;
   Link links[MOST_GPUS][MOST_GPUS];
   // The GPU of each ordinal.

@@ -111,7 +111,8 @@ pub(crate) fn every_type_and_operator(rig: &mut Rig, setup: &Setup) -> Result<()
                 [random(dtype, op, seed, rank, half), awkward(dtype, seed, rank, PERIOD - half)].concat()
             };
             for &variant in Variant::value_variants().iter().filter(|variant| variant.takes(dtype, op)) {
-                let can_inline = matches!(variant, Variant::Plain | Variant::Custom) && dtype != DType::Bool;
+                let can_inline = matches!(variant, Variant::Plain | Variant::Custom)
+                    && !matches!(dtype, DType::Bool | DType::F8E4M3Fnuz | DType::F8E5M2Fnuz);
                 let is_staged = protocol == Protocol::Inline && !can_inline
                     || setup.spans_hosts()
                         && matches!(variant, Variant::Premultiplied | Variant::PremultipliedBy);

@@ -58,7 +58,7 @@ impl<'env> Context<'env> {
         let stream = OutsideStream::of(stream)?.ok_or_else(|| refusal("is host memory; use `data`"))?;
         let (gpu, address) = (stream.0, elements.expose_provenance());
         let _current = gpu.device.enter()?;
-        if !elements.is_empty() && tutti_hal::memory::inspect(gpu.device, address)?.on_device != address {
+        if !elements.is_empty() && tutti_hal::pointer::inspect(gpu.device, address)?.on_device != address {
             return Err(refusal("is not memory of its stream's GPU"));
         }
         let event = stream.mark()?;

@@ -1,15 +1,15 @@
 //! A CUDA graph, which is captured from steps that take streams just as eager ones do.
 
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use tutti_hal::Condition;
 
 use super::{Argument, Gpu, Kernel, Launch, Mark, RawStream, Role, Stream, StreamPool};
-use crate::{Few, Result};
+use crate::{Few, Result, lock};
 
 /// An executable graph.
-pub(crate) struct Graph(tutti_hal::Graph);
+pub(crate) struct Graph(Option<tutti_hal::Graph>);
 
 impl Graph {
     /// Captures what `issue` puts in the streams. Each step must follow the mark that it is given, or another step.
@@ -19,14 +19,61 @@ impl Graph {
     ) -> Result<Self> {
         let mut branches = Branches::new(gpu)?;
         let graph = tutti_hal::Graph::capture(gpu.device, branches.origin, || branches.fill(issue));
-        graph.map(Self)
+        graph.map(|graph| Self(Some(graph)))
     }
 
     /// # Safety
     /// The stream is of the graph's GPU, and follows all other uses of the memory that the graph uses.
     pub(crate) unsafe fn launch(&self, stream: RawStream) -> Result<()> {
         // SAFETY: the stream is live, and its order makes the memory the graph's.
-        Ok(unsafe { self.0.launch(tutti_hal::Stream::from_raw(stream)) }?)
+        Ok(self
+            .0
+            .iter()
+            .try_for_each(|graph| unsafe { graph.launch(tutti_hal::Stream::from_raw(stream)) })?)
+    }
+}
+
+/// Destroying a graph can wait for every kernel of its GPU, and meanwhile no thread can launch one. If a collective's kernel is
+/// waiting for such a launch, neither ends. So graphs are destroyed under this lock, and only while no collective is under way.
+static RETIRED: Mutex<Retired> = Mutex::new(Retired { graphs: Vec::new(), collectives: 0 });
+
+struct Retired {
+    graphs: Vec<tutti_hal::Graph>,
+    /// The number of [`CollectivesUnderWay`] in this process.
+    collectives: usize,
+}
+
+impl Retired {
+    fn destroy_if_safe(&mut self) {
+        if self.collectives == 0 {
+            self.graphs.clear();
+        }
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        let mut retired = lock(&RETIRED);
+        retired.graphs.extend(self.0.take());
+        retired.destroy_if_safe();
+    }
+}
+
+/// A scheduler holds this from before it launches a collective until it has waited for that.
+pub(crate) struct CollectivesUnderWay(());
+
+impl CollectivesUnderWay {
+    pub(crate) fn new() -> Self {
+        lock(&RETIRED).collectives += 1;
+        Self(())
+    }
+}
+
+impl Drop for CollectivesUnderWay {
+    fn drop(&mut self) {
+        let mut retired = lock(&RETIRED);
+        retired.collectives -= 1;
+        retired.destroy_if_safe();
     }
 }
 

@@ -12,7 +12,7 @@ use std::collections::HashMap;
 use std::ffi::c_void;
 use std::sync::Mutex;
 
-pub(crate) use graph::{Control, Decision, Graph};
+pub(crate) use graph::{CollectivesUnderWay, Control, Decision, Graph};
 pub(crate) use kernel::{Argument, half_and_heap_types, source_name};
 pub use kernel::{Kernel, Launch};
 pub(crate) use memory::Allocation;

@@ -25,7 +25,7 @@ use tutti_base::wait::Backoff;
 use super::threads::{self, Helper};
 use super::trace::Trace;
 use super::{Block, Kind, Step, Touch};
-use crate::gpu::{Gpu, Mark, RawStream, StreamPool};
+use crate::gpu::{CollectivesUnderWay, Gpu, Mark, RawStream, StreamPool};
 use crate::region::Region;
 use crate::{Error, Few, Result, lock};
 
@@ -56,6 +56,7 @@ struct Job {
 pub(crate) struct Scheduler {
     shared: Arc<Shared>,
     steps: u64,
+    collectives: Mutex<Option<CollectivesUnderWay>>,
     /// Whether the submitting thread will wait for the steps that it submits.
     pub(crate) is_fetching: bool,
 }
@@ -104,7 +105,7 @@ impl Scheduler {
             failure: Mutex::default(),
             spoiled: Mutex::default(),
         };
-        Self { shared: Arc::new(shared), steps: 0, is_fetching: false }
+        Self { shared: Arc::new(shared), steps: 0, collectives: Mutex::default(), is_fetching: false }
     }
 
     pub(crate) fn environment(&self) -> &Arc<Environment> {
@@ -114,6 +115,9 @@ impl Scheduler {
     pub(crate) fn submit(&mut self, step: Step) {
         if self.shared.open.fetch_add(1, Relaxed) >= WINDOW {
             self.wait_for_open(WINDOW / 2);
+        }
+        if step.gpu.is_some() && !step.comms.is_empty() {
+            lock(&self.collectives).get_or_insert_with(CollectivesUnderWay::new);
         }
         let node = Arc::new(Node {
             is_on_gpu: step.gpu.is_some(),
@@ -174,6 +178,7 @@ impl Scheduler {
     pub(crate) fn wait(&self) -> Result<()> {
         self.wait_for_open(0);
         let finished = lock(&self.shared.streams).finish();
+        *lock(&self.collectives) = None;
         self.shared.note(u64::MAX, finished.and_then(|()| self.shared.check_comms()));
         self.failure()
     }

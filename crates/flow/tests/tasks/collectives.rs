@@ -74,6 +74,36 @@ pub(crate) fn they_join_the_flow_of_data(place: Place) -> Result<()> {
     Ok(())
 }
 
+/// Rank 1 makes its call only after rank 0, whose own call is under way, has dropped a recording and run the task behind that.
+pub(crate) fn dropping_a_recording_does_not_wait_for_them(place: Place) -> Result<()> {
+    let has_dropped = Meeting::default();
+    let outcomes = on_ranks(2, place, |comm| {
+        let mut sum = [0u32; 4];
+        Config::new().threads(1).run(|flow| {
+            let (sum, other) = (flow.data("sum", &mut sum), flow.empty::<u32>("other", 4));
+            kit::write(flow, place, &sum, 1)?;
+            let recording = flow.record(|| kit::write(flow, place, &other, 1))?;
+            recording.replay()?;
+            flow.wait()?;
+            comm.barrier()?;
+            if comm.rank() == 1 {
+                has_dropped.attend(2);
+                return flow.all_reduce(comm, place, &sum, Op::Sum);
+            }
+            flow.all_reduce(comm, place, &sum, Op::Sum)?;
+            // The kernel gets time to start, and then the drop, which runs on the pool.
+            let pause = || std::thread::sleep(std::time::Duration::from_millis(200));
+            pause();
+            drop(recording);
+            pause();
+            flow.task("behind the drop", ()).on_host(|()| has_dropped.attend(2))
+        })?;
+        Ok(sum)
+    })?;
+    assert_eq!(outcomes.into_iter().collect::<Result<Vec<_>>>()?, [[2, 4, 6, 8]; 2]);
+    Ok(())
+}
+
 /// Rank 1 makes its call only after rank 0 has run a task that it submitted after its own.
 pub(crate) fn they_overlap_with_work_on_a_pool_of_one(place: Place) -> Result<()> {
     let [has_begun, has_worked]: [Meeting; 2] = Default::default();

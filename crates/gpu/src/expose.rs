@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use tutti_base::Result;
 use tutti_base::op::RegistrationKey;
-use tutti_hal::{Stream, memory};
+use tutti_hal::Stream;
+use tutti_hal::pointer;
 
 use crate::abi::{AliasCheck, Aliases, Launch};
 use crate::compile::ALIAS_CHECKS;
@@ -40,7 +41,7 @@ impl EnqueuedOp<'_> {
         let audience = &rank.shared.audience;
         let buffers = buffers.into_iter().filter(|buffer| !buffer.is_empty() && !audience.is_empty());
         let mut ends = buffers.flat_map(|buffer| [buffer.start, buffer.end - 1]);
-        ends.try_fold(true, |all, address| Ok(all && memory::is_open_to(rank.device, address, audience)?))
+        ends.try_fold(true, |all, address| Ok(all && pointer::is_open_to(rank.device, address, audience)?))
     }
 
     /// Has the other processes map the buffers if it can, and returns whether they have.

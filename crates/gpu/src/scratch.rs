@@ -5,7 +5,8 @@ use tutti_base::log::log;
 use tutti_base::settings::Settings;
 use tutti_base::{Error, ErrorKind, Result};
 use tutti_control::bootstrap::Bootstrap;
-use tutti_hal::{Device, Vendor, memory};
+use tutti_hal::pointer;
+use tutti_hal::{Device, Vendor};
 use tutti_plan::LinkClass;
 
 use crate::interconnect;
@@ -108,7 +109,7 @@ fn make_scratch_on_gpus(
     }
     if !peers.is_empty()
         && !is_amd
-        && let Err(why) = memory::open_pool_to(device, &peers)
+        && let Err(why) = pointer::open_pool_to(device, &peers)
     {
         log!(INFO, "calls on memory from GPU {}'s pool will be staged, because {why}", device.ordinal);
     }

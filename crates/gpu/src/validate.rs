@@ -5,7 +5,8 @@ use std::ops::Range;
 use tutti_base::op::DeviceRequest;
 use tutti_base::op::{Matching, Operand};
 use tutti_base::{Error, Result};
-use tutti_hal::{Capture, Stream, memory};
+use tutti_hal::pointer;
+use tutti_hal::{Capture, Stream};
 use tutti_plan::{Placement, Protocol};
 
 use crate::shared_gpu::colocated;
@@ -31,12 +32,12 @@ impl GpuRank {
         if buffer.is_empty() {
             return Ok(buffer.clone());
         }
-        let pointer = memory::inspect(self.device, buffer.start)?;
+        let pointer = pointer::inspect(self.device, buffer.start)?;
         let flaw = if !pointer.is_known {
             "is not GPU memory; pass a device pointer, or make a host call"
         } else if pointer.on_device == 0 {
             "is not memory that this rank's GPU can reach; allocate it on that GPU"
-        } else if buffer.end > pointer.end && !memory::inspect(self.device, buffer.end - 1)?.is_known {
+        } else if buffer.end > pointer.end && !pointer::inspect(self.device, buffer.end - 1)?.is_known {
             "runs past the end of its allocation; the count is in elements"
         } else {
             return Ok(pointer.on_device..pointer.on_device + buffer.len());

@@ -7,7 +7,7 @@ use tutti_base::{Error, Result};
 
 use crate::Device;
 use crate::cuda::cuda;
-use crate::memory::{DEVICE_ORDINAL, IS_LEGACY_IPC_CAPABLE, MEMPOOL_HANDLE, attributes};
+use crate::pointer::{DEVICE_ORDINAL, IS_LEGACY_IPC_CAPABLE, MEMPOOL_HANDLE, attributes};
 
 /// All of one `cuMemAlloc`, or of one mapping of virtual memory.
 #[derive(Clone, PartialEq, Eq)]

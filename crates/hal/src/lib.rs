@@ -16,6 +16,7 @@ mod launch;
 pub mod memory;
 pub mod nvml;
 pub mod nvrtc;
+pub mod pointer;
 mod stream;
 mod vendor;
 

@@ -16,6 +16,7 @@ mod element;
 mod fingerprint;
 pub mod hosts;
 mod label;
+mod overrides;
 pub mod p2p;
 mod plan;
 mod schedule;
@@ -29,13 +30,14 @@ pub use call::{Call, Collective, Shape};
 pub use element::{DType, MAX_ELEMENT, Op, Reducer};
 pub use fingerprint::Fingerprint;
 pub use label::Label;
+pub use overrides::Overrides;
 pub use p2p::{EagerRings, P2pPlace, P2pProtocol, P2pTuning, Slice, Step};
 pub use plan::{Plan, Ranks, Shots, Span, Spans};
 pub use schedule::{Executor, Exposed, Place, Schedule};
 pub use setup::SetupStep;
 pub use signature::{Signature, describe_calls, describe_mismatch, describe_parties, describe_unequal_ends};
 pub use text::{ParseError, name_bytes, name_ranks, parse_bytes};
-pub use tuning::{LinkClass, Overrides, Placement, Protocol, Tuning};
+pub use tuning::{LinkClass, Placement, Protocol, Tuning};
 
 /// The most ranks that one host may hold.
 pub const MAX_RANKS: usize = 128;

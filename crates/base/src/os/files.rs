@@ -35,3 +35,8 @@ fn publish(
     let _ = fs::remove_file(&draft);
     placed
 }
+
+/// What a folder holds, or nothing if it cannot be read.
+pub fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+}

@@ -12,6 +12,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU32};
 
 use tutti_base::error::Doing;
+use tutti_base::os::files::entries;
 use tutti_base::os::{memory, process};
 use tutti_base::{Error, Result};
 use tutti_plan::MAX_RANKS;
@@ -120,11 +121,6 @@ pub fn running_communicators() -> Result<Vec<Result<RunningCommunicator>>> {
     let files = descriptors.filter(is_ours).filter_map(|descriptor| File::open(descriptor).ok());
     let files = files.filter(|file| file.metadata().is_ok_and(|about| seen.insert(about.ino())));
     Ok(files.filter_map(|file| read(&file).transpose()).collect())
-}
-
-/// Processes come and go meanwhile.
-fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
 fn words<const N: usize>(file: &File, at: usize) -> Option<[usize; N]> {

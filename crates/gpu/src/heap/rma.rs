@@ -7,7 +7,8 @@ use tutti_base::op::{Kind, RemoteRma, RmaOp, Strided};
 use tutti_base::sync::lock;
 use tutti_base::{Error, Result};
 use tutti_control::node::misaligned;
-use tutti_hal::{Capture, Device, Event, Stream, memory};
+use tutti_hal::pointer;
+use tutti_hal::{Capture, Device, Event, Stream};
 
 use super::HeapMemory;
 use crate::compile::THREADS;
@@ -71,7 +72,7 @@ impl HeapMemory {
         }
         for ((lowest, bytes), end) in extents.into_iter().zip([&mut rma_op.to, &mut rma_op.from]) {
             let inspect =
-                |address| memory::inspect(self.rank.device, address).map(|pointer| pointer.on_device);
+                |address| pointer::inspect(self.rank.device, address).map(|pointer| pointer.on_device);
             let on_device = inspect(lowest)?;
             if on_device == 0 || inspect(lowest.wrapping_add(bytes - 1))? == 0 {
                 let what =
@@ -92,7 +93,7 @@ impl HeapMemory {
     fn has_pageable_end(&self, ends: &[Strided]) -> Result<bool> {
         let _current = self.rank.device.enter()?;
         ends.iter()
-            .try_fold(false, |any, end| Ok(any || !memory::inspect(self.rank.device, end.first)?.is_known))
+            .try_fold(false, |any, end| Ok(any || !pointer::inspect(self.rank.device, end.first)?.is_known))
     }
 
     /// # Safety

@@ -11,7 +11,7 @@ use super::RUNTIME;
 use crate::Stream;
 use crate::cuda::{Handle, LaunchConfig, NOT_SUPPORTED};
 use crate::device::attributes::*;
-use crate::memory::{DEVICE_POINTER, MEMORY_TYPE, RANGE_SIZE, RANGE_START};
+use crate::pointer::{DEVICE_POINTER, MEMORY_TYPE, RANGE_SIZE, RANGE_START};
 
 /// Calls the runtime, and returns from the adapter if that fails.
 macro_rules! hip {

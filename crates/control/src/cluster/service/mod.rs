@@ -9,6 +9,7 @@ mod mismatch;
 mod posted_waits;
 mod succession;
 mod survivor;
+mod waiter;
 mod waits;
 
 use std::collections::{BTreeSet, HashMap};
@@ -36,7 +37,7 @@ use succession::Unconfirmed;
 use waits::{Answer, WaitStates};
 
 pub use survivor::Agreement;
-pub use waits::{Awaited, WaitState};
+pub use waiter::{Awaited, WaitState};
 
 /// How long a rank whose connection has ended has to answer at its listeners, and so show that it lives.
 const SECOND_OPINION: Duration = Duration::from_millis(500);

@@ -34,8 +34,7 @@ pub(crate) fn nearest_card(
 }
 
 fn entries(folder: &Path) -> Vec<PathBuf> {
-    let mut paths =
-        Vec::from_iter(fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()));
+    let mut paths = Vec::from_iter(tutti_base::os::files::entries(folder));
     paths.sort();
     paths
 }

@@ -10,6 +10,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -66,7 +67,7 @@ def main() -> None:
     if ON_GPU:
         torch.cuda.set_device(DEVICE)
     dist.init_process_group("gloo")
-    groups = {backend: dist.new_group(backend=backend) for backend in sys.argv[1:]}
+    groups = {backend: cast(dist.ProcessGroup, dist.new_group(backend=backend)) for backend in sys.argv[1:]}
     costs: dict[str, Callable[[dist.ProcessGroup], Callable[[], float]]] = {
         "the host's time for a blocking all-reduce": lambda group: host_time(group, False),
         "the host's time for an asynchronous one and its wait": lambda group: host_time(group, True),

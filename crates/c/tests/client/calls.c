@@ -126,7 +126,7 @@ static void mistakes(void) {
   tutti_op op;
   CHECK(tutti_barrier(NULL, NOW) == TUTTI_INVALID_ARGUMENT && strstr(tutti_error_message(), "`comm` is a null"));
   CHECK(tutti_all_reduce(comm, &me, &me, 1, I32, NULL, NOW) == TUTTI_INVALID_ARGUMENT);
-  CHECK(tutti_send(comm, &me, 1, (tutti_type)15, 0, 0, NOW) == TUTTI_INVALID_ARGUMENT);
+  CHECK(tutti_send(comm, &me, 1, (tutti_type)17, 0, 0, NOW) == TUTTI_INVALID_ARGUMENT);
   CHECK(tutti_send(comm, &me, 1, I32, 3, 0, TUTTI_HOST, &request) == TUTTI_INVALID_ARGUMENT && !request);
   CHECK(tutti_op_create("large", 257, join, NULL, &op) == TUTTI_INVALID_ARGUMENT);
   CHECK(tutti_op_create_cuda(comm, "early", 4, 4, "", &op) == TUTTI_INVALID_USAGE);

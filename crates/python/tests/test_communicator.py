@@ -390,7 +390,7 @@ UNLIKE = [
     (ones(2, dtype=">i4"), ones(2, dtype=">f4")),
     (np.zeros(2, "S4"), np.zeros(4, "S2")),
     (np.zeros(1, "i4,f4"), np.zeros(1, "f4,i4")),
-    (torch.zeros(8, dtype=torch.float8_e4m3fnuz), torch.zeros(8, dtype=torch.float8_e5m2fnuz)),
+    (torch.zeros(8, dtype=torch.float8_e4m3fnuz), torch.zeros(8, dtype=torch.float8_e8m0fnu)),
 ]
 
 

@@ -17,6 +17,11 @@ pub fn digest(terms: impl AsRef<[u8]>) -> [u8; 16] {
     bytemuck::pod_read_unaligned(&Sha256::digest(terms)[..16])
 }
 
+/// Two digits for each byte.
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
 impl Secret {
     fn mac(&self, purpose: &str, data: &[u8]) -> Hmac<Sha256> {
         // HMAC pads a shorter key with zeros, too.

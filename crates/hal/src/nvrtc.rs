@@ -84,11 +84,9 @@ fn folders(chosen: Option<PathBuf>) -> Vec<PathBuf> {
 }
 
 fn entries(folder: &Path, prefix: &str) -> Vec<PathBuf> {
-    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
-    entries
-        .filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix))
-        .map(|entry| entry.path())
-        .collect()
+    let has_prefix =
+        |path: &PathBuf| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(prefix));
+    tutti_base::os::files::entries(folder).filter(has_prefix).collect()
 }
 
 fn open(file: &Path) -> Option<Nvrtc> {

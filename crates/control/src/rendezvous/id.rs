@@ -9,7 +9,7 @@ use bytemuck::{Pod, Zeroable};
 use tutti_base::env::variable;
 use tutti_base::log::log;
 use tutti_base::os::process::random;
-use tutti_base::secret::{Secret, digest};
+use tutti_base::secret::{Secret, digest, hex};
 use tutti_base::settings::{Options, USUAL_TIMEOUT, posed_host};
 use tutti_base::wait::delay_retry;
 use tutti_base::wait::interrupt;
@@ -270,10 +270,6 @@ impl UniqueId {
     pub(super) fn network_secret(&self) -> Result<Secret> {
         Ok(if self.needs_key() { key::get()?.derive(&self.secret().0) } else { self.secret() })
     }
-}
-
-fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 impl fmt::Display for UniqueId {

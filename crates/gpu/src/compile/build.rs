@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use sha2::{Digest, Sha256};
 use tutti_base::Result;
 use tutti_base::log::log;
+use tutti_base::secret::hex;
 use tutti_hal::{Arch, Vendor};
 
 use super::sources::{
@@ -218,7 +219,7 @@ impl<'a> Build<'a> {
     pub(super) fn key(self) -> String {
         let mut hash = Sha256::new_with_prefix(format!("{} {:?}", self.cuda, self.options()));
         self.sources().iter().for_each(|(_, text)| hash.update(text));
-        let digest: String = hash.finalize()[..12].iter().map(|byte| format!("{byte:02x}")).collect();
+        let digest = hex(&hash.finalize()[..12]);
         format!("{}-{}-{}-{digest}", self.name(), self.capacity, self.arch).to_lowercase()
     }
 

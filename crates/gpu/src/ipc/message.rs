@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
+use tutti_base::secret::hex;
 use tutti_control::node::MemberList;
 
 /// Each names an export by its number.
@@ -25,5 +26,5 @@ pub(super) struct Reply {
 /// That of a rank's importer. Anybody can list it, so it must not give the secret away.
 pub(super) fn socket_name(member_list: &MemberList, rank: usize) -> String {
     let digest = Sha256::digest(format!("ipc {:?} {rank}", member_list.name));
-    format!("tutti-ipc-{}", String::from_iter(digest[..16].iter().map(|byte| format!("{byte:02x}"))))
+    format!("tutti-ipc-{}", hex(&digest[..16]))
 }

@@ -3,7 +3,7 @@
 mod common;
 
 use std::os::fd::OwnedFd;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::thread;
 use std::time::Duration;
 
@@ -44,6 +44,36 @@ fn a_rank_that_comes_after_a_failure_hears_its_cause() {
             &[1],
             "rank 1: the timeout and max_blocks",
         );
+    }
+}
+
+/// The root stands still meanwhile, so the other rank has called it, and has had no answer.
+#[test]
+fn a_rank_that_gives_up_before_it_has_said_hello_is_named() {
+    for looks_before in 0..4 {
+        let id = UniqueId::new().unwrap();
+        let (root_looks, looks) = (AtomicUsize::new(0), AtomicUsize::new(0));
+        let wait_until = |count: &AtomicUsize, least| {
+            while count.load(SeqCst) < least {
+                thread::sleep(Duration::from_millis(1));
+            }
+        };
+        let outcomes = each([0, 1], |rank| {
+            if rank == 1 {
+                wait_until(&root_looks, 2);
+                return within(20).join_unless(&id, 1, 2, || looks.fetch_add(1, SeqCst) >= looks_before);
+            }
+            within(20).join_unless(&id, 0, 2, || {
+                // A rank looks once before it becomes the root.
+                if root_looks.fetch_add(1, SeqCst) == 1 {
+                    wait_until(&looks, looks_before + 1);
+                }
+                false
+            })
+        });
+        for outcome in outcomes {
+            assert_fails(outcome, ErrorKind::Aborted, &[1], "rank 1 aborted");
+        }
     }
 }
 

@@ -26,8 +26,8 @@ pub(super) enum Setback {
     Ignored,
     /// The root has given way to that at the id's address of this index.
     Redirected(usize),
-    /// The root has gone, and some ranks may never have heard of it.
-    Orphaned(Error),
+    /// No root knows of it: that has gone, or has not heard from this rank yet.
+    Untold(Error),
     Failed(Error),
 }
 
@@ -71,7 +71,10 @@ pub(super) fn visit(
         match (calling.advance()?, calling.connection.is_local()) {
             (Progress::Proven, _) => break,
             (Progress::Pending, false) if calling.since.elapsed() > GREETING => return Err(Setback::Ignored),
-            (Progress::Pending, _) => waiter.poll_set(&calling.connection, 1)?,
+            (Progress::Pending, _) => {
+                rendezvous.look_around().map_err(Setback::Untold)?;
+                waiter.sleep(&calling.connection, 1)?;
+            }
             (Progress::WrongSecret | Progress::Foreign, true) => {
                 Err(Error::usage("set-up: the rendezvous belongs to a job with another unique id"))?
             }
@@ -180,14 +183,26 @@ impl Waiter<'_> {
                 Received::Closed => {
                     return Err(self
                         .root
-                        .map_or(Setback::Ignored, |root| Setback::Orphaned(lost(root, connection))));
+                        .map_or(Setback::Ignored, |root| Setback::Untold(lost(root, connection))));
                 }
-                Received::Nothing => self.poll_set(connection, lingers)?,
+                Received::Nothing => self.look_around().and_then(|()| self.sleep(connection, lingers))?,
             }
         }
     }
 
-    fn poll_set(&mut self, connection: &Connection, lingers: u32) -> Result<()> {
+    fn look_around(&mut self) -> Result<()> {
+        if let Err(error) = self.rendezvous.look_around() {
+            // A rank that has gone may have had its address table first.
+            let may_be_done = self.may_be_done && error.kind() == ErrorKind::Died;
+            if !may_be_done || self.gone_since.get_or_insert_with(Instant::now).elapsed() > LINGER {
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns when there is news, or it is time to look around.
+    fn sleep(&mut self, connection: &Connection, lingers: u32) -> Result<()> {
         let root = || match (self.root, connection) {
             (Some(rank), _) => format!("rank {rank}"),
             (None, Connection::Local(socket)) => {
@@ -202,13 +217,6 @@ impl Waiter<'_> {
         if self.deadline.waited() > self.timeout + LINGER * lingers {
             return Err(Error::new(ErrorKind::Timeout, format!("set-up: {} stopped answering", root()))
                 .blaming(self.root));
-        }
-        if let Err(error) = self.rendezvous.look_around() {
-            // A rank that has gone may have had its address table first.
-            let may_be_done = self.may_be_done && error.kind() == ErrorKind::Died;
-            if !may_be_done || self.gone_since.get_or_insert_with(Instant::now).elapsed() > LINGER {
-                return Err(error);
-            }
         }
         let mut poll_set = PollSet::new(NAP);
         connection.watch(&mut poll_set);

@@ -187,7 +187,7 @@ impl Rendezvous<'_> {
                 Some(Ok(met)) => return Ok(met),
                 Some(Err(Setback::Redirected(index))) => port = Some(index),
                 Some(Err(Setback::Failed(error))) => return Err(error),
-                Some(Err(Setback::Orphaned(error))) => return Err(self.pass_on(endpoint, &own, error)),
+                Some(Err(Setback::Untold(error))) => return Err(self.pass_on(endpoint, &own, error)),
             }
         }
     }

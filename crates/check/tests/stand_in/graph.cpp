@@ -231,13 +231,15 @@ int cuGraphCreate(Graph** graph) {
   return give(graph, (made->self = made).get());
 }
 int cuGraphDestroy(Graph* graph) { return std::shared_ptr(std::move(graph->self)), 0; }
-int cuGraphInstantiateWithFlags(Executable** executable, Graph* graph) { return give(executable, new Executable(graph->self)); }
+static std::atomic<uint64_t> executables;
+uint64_t stand_in_graphs() { return executables; }
+int cuGraphInstantiateWithFlags(Executable** executable, Graph* graph) { return ++executables, give(executable, new Executable(graph->self)); }
 int cuGraphUpload() { return 0; }
 int cuGraphLaunch(Executable* executable, Stream* stream) {
   return enqueue(stream, [replay = std::make_shared<Replay>(*executable), gpu = gpu_of(stream)] { complete_stores(gpu), replay->run(); });
 }
 int cuGraphExecDestroy(Executable* executable) {
   for (int gpu = 0; gpu < machine().gpus && machine().destroy_waits; ++gpu) wait_for_kernels(__func__, gpu);
-  return delete executable, 0;
+  return --executables, delete executable, 0;
 }
 }

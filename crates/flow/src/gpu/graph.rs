@@ -1,12 +1,12 @@
 //! A CUDA graph, which is captured from steps that take streams just as eager ones do.
 
 use std::ptr::null_mut;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use tutti_hal::Condition;
 
-use super::{Argument, Gpu, Kernel, Launch, Mark, RawStream, Role, Stream, StreamPool};
-use crate::{Few, Result, lock};
+use super::{Argument, Gpu, Kernel, Launch, Mark, RawStream, Role, Stream, StreamPool, retired};
+use crate::{Few, Result};
 
 /// An executable graph.
 pub(crate) struct Graph(Option<tutti_hal::Graph>);
@@ -33,47 +33,9 @@ impl Graph {
     }
 }
 
-/// Destroying a graph can wait for every kernel of its GPU, and meanwhile no thread can launch one. If a collective's kernel is
-/// waiting for such a launch, neither ends. So graphs are destroyed under this lock, and only while no collective is under way.
-static RETIRED: Mutex<Retired> = Mutex::new(Retired { graphs: Vec::new(), collectives: 0 });
-
-struct Retired {
-    graphs: Vec<tutti_hal::Graph>,
-    /// The number of [`CollectivesUnderWay`] in this process.
-    collectives: usize,
-}
-
-impl Retired {
-    fn destroy_if_safe(&mut self) {
-        if self.collectives == 0 {
-            self.graphs.clear();
-        }
-    }
-}
-
 impl Drop for Graph {
     fn drop(&mut self) {
-        let mut retired = lock(&RETIRED);
-        retired.graphs.extend(self.0.take());
-        retired.destroy_if_safe();
-    }
-}
-
-/// A scheduler holds this from before it launches a collective until it has waited for that.
-pub(crate) struct CollectivesUnderWay(());
-
-impl CollectivesUnderWay {
-    pub(crate) fn new() -> Self {
-        lock(&RETIRED).collectives += 1;
-        Self(())
-    }
-}
-
-impl Drop for CollectivesUnderWay {
-    fn drop(&mut self) {
-        let mut retired = lock(&RETIRED);
-        retired.collectives -= 1;
-        retired.destroy_if_safe();
+        self.0.take().into_iter().for_each(retired::add);
     }
 }
 

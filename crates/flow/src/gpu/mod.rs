@@ -1,18 +1,19 @@
 //! The GPUs. Their streams, events, memory and kernels are kept for the whole process, so that a context is cheap.
 //!
-//! - `streams` places steps on streams and orders them with events, and `graph` captures that.
+//! - `streams` places steps on streams and orders them with events, and `graph` captures that. `retired` destroys graphs.
 //! - `memory` is the cache of allocations, and `kernel` has what users launch.
 
 mod graph;
 mod kernel;
 mod memory;
+pub(crate) mod retired;
 mod streams;
 
 use std::collections::HashMap;
 use std::ffi::c_void;
 use std::sync::Mutex;
 
-pub(crate) use graph::{CollectivesUnderWay, Control, Decision, Graph};
+pub(crate) use graph::{Control, Decision, Graph};
 pub(crate) use kernel::{Argument, half_and_heap_types, source_name};
 pub use kernel::{Kernel, Launch};
 pub(crate) use memory::Allocation;

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use super::Name;
 use super::history::History;
-use super::scheduler::Node;
+use super::job::Node;
 use crate::gpu::{Allocation, Gpu};
 use crate::region::{Region, RegionMap};
 use crate::{Error, ErrorKind, Place, Result, lock};

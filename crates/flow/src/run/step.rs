@@ -72,7 +72,7 @@ pub(crate) enum Kind {
     Task,
     Copy,
     Merge,
-    /// A loop or a branch. On the host it waits for steps of its own.
+    /// A loop, a branch or a pause. On the host it waits for other steps.
     Control,
     /// It does no work that a trace would show.
     Order,

@@ -104,6 +104,32 @@ pub(crate) fn dropping_a_recording_does_not_wait_for_them(place: Place) -> Resul
     Ok(())
 }
 
+/// Nothing waits, so some collective is always under way. Only the stand-in tells how many graphs there are.
+pub(crate) fn dropping_recordings_between_them_leaks_no_graph(place: Place) -> Result<()> {
+    const ROUNDS: u32 = 150;
+    // SAFETY: that is the function's signature in the stand-in's `graph.cpp`.
+    let count = unsafe { cudarc::driver::sys::culib().get::<extern "C" fn() -> u64>("stand_in_graphs") };
+    let outcomes = on_ranks(2, place, |comm| {
+        let (mut sum, mut most_graphs) = ([0u32], 0);
+        Context::run(|flow| {
+            let (sum, other) = (flow.data("sum", &mut sum), flow.empty::<u32>("other", 1));
+            kit::write(flow, place, &sum, 1 + comm.rank() as u32)?;
+            for _ in 0..ROUNDS {
+                flow.all_reduce(comm, place, &sum, Op::Max)?;
+                flow.record(|| kit::copy(flow, place, &other, &sum))?.replay()?;
+                assert_eq!(flow.fetch(&other)?, [2]);
+                most_graphs = count.as_ref().map_or(0, |count| count()).max(most_graphs);
+            }
+            Ok(())
+        })?;
+        Ok((sum, most_graphs))
+    })?;
+    for (sum, most_graphs) in outcomes.into_iter().collect::<Result<Vec<_>>>()? {
+        assert!(sum == [2] && most_graphs < u64::from(ROUNDS), "{sum:?}, with {most_graphs} graphs at once");
+    }
+    Ok(())
+}
+
 /// Rank 1 makes its call only after rank 0 has run a task that it submitted after its own.
 pub(crate) fn they_overlap_with_work_on_a_pool_of_one(place: Place) -> Result<()> {
     let [has_begun, has_worked]: [Meeting; 2] = Default::default();

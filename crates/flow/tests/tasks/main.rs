@@ -57,7 +57,7 @@ fn main() -> std::process::ExitCode {
         launches::{a_kernel_takes_a_grid_shared_memory_and_structs, a_sum_by_levels, a_histogram_in_shared_memory, a_scan_with_barriers_for_all, a_task_calls_its_team},
         outside::{gpu_memory_is_borrowed_and_frozen},
         places::{only_halos_move, the_least_recent_is_evicted, a_full_gpu_evicts, tasks_follow_their_data_among_own_gpus, the_choice_changes_no_bit_among_own_gpus},
-        collectives::{one_context_makes_them_among_its_own_gpus, dropping_a_recording_does_not_wait_for_them},
+        collectives::{one_context_makes_them_among_its_own_gpus, dropping_a_recording_does_not_wait_for_them, dropping_recordings_between_them_leaks_no_graph},
         memory::{copies_are_made_only_where_needed, it_is_pooled_and_running_out_is_an_error, data_moves_straight_between_own_gpus},
     ];
 

@@ -248,6 +248,24 @@ def test_a_rank_that_leaves_holds_nobody_up_and_its_message_stays(tmp_path):
     in_processes(3, run)
 
 
+@pytest.mark.parametrize("is_received", [True, False])
+def test_leaving_waits_for_a_large_send_unless_its_receiver_waits_for_the_sender(is_received):
+    def body(rank):
+        check_sum()
+        data = values(0, 1 << 18)
+        if rank == 1:
+            dist.isend(data, 0)
+        elif is_received:
+            time.sleep(4)
+            dist.recv(received := torch.zeros_like(data), 1)
+            assert torch.equal(received, data)
+        else:
+            with pytest.raises(tutti.InvalidUsageError, match="deadlock"):
+                check_sum()
+
+    in_group(2, body)
+
+
 def test_a_signal_handler_may_make_calls():
     def body(rank):
         handled = []

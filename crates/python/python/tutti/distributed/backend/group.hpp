@@ -120,6 +120,9 @@ class Group {
   // Cancels the receives that nothing has matched, waits for all other calls, and leaves. It aborts at the `limit`.
   void close(std::optional<Milliseconds> limit = {}) {
     if (is_inherited()) return;
+    // Unlike a poll, a wait for a send finds out that its receiver is waiting for this rank.
+    if (!limit)
+      for (const auto& call : watchdog_->calls()) call->await_send();
     if (!await_host_calls(limit.value_or(timeout()))) abort(), await_host_calls(GRACE);
     for (const auto& comm : comms()) comm->close();
   }

@@ -36,6 +36,10 @@ class Request : public Watched {
     }) && !is_over();
   }
 
+  void await_send() noexcept override {
+    if (sends_) wait();
+  }
+
   void wait() noexcept {
     auto block = [&](tutti_status& status) { comm_->attempt([&] { return tutti_wait(&handle_, &status); }); };
     for (const auto start = Clock::now(); !advance(block);) std::this_thread::sleep_for(pause_since(start));

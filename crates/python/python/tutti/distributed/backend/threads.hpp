@@ -9,6 +9,8 @@
 
 namespace tutti_torch {
 
+constexpr char THREAD_NAME[] = "tutti-torch";
+
 // It must not throw.
 using Job = std::function<void()>;
 
@@ -35,7 +37,7 @@ class ThreadPool : public std::enable_shared_from_this<ThreadPool> {
 
  private:
   void serve() {
-    pthread_setname_np(pthread_self(), "tutti-torch");
+    pthread_setname_np(pthread_self(), THREAD_NAME);
     std::unique_lock lock(mutex_);
     auto has_news = [&] { return !jobs_.empty() || is_finishing_; };
     while (has_job_.wait_for(lock, std::chrono::seconds(10), has_news) && !jobs_.empty()) {
@@ -109,6 +111,8 @@ struct Watched {
   virtual bool is_over() noexcept = 0;
   // Whether a rank that leaves must wait for it first. It gives up what need not happen.
   virtual bool holds_up_leaving() noexcept { return false; }
+  // Returns when it is over, if it is a send on the host.
+  virtual void await_send() noexcept {}
 };
 
 // Keeps such calls until they are over.
@@ -129,6 +133,8 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
 
  private:
   void run() {
+    // By this name, the search for deadlocks knows that the thread starts no call.
+    pthread_setname_np(pthread_self(), "tutti-progress");
     for (bool goes_on = true; goes_on;) {
       std::this_thread::sleep_for(Milliseconds(5));
       // Only this thread removes any, so these stay the first. They are freed outside the lock.
@@ -141,6 +147,7 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
       calls_ = std::move(open);
       goes_on = is_running_ = !calls_.empty();
     }
+    pthread_setname_np(pthread_self(), THREAD_NAME);
   }
 
   const std::shared_ptr<ThreadPool> threads_;

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicI32, Ordering::Relaxed, Ordering::SeqCst};
 
 use tutti::raw::{Call, Queue, Reduction};
 use tutti::{DType, Group, Op};
+use tutti_base::op::overlap;
 use tutti_base::sync::lock;
 use tutti_ffi::{Failure, Outcome, natural, needed};
 use tutti_serving::raw::{AddBias, Buffer};
@@ -48,11 +49,34 @@ impl Queued {
 
     #[inline]
     pub(crate) fn launch(calls: &[Self]) -> Outcome {
+        Self::check_none_follows_a_bias(calls)?;
         // Either a stop sees these counts, or `working` sees the stop.
         calls.iter().for_each(|queued| _ = queued.comm.launchers.fetch_add(1, SeqCst));
         let outcome = Self::submit(calls).and_then(|()| calls.iter().try_for_each(Self::add_bias));
         calls.iter().for_each(|queued| _ = queued.comm.launchers.fetch_sub(1, SeqCst));
         outcome
+    }
+
+    /// Biases are added after all calls of a group, so a later call would take sums that lack theirs.
+    #[inline]
+    fn check_none_follows_a_bias(calls: &[Self]) -> Outcome {
+        for (at, queued) in calls.iter().enumerate() {
+            let What::Biased(_, add) = &queued.what else { continue };
+            let [sums, bias] = add.buffers();
+            for later in &calls[at + 1..] {
+                let buffers = later.call().buffers(later.comm.working()?)?;
+                let mut outputs = buffers.iter().skip(1).step_by(2);
+                if buffers.iter().any(|buffer| overlap(buffer, sums))
+                    || outputs.any(|output| overlap(output, bias))
+                {
+                    return Err(Failure::usage(
+                        "a call uses the output of an earlier ncclAllReduceWithBias of its group, or writes that one's bias; \
+                         end the group between them",
+                    ));
+                }
+            }
+        }
+        Ok(())
     }
 
     #[inline]

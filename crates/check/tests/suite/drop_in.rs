@@ -248,7 +248,19 @@ pub(crate) fn rccl_adds_a_bias(rig: &mut Rig, _: &Setup) -> Result<()> {
     for (op, bias) in [(2, bias.address()), (0, output.address()), (0, null_mut())] {
         ensure!(call(op, bias) == Code::InvalidArgument, "{}", last_error());
     }
+    for (from, to) in [(output, input), (input, output), (input, bias)] {
+        nccl!(ncclGroupStart());
+        succeeds(call(0, bias.address()))?;
+        nccl!(ncclAllReduce(from.address(), to.address(), COUNT, BFLOAT16, 0, comms[0], stream));
+        ensure!(
+            unsafe { ncclGroupEnd() } == Code::InvalidUsage && last_error().contains("end the group between")
+        );
+    }
+    // A later call may read the bias.
+    nccl!(ncclGroupStart());
     succeeds(call(0, bias.address()))?;
+    nccl!(ncclAllReduce(bias.address(), input.address(), COUNT, BFLOAT16, 0, comms[0], stream));
+    nccl!(ncclGroupEnd());
     let reduce = |all: &[Vec<u8>]| {
         tutti_reference::reduce(DType::BF16, Op::Sum, &Vec::from_iter(all.iter().map(Vec::as_slice)))
     };

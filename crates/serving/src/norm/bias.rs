@@ -35,6 +35,11 @@ impl AddBias {
         })
     }
 
+    /// The addresses of the sums, and of the bias.
+    pub fn buffers(&self) -> &[Range<usize>; 2] {
+        &self.buffers
+    }
+
     /// Adds behind the rank's earlier calls. It may be captured in a graph.
     ///
     /// # Safety

@@ -466,6 +466,12 @@ impl<'a> Call<'a> {
         self.request(comm.rank(), comm.size()).map(drop)
     }
 
+    /// The addresses of its inputs and its outputs, by turns.
+    #[doc(hidden)]
+    pub fn buffers(&self, comm: &crate::Communicator) -> tutti_base::Result<Vec<Range<usize>>> {
+        Ok(self.request(comm.rank(), comm.size())?.buffers().cloned().collect())
+    }
+
     #[inline]
     pub(super) fn new(
         Kind { collective, how, root }: Kind<'a>,

@@ -99,7 +99,7 @@ impl GpuRank {
         let capacity = fit.ranks;
         let kernels = bootstrap.agree(Builtins::load(device, fit))?;
         let (topology, tuner) = discover(bootstrap, device, &kernels, settings)?;
-        let placement = tuner.placement;
+        let (placement, kernels) = (tuner.placement, kernels.for_sharers(&topology));
         let choose = |link| {
             let link = if is_amd && link == LinkClass::NvLink { LinkClass::Xgmi } else { link };
             let tuning = tuner.choose(&node_group, &topology, link)?;

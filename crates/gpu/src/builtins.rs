@@ -5,6 +5,7 @@ use tutti_hal::{Device, Function};
 use tutti_plan::{Call, Placement, Protocol, Schedule};
 
 use crate::compile::{self, Fit, Kernel, P2P_CAPACITIES, Variant};
+use crate::topology::Topology;
 
 /// Beyond this, the threads of a narrow block would each take several turns at an inline chunk.
 const WIDE_INLINE_ABOVE: u64 = 2 * 1792;
@@ -61,6 +62,14 @@ impl Builtins {
     pub(crate) fn with_multicast(self, device: &Device, ranks: usize) -> Result<Self> {
         let kernels = Vec::from_iter((ranks > 2).then_some((Kernel::Wide, Variant::Multicast)));
         Ok(Self { multicast: compile::load(device, &kernels, self.fit)?.pop(), ..self })
+    }
+
+    /// A wide block may take a whole multiprocessor, and all ranks' inline kernels must be resident together.
+    pub(crate) fn for_sharers(self, topology: &Topology) -> Self {
+        Self {
+            wide_inline: if topology.has_multiprocessor_for_each() { self.wide_inline } else { self.inline },
+            ..self
+        }
     }
 
     /// The kernel of a call that a rank launches by itself.

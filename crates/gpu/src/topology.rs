@@ -155,6 +155,14 @@ impl Topology {
         if placement == Placement::Turns { 1 } else { most.unwrap_or(1) }
     }
 
+    /// Whether no GPU has more ranks than multiprocessors.
+    pub(crate) fn has_multiprocessor_for_each(&self) -> bool {
+        self.info
+            .iter()
+            .enumerate()
+            .all(|(rank, info)| self.sharers(rank).count() as u64 <= info.multiprocessors)
+    }
+
     pub(crate) fn resident_blocks(&self) -> u64 {
         self.info.iter().map(|info| info.resident_blocks).min().unwrap_or(1)
     }

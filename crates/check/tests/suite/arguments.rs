@@ -1,15 +1,18 @@
 //! What callers pass: bad buffers, and cudarc's types.
 
 use std::ffi::c_void;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context as _, Result, ensure};
-use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
+use cudarc::driver::{CudaContext, CudaSlice, CudaStream};
 use tutti::raw::Call;
-use tutti::{DType, ErrorKind, GpuSymmetric, Op, Protocol};
+use tutti::{Config, DType, ErrorKind, GpuSymmetric, Memory, Op, Protocol};
 use tutti_check::memory::Buffers;
 use tutti_check::{Arguments, Case, Collective, Kind, Rig};
+use tutti_serving::{AllReduceNorm, Experts, ExpertsConfig};
 
+use crate::failures::{expect, recover};
 use crate::setups::Setup;
 
 pub(crate) fn bad_buffers_are_refused(rig: &mut Rig, _: &Setup) -> Result<()> {
@@ -149,6 +152,40 @@ pub(crate) fn an_input_is_not_overwritten_in_flight(rig: &mut Rig, _: &Setup) ->
         );
     }
     Ok(())
+}
+
+/// The second rank's stream waits for the first rank's call as soon as it has the slice, so a second try could only hang.
+pub(crate) fn an_input_of_two_threads_fails_both(rig: &mut Rig, _: &Setup) -> Result<()> {
+    static INPUT: OnceLock<CudaSlice<f32>> = OnceLock::new();
+    static STREAM: OnceLock<Arc<CudaStream>> = OnceLock::new();
+    let first = STREAM.get_or_init(|| CudaContext::new(0).unwrap().new_stream().unwrap());
+    let (input, stream) =
+        (INPUT.get_or_init(|| first.alloc_zeros(8).unwrap()), first.context().new_stream()?);
+    for call in ["all_reduce", "all_reduce_norm", "dispatch"] {
+        rig.connect(&Config::new())?;
+        let comm = &rig.comms[0];
+        let norm = AllReduceNorm::new(comm, 8, DType::F32, Memory::Gpu)?;
+        let experts = Experts::new(comm, &ExpertsConfig::new(2, 1, 8, DType::F32, 1), Memory::Gpu)?;
+        let (mut output, mut rows) =
+            (stream.alloc_zeros::<f32>(8)?, stream.alloc_zeros::<f32>(8 * experts.max_rows())?);
+        let (ids, mut routing) =
+            (stream.alloc_zeros::<i32>(1)?, experts.routing(|len| stream.alloc_zeros::<i32>(len))?);
+        let mut make = || match call {
+            "all_reduce" => comm.on(&stream).all_reduce(input, &mut output, Op::Sum),
+            "all_reduce_norm" => norm.on(comm, &stream).run(input, &mut output),
+            _ => experts.on(comm, &stream).dispatch(input, &ids, &mut rows, &mut routing),
+        };
+        stream.synchronize()?;
+        rig.meet()?;
+        (comm.rank() == 0).then(&mut make).transpose()?;
+        rig.meet()?;
+        let made = (comm.rank() == 1).then(make).transpose();
+        stream.synchronize()?;
+        let error = made.and(comm.check()).err().context("nothing was refused")?;
+        expect(&error, ErrorKind::InvalidArgument, 1, &[call, "rank 0 has the same input"])?;
+        ensure!(error.is_fatal());
+    }
+    recover(rig, &Config::new())
 }
 
 /// cudarc itself orders nothing once a slice's `CudaContext` has only default streams.

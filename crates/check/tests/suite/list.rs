@@ -223,6 +223,7 @@ pub(crate) fn all() -> Vec<Test> {
     add!(arguments::memory_is_freed_and_allocated_again, [threads, processes], [2]);
     add!(arguments::bad_buffers_are_refused, [cpu_threads, cpu_group, threads, group], [2]);
     add!(arguments::an_input_is_not_overwritten_in_flight, [threads, processes], [2]);
+    add!(arguments::an_input_of_two_threads_fails_both, [threads], [2]);
     add!(arguments::an_output_is_not_read_in_flight, [processes], [2]);
     add!(arguments::cudarc_slices, [threads, processes], [2]);
     add!(drop_in::nccl_makes_every_call, [threads, processes, group, host_barrier], [3]);

@@ -115,7 +115,7 @@ impl Colocated {
     }
 
     /// Refuses a rank's safe call with this number, on an input that another of these ranks has in its own. The later would wait for the
-    /// earlier to be done with that, which waits for the later.
+    /// earlier to be done with that, which waits for the later. Its stream has that wait already, so the communicator fails.
     #[inline]
     pub(crate) fn check_inputs_are_own(
         &self,
@@ -137,7 +137,9 @@ impl Colocated {
             let why = format!(
                 "rank {other} has the same input; give each rank a buffer of its own, or make both calls in one group"
             );
-            return Err(Error::refusal(call, rank.name(), why));
+            return Err(rank
+                .control()
+                .fail(Error::refusal(call, rank.name(), why).blaming([rank.name()]), 0));
         }
         inputs.extend(own.iter().map(|input| (rank.rank, number, input.clone())));
         Ok(())

@@ -84,7 +84,16 @@ impl<'a, Q: Queue> OnExperts<'a, Q> {
         self
     }
 
-    /// Gets a payload's elements for each row. Name these in the order of the payloads. A peer may send any bytes, so they cannot be `bool`.
+    /// Gets a payload's elements for each row. Name these in the order of the payloads. A peer may send any bytes, so they cannot be `bool`:
+    ///
+    /// ```compile_fail,E0080
+    /// # use tutti::{DType, Host, Memory};
+    /// # use tutti_serving::{Experts, ExpertsConfig};
+    /// # let comm = &tutti::Communicator::local(1)?[0];
+    /// # let experts = Experts::new(comm, &ExpertsConfig::new(1, 1, 1, DType::F32, 1), Memory::Host)?;
+    /// let _ = experts.on(comm, &Host).payload_output(&mut [false]);
+    /// # Ok::<(), tutti::Error>(())
+    /// ```
     pub fn payload_output<P: Element>(mut self, output: &'a mut (impl Output<P, Q> + ?Sized)) -> Self {
         const { assert!(!matches!(P::DTYPE, DType::Bool), "a payload cannot arrive as `bool`; use `u8`") };
         let (output, rows) = (self.loans.output(output), self.experts.max_rows());

@@ -89,12 +89,13 @@ impl Socket {
 
     pub fn receive(&self) -> Result<Received> {
         match self.receive_once()? {
-            // A forked child would keep the socket open. The peer may have sent something just before it ended.
-            Received::Nothing if self.peer_has_ended() => self
-                .receive_once()
-                .map(|last| if let Received::Nothing = last { Received::Closed } else { last }),
-            received => Ok(received),
+            Received::Closed => {}
+            // A forked child would keep the socket open.
+            Received::Nothing if self.peer_has_ended() => {}
+            received => return Ok(received),
         }
+        // The peer's last message may have come between the look at the queue and that for its end, in Linux as here.
+        self.receive_once().map(|last| if let Received::Nothing = last { Received::Closed } else { last })
     }
 
     /// Whether the process at the other end is known to have ended, which it is not across PID namespaces.
@@ -113,7 +114,8 @@ impl Socket {
             net::recvmsg(self, &mut [IoSliceMut::new(&mut message)], &mut attached, RecvFlags::CMSG_CLOEXEC);
         let received = match received {
             // A reset is reported once, ahead of any last message.
-            Err(Errno::AGAIN | Errno::INTR | Errno::CONNRESET) => return Ok(Received::Nothing),
+            Err(Errno::CONNRESET) => return self.receive_once(),
+            Err(Errno::AGAIN | Errno::INTR) => return Ok(Received::Nothing),
             received => received.doing("receive from another rank")?,
         };
         if received.bytes == 0 || received.flags.contains(ReturnFlags::TRUNC) {

@@ -4,6 +4,7 @@ mod common;
 
 use std::io::Write;
 use std::net::{TcpListener, TcpStream};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread;
 use std::time::Duration;
 
@@ -45,6 +46,33 @@ fn on(hosts: &[u64]) -> Vec<Communicator> {
 fn sum(comm: &Communicator) -> tutti::Result<u64> {
     let mut data = [1 << (comm.rank() % 60)];
     comm.all_reduce_in_place(&mut data, Op::Sum).map(|()| data[0])
+}
+
+/// Rank 1 is the root of the second host, and slow. Rank 2 says hello to it and aborts, about when it finds rank 0's root.
+#[test]
+fn an_abort_is_heard_although_its_hosts_root_gives_way() {
+    each(0..5, |first_comes_at| {
+        let (id, looks) = (fresh_id(), AtomicUsize::new(0));
+        let outcomes = each([(0, first_comes_at), (1, 0), (2, 2)], |(rank, comes_at)| {
+            while looks.load(SeqCst) < comes_at {
+                thread::sleep(Duration::from_millis(1));
+            }
+            let gives_up = || {
+                if rank == 1 {
+                    thread::sleep(Duration::from_millis(30));
+                    looks.fetch_add(1, SeqCst);
+                    thread::sleep(Duration::from_millis(60));
+                }
+                rank == 2 && looks.load(SeqCst) >= 4
+            };
+            let outcome = within(20).host_id(rank.min(1) as u64).join_unless(&id, rank, 3, gives_up);
+            looks.fetch_add(9, SeqCst);
+            outcome
+        });
+        for outcome in outcomes {
+            assert_fails(outcome, ErrorKind::Aborted, &[2], "rank 2 aborted");
+        }
+    });
 }
 
 #[test]
@@ -251,13 +279,11 @@ fn survivors_agree_whoever_is_lost() {
 #[test]
 fn a_rank_that_a_timeout_has_named_stays_out() {
     for late in [0, 2] {
-        let comms = join_as(&within(1).network(Network::Tcp), fresh_id(), &[0, 1, 1, 2]);
+        let comms = on(&[0, 1, 1, 2]);
         each(comms.iter().filter(|comm| comm.rank() != late), |comm| {
+            comm.set_timeout(Some(Duration::from_secs(1))).unwrap();
             assert_fails(sum(comm), ErrorKind::Timeout, &[late], "alive but late");
-            assert_eq!(
-                members(&within(30).shrink_without(comm, &[]).unwrap()),
-                Vec::from_iter((0..4).filter(|rank| *rank != late))
-            );
+            assert_eq!(members(&comm.shrink().unwrap()), Vec::from_iter((0..4).filter(|rank| *rank != late)));
         });
         let late = comms.into_iter().nth(late).unwrap();
         assert_fails(late.shrink(), ErrorKind::LeftOut, &[late.rank()], "is left out");
@@ -267,17 +293,12 @@ fn a_rank_that_a_timeout_has_named_stays_out() {
 #[test]
 fn ranks_that_blame_each_other_both_stay() {
     for _ in 0..3 {
-        each(
-            join_as(
-                &Config::new().timeout(Duration::from_millis(300)).network(Network::Tcp),
-                fresh_id(),
-                &[0, 1],
-            ),
-            |comm| {
-                assert_eq!(comm.receive(&mut [0u8], 1 - comm.rank()).unwrap_err().kind(), ErrorKind::Timeout);
-                assert_eq!(members(&within(30).shrink_without(&comm, &[]).unwrap()), [0, 1]);
-            },
-        );
+        each(on(&[0, 1]), |comm| {
+            comm.barrier().unwrap();
+            comm.set_timeout(Some(Duration::from_millis(300))).unwrap();
+            assert_eq!(comm.receive(&mut [0u8], 1 - comm.rank()).unwrap_err().kind(), ErrorKind::Timeout);
+            assert_eq!(members(&comm.shrink().unwrap()), [0, 1]);
+        });
     }
 }
 
@@ -437,7 +458,7 @@ fn an_operators_panic_reaches_every_host() {
 
 #[test]
 fn a_minority_evicts_nobody_and_goes_on_only_if_it_asks() {
-    let comms = join_as(&within(1).network(Network::Tcp), fresh_id(), &[0, 1, 1, 2, 2]);
+    let comms = join_as(&within(3).network(Network::Tcp), fresh_id(), &[0, 1, 1, 2, 2]);
     for outcome in each([&comms[1], &comms[4]], Communicator::shrink) {
         assert_fails(outcome, ErrorKind::NoQuorum, &[0, 2, 3], "ranks 1 and 4 came");
     }

@@ -46,6 +46,8 @@ struct Waiter<'a> {
     root: Option<usize>,
     /// Whom the root last said that it waits for.
     awaited: Option<String>,
+    /// Until then the root may give way to another.
+    have_all_come: bool,
     /// Whether the root's last word may be on its way, and since when a rank has seemed to be gone.
     may_be_done: bool,
     gone_since: Option<Instant>,
@@ -62,10 +64,11 @@ pub(super) fn visit(
         rendezvous,
         deadline,
         timeout: own.timeout,
-        root: Default::default(),
-        awaited: Default::default(),
-        may_be_done: Default::default(),
-        gone_since: Default::default(),
+        root: None,
+        awaited: None,
+        have_all_come: false,
+        may_be_done: false,
+        gone_since: None,
     };
     loop {
         match (calling.advance()?, calling.connection.is_local()) {
@@ -99,7 +102,7 @@ impl Waiter<'_> {
         let (Message::Welcome(root), _) = self.hear(connection, 1)? else { return Err(damaged().into()) };
         self.root = Some(root);
         let next = self.hear(connection, 2)?;
-        self.awaited = None;
+        (self.awaited, self.have_all_come) = (None, true);
         match next {
             (Message::MemberList(member_list), memory) => self.share_memory(connection, member_list, memory),
             (Message::OpenListeners(ip), _) => self.open_listeners(endpoint, connection, ip),
@@ -185,9 +188,33 @@ impl Waiter<'_> {
                         .root
                         .map_or(Setback::Ignored, |root| Setback::Untold(lost(root, connection))));
                 }
-                Received::Nothing => self.look_around().and_then(|()| self.sleep(connection, lingers))?,
+                Received::Nothing => {
+                    self.look_around().map_err(|error| self.give_up(connection, error))?;
+                    self.sleep(connection, lingers)?;
+                }
             }
         }
+    }
+
+    /// A root that gives way reads no more, so this waits a while to see that the root has heard.
+    fn give_up(&self, connection: &mut Connection, error: Error) -> Setback {
+        if self.have_all_come || !self.rendezvous.has_newcomers {
+            return Setback::Failed(error);
+        }
+        let _ = connection.send(&Message::failed(&error).encode(), &[]);
+        let start = Instant::now();
+        while start.elapsed() < LINGER {
+            match connection.receive() {
+                Ok(Received::Nothing) => nap(connection),
+                Ok(Received::Message(message, _)) => match Message::decode(&message) {
+                    Message::Welcome(_) | Message::Awaiting(_) => {}
+                    Message::Redirect(_) => return Setback::Untold(error),
+                    _ => break,
+                },
+                Ok(Received::Closed) | Err(_) => return Setback::Untold(error),
+            }
+        }
+        Setback::Failed(error)
     }
 
     fn look_around(&mut self) -> Result<()> {
@@ -218,9 +245,13 @@ impl Waiter<'_> {
             return Err(Error::new(ErrorKind::Timeout, format!("set-up: {} stopped answering", root()))
                 .blaming(self.root));
         }
-        let mut poll_set = PollSet::new(NAP);
-        connection.watch(&mut poll_set);
-        drop(poll_set.wait());
+        nap(connection);
         Ok(())
     }
+}
+
+fn nap(connection: &Connection) {
+    let mut poll_set = PollSet::new(NAP);
+    connection.watch(&mut poll_set);
+    drop(poll_set.wait());
 }

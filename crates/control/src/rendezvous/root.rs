@@ -208,7 +208,8 @@ impl Root {
 
     /// Gives the bad news to each rank that still comes in time, and to another root if there is one.
     fn turn_away(mut self, error: Error) {
-        while !self.has_all() && self.deadline.waited() < self.timeout.min(USUAL_TIMEOUT) {
+        let limit = self.timeout.min(self.deadline.waited() + USUAL_TIMEOUT);
+        while !self.has_all() && self.deadline.waited() < limit {
             let answered = self.answer_callers();
             self.dismiss(&Message::failed(&error));
             match answered {

@@ -321,7 +321,8 @@ def test_a_death_reaches_handles_futures_and_ddp():
 )
 def test_the_timeout_names_a_rank_that_stops_calling(call):
     def body(rank):
-        brief = dist.new_group(timeout=timedelta(seconds=1.5))
+        dist.barrier()
+        brief = dist.new_group(timeout=timedelta(seconds=2))
         if rank != 2:
             with pytest.raises(tutti.RankTimeoutError, match="rank 2"):
                 call(torch.ones(1), group=brief)
@@ -332,7 +333,8 @@ def test_the_timeout_names_a_rank_that_stops_calling(call):
 
 def test_a_receive_from_anybody_has_the_timeout_too():
     def body(rank):
-        brief = dist.new_group(timeout=timedelta(seconds=1))
+        brief = dist.new_group()
+        brief.set_timeout(timedelta(seconds=0.5))
         if rank == 0:
             with pytest.raises(tutti.RankTimeoutError, match="from any rank: timed out .* rank 1"):
                 dist.recv(torch.ones(1), group=brief, tag=4)

@@ -207,7 +207,8 @@ def test_every_timeout_takes_effect():
 
 def test_a_receive_may_stand_for_longer_than_the_timeout():
     def body(rank):
-        brief, stop = dist.new_group(timeout=timedelta(seconds=1)), torch.zeros(1)
+        brief, stop = dist.new_group(), torch.zeros(1)
+        brief.set_timeout(timedelta(seconds=1))
         standing = dist.irecv(stop, 0, brief, tag=9) if rank else None
         time.sleep(1.5)
         dist.barrier()

@@ -8,13 +8,14 @@ import os
 import pickle
 import resource
 import signal
+import sys
 import threading
 import time
 
 import numpy as np
 import pytest
 import torch
-from ranks import in_processes
+from ranks import in_processes, wait_until
 
 import tutti
 
@@ -370,15 +371,21 @@ def test_a_handler_that_returns_leaves_the_call_alone():
             refusals.append(pytest.raises(tutti.InvalidUsageError, first.barrier))
 
         def late():
-            time.sleep(0.1)
+            wait_until(lambda: sys._current_frames()[main].f_code is call.__code__, "the call has begun")
             os.kill(os.getpid(), signal.SIGUSR1)
             while not refusals:
                 time.sleep(0.01)
             second.all_reduce(ones(1))
 
+        def call():
+            first.all_reduce(data)
+
+        # So this thread gives up the GIL only when it waits.
+        sys.setswitchinterval(60)
         signal.signal(signal.SIGUSR1, handler)
+        main = threading.get_ident()
         threading.Thread(target=late).start()
-        first.all_reduce(data)
+        call()
         assert data == 2
 
     in_processes(1, body)

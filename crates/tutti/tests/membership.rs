@@ -246,17 +246,13 @@ fn a_minority_evicts_nobody_and_goes_on_only_if_it_asks() {
 
 #[test]
 fn a_rank_with_a_bad_argument_does_not_evict_the_rest() {
-    let outcomes = within(1).spawn(3, |comm| {
-        thread::sleep(Duration::from_millis(if comm.rank() == 1 { 0 } else { 1300 }));
+    let gather_and_shrink = |comm: Communicator| {
         let error = comm.all_gather(&vec![1u8; 2 + usize::from(comm.rank() == 1)], &mut [0; 6]).unwrap_err();
-        let shrunk = comm.shrink().map(|comm| members(&comm)).map_err(|error| error.kind());
-        Ok((error.kind(), shrunk))
-    });
-    let rest = (ErrorKind::Left, Ok(vec![0, 2]));
-    assert_eq!(
-        outcomes.unwrap(),
-        [rest.clone(), (ErrorKind::InvalidArgument, Err(ErrorKind::NoQuorum)), rest]
-    );
+        (error.kind(), comm.shrink().map(|comm| members(&comm)).map_err(|error| error.kind()))
+    };
+    let mut ranks = within(1).local(3).unwrap();
+    assert_eq!(gather_and_shrink(ranks.remove(1)), (ErrorKind::InvalidArgument, Err(ErrorKind::NoQuorum)));
+    assert_eq!(each(ranks, gather_and_shrink), vec![(ErrorKind::Left, Ok(vec![0, 2])); 2]);
 }
 
 #[test]

@@ -21,11 +21,13 @@ fn job<R: Send>(
     spans_hosts: bool,
     body: impl Fn(Communicator) -> R + Sync,
 ) -> Vec<R> {
-    let config = Config::new().timeout(Duration::from_secs_f64(seconds)).network(Network::Tcp);
+    let config = Config::new().timeout(Duration::from_secs(60)).network(Network::Tcp);
     let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
     let id = if spans_hosts { UniqueId::at(&address) } else { UniqueId::new() }.unwrap();
     let join = |rank: usize| {
-        config.clone().host_id(u64::from(spans_hosts) * rank.div_ceil(2) as u64).join(&id, rank, ranks)
+        let host = u64::from(spans_hosts) * rank.div_ceil(2) as u64;
+        let comm = config.clone().host_id(host).join(&id, rank, ranks)?;
+        comm.set_timeout(Some(Duration::from_secs_f64(seconds))).map(|()| comm)
     };
     thread::scope(|scope| {
         let (join, body) = (&join, &body);

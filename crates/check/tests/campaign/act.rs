@@ -166,7 +166,7 @@ impl Act {
         }
     }
 
-    /// How long the victim stays stopped.
+    /// How long the victim stays stopped, at least.
     pub(crate) fn stop_time(&self) -> Duration {
         let tenths = 13 + self.roll("frozen", if self.step.is_some() { 5 } else { 30 }) as u32;
         if self.fault == Fault::Freeze {
@@ -249,6 +249,8 @@ pub(crate) enum News {
     Idle,
     /// The first victim's fault comes now.
     Struck(f64),
+    /// A rank has had an error.
+    Failed,
     Done(Report),
     Broken(String),
 }

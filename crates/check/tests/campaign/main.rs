@@ -16,7 +16,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Child, Command, ExitCode, Stdio};
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use act::{Act, Cue, Fault, HOST_TIMEOUT, HOSTS, MOST_RANKS, News, Stage};
 use anyhow::{Context, Result, bail, ensure};
@@ -82,6 +82,11 @@ fn direct(stage: Stage) -> Result<()> {
 
 fn files_in_shared_memory() -> usize {
     std::fs::read_dir("/dev/shm").map_or(0, Iterator::count)
+}
+
+fn resume((pid, time): (Pid, Instant)) -> Result<()> {
+    std::thread::sleep(time.saturating_duration_since(Instant::now()));
+    Ok(kill_process(pid, Signal::CONT)?)
 }
 
 /// A player's index, and its news. There is none when it has ended.
@@ -170,6 +175,8 @@ impl<'a> Troupe<'a> {
             )?;
         }
         let (mut busy, mut struck, mut reports, mut killed) = (cast.len(), None, Vec::new(), Vec::new());
+        // A victim that stays stopped until another rank has timed out, and the earliest time for it to go on.
+        let mut frozen = None;
         while busy > 0 {
             match self.hear().with_context(|| format!("after {reports:?}"))? {
                 (_, Some(News::Idle)) => busy -= 1,
@@ -180,10 +187,13 @@ impl<'a> Troupe<'a> {
                     if matches!(act.fault, Fault::Stop | Fault::Freeze) {
                         let pid = Pid::from_child(&self.players[index]);
                         waitid(WaitId::Pid(pid), WaitIdOptions::STOPPED)?;
-                        std::thread::sleep(act.stop_time());
-                        kill_process(pid, Signal::CONT)?;
+                        frozen = Some((pid, Instant::now() + act.stop_time()));
+                        if act.fault == Fault::Stop || act.step.is_none() {
+                            frozen.take().map_or(Ok(()), resume)?;
+                        }
                     }
                 }
+                (_, Some(News::Failed)) => frozen.take().map_or(Ok(()), resume)?,
                 (index, None) => {
                     let victims = [(act.fault == Fault::Kill).then_some(act.victim), act.second_victim];
                     let is_victim = victims.into_iter().flatten().any(|rank| act.players[rank] == index);

@@ -128,6 +128,7 @@ impl Player<'_> {
     }
 
     fn note(&mut self, error: &tutti::Error) {
+        tell(&News::Failed);
         self.report.failure.get_or_insert((
             format!("{:?}", error.kind()),
             error.ranks().to_vec(),

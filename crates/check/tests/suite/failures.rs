@@ -81,7 +81,7 @@ pub(crate) fn unlike_calls(rig: &mut Rig, _: &Setup) -> Result<()> {
 
 /// Each rank names the next as the root, so all wait for data and none sends any.
 pub(crate) fn nobody_is_its_own_root(rig: &mut Rig, _: &Setup) -> Result<()> {
-    rig.connect(&config_for(ErrorKind::Mismatch))?;
+    rig.connect(&patient())?;
     let broadcast = Case { collective: Collective::Broadcast, ..Case::sum(DType::F32, 16) };
     let roots = Vec::from_iter(rig.ranks.clone().map(|rank| (rank + 1) % rig.size));
     let trials =
@@ -92,16 +92,24 @@ pub(crate) fn nobody_is_its_own_root(rig: &mut Rig, _: &Setup) -> Result<()> {
     Ok(())
 }
 
-/// With a timeout that only the test which expects one will reach.
-pub(crate) fn config_for(expected: ErrorKind) -> Config {
-    Config::new().timeout(Duration::from_secs(if expected == ErrorKind::Timeout { 1 } else { 60 }))
+/// With a timeout that only a hang reaches.
+pub(crate) fn patient() -> Config {
+    Config::new().timeout(Duration::from_secs(60))
+}
+
+/// Shortens the timeout if one is expected. That waits until now, since set-up takes long on a busy machine.
+pub(crate) fn prepare_for(expected: ErrorKind, rig: &Rig) -> Result<()> {
+    rig.meet()?;
+    let timeout = (expected == ErrorKind::Timeout).then_some(Duration::from_secs(1));
+    Ok(rig.comms.iter().try_for_each(|comm| comm.set_timeout(timeout))?)
 }
 
 pub(crate) fn an_absent_rank_is_named(rig: &mut Rig, _: &Setup) -> Result<()> {
     for kind in [ErrorKind::Aborted, ErrorKind::Left, ErrorKind::Timeout] {
         for (count, buffers) in [(10, Kind::Plain), (1 << 20, Kind::Plain), (1 << 20, Kind::Symmetric)] {
-            rig.connect(&config_for(kind))?;
+            rig.connect(&patient())?;
             let trial = rig.load(Case { kind: buffers, ..Case::sum(DType::F32, count) })?;
+            prepare_for(kind, rig)?;
             if rig.ranks.start == 1 {
                 std::thread::sleep(Duration::from_millis(50));
                 match kind {

@@ -1,6 +1,7 @@
 //! The symmetric heap as the host uses it, in host and GPU memory alike.
 
 use std::ffi::c_void;
+use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
 use clap::ValueEnum;
@@ -315,7 +316,9 @@ pub(crate) fn a_wait_names_the_absent_pe(rig: &mut Rig, setup: &Setup) -> Result
         &[ErrorKind::Aborted, ErrorKind::Left, ErrorKind::Timeout]
     };
     for &kind in kinds {
-        rig.connect(&crate::failures::config_for(kind))?;
+        // A heap keeps the timeout that its communicator was made with.
+        let seconds = if kind == ErrorKind::Timeout { 3 } else { 60 };
+        rig.connect(&Config::new().timeout(Duration::from_secs(seconds)))?;
         let heap = heap_of(&rig.comms[0])?;
         let word = heap.allocate(8, 1)?;
         if rig.ranks.start != 1 {

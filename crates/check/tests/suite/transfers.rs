@@ -9,7 +9,7 @@ use tutti::{Config, DType, Error, ErrorKind, Group};
 use tutti_check::memory::Place;
 use tutti_check::{Case, Collective, Kind, Pattern, Rig, hash, submit};
 
-use crate::failures::{config_for, error_of, recover};
+use crate::failures::{error_of, patient, prepare_for, recover};
 use crate::sequences::dawdle;
 use crate::setups::Setup;
 
@@ -182,10 +182,11 @@ pub(crate) fn an_absent_peer_is_named(rig: &mut Rig, _: &Setup) -> Result<()> {
         (ErrorKind::Aborted, 1 << 20, false),
         (ErrorKind::Timeout, 1 << 20, true),
     ] {
-        rig.connect(&config_for(kind))?;
+        rig.connect(&patient())?;
         let trial = rig.load(Case { kind: Kind::Symmetric, ..ring(count, usize::from(sends)) })?;
         let (send, receive) = trial.parts[0].arguments.calls();
         let send = send.synchronous();
+        prepare_for(kind, rig)?;
         match (rig.ranks.start, kind) {
             (0, _) => {
                 // SAFETY: the buffers are the trial's.

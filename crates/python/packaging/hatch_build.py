@@ -21,7 +21,7 @@ MODULE = "tutti/_native.abi3.so"
 
 def build() -> dict[str, str]:
     """Returns the files that cargo has made, by name. They are those of `scripts/package`, or in the quick build of the tests."""
-    targets = ["--all-targets"] if PROFILE == "dev" else []
+    targets = ["--lib", "--bins", "--tests"] if PROFILE == "dev" else []
     command = ["cargo", "build", "--locked", "--workspace", "--profile", PROFILE, *targets]
     output = subprocess.check_output([*command, "--message-format", "json-render-diagnostics"], text=True)
     messages = map(json.loads, output.splitlines())

@@ -83,7 +83,7 @@ pub(crate) fn slurm_needs_no_token(network: &str) -> Result<()> {
 pub(crate) fn two_users_do_not_meet(network: &str) -> Result<()> {
     let cluster = Cluster::new(1)?;
     let prelude = format!(
-        "mount -t tmpfs none /mnt; export HOME=/mnt {USER}=6100$RANK; unset TUTTI_TOKEN XDG_CONFIG_HOME"
+        "mount -t tmpfs none /mnt; export HOME=/mnt {USER}=6100$RANK TUTTI_TIMEOUT=15; unset TUTTI_TOKEN XDG_CONFIG_HOME"
     );
     let apart = format!("{prelude}; export MASTER_ADDR=localhost MASTER_PORT=29400 TUTTI_TIMEOUT=2");
     let [mut by_port, mut by_socket] = [

@@ -4,6 +4,7 @@ mod common;
 
 use std::io::Write;
 use std::net::{TcpListener, TcpStream};
+use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread;
 use std::time::Duration;
@@ -48,20 +49,27 @@ fn sum(comm: &Communicator) -> tutti::Result<u64> {
     comm.all_reduce_in_place(&mut data, Op::Sum).map(|()| data[0])
 }
 
-/// Rank 1 is the root of the second host, and slow. Rank 2 says hello to it and aborts, about when it finds rank 0's root.
+/// Rank 1 is the root of the second host, and its looks around are the clock. Rank 2 says hello to it and aborts.
+/// Rank 0 has the port, and answers rank 1 at each of the times near that.
 #[test]
 fn an_abort_is_heard_although_its_hosts_root_gives_way() {
-    each(0..5, |first_comes_at| {
+    each(1..6, |answers_at| {
         let (id, looks) = (fresh_id(), AtomicUsize::new(0));
-        let outcomes = each([(0, first_comes_at), (1, 0), (2, 2)], |(rank, comes_at)| {
-            while looks.load(SeqCst) < comes_at {
+        let stall = |during: Range<usize>| {
+            while during.contains(&looks.load(SeqCst)) {
                 thread::sleep(Duration::from_millis(1));
             }
+        };
+        let outcomes = each(0..3, |rank| {
             let gives_up = || {
-                if rank == 1 {
-                    thread::sleep(Duration::from_millis(30));
-                    looks.fetch_add(1, SeqCst);
-                    thread::sleep(Duration::from_millis(60));
+                match rank {
+                    0 => stall(1..answers_at),
+                    1 => {
+                        thread::sleep(Duration::from_millis(30));
+                        looks.fetch_add(1, SeqCst);
+                        thread::sleep(Duration::from_millis(60));
+                    }
+                    _ => stall(0..2),
                 }
                 rank == 2 && looks.load(SeqCst) >= 4
             };

@@ -89,13 +89,13 @@ impl Socket {
 
     pub fn receive(&self) -> Result<Received> {
         match self.receive_once()? {
-            Received::Closed => {}
+            None => {}
             // A forked child would keep the socket open.
-            Received::Nothing if self.peer_has_ended() => {}
-            received => return Ok(received),
+            Some(Received::Nothing) if self.peer_has_ended() => {}
+            Some(received) => return Ok(received),
         }
         // The peer's last message may have come between the look at the queue and that for its end, in Linux as here.
-        self.receive_once().map(|last| if let Received::Nothing = last { Received::Closed } else { last })
+        Ok(self.receive_once()?.filter(|last| !matches!(last, Received::Nothing)).unwrap_or(Received::Closed))
     }
 
     /// Whether the process at the other end is known to have ended, which it is not across PID namespaces.
@@ -106,7 +106,8 @@ impl Socket {
         pidfd_open(pid, PidfdFlags::empty()).map_or_else(|why| why == Errno::SRCH, has_ended)
     }
 
-    fn receive_once(&self) -> Result<Received> {
+    /// None if the other end has closed its socket.
+    fn receive_once(&self) -> Result<Option<Received>> {
         let mut message = vec![0; MOST_BYTES];
         let mut room = [MaybeUninit::uninit(); DESCRIPTOR_ROOM];
         let mut attached = net::RecvAncillaryBuffer::new(&mut room);
@@ -115,18 +116,21 @@ impl Socket {
         let received = match received {
             // A reset is reported once, ahead of any last message.
             Err(Errno::CONNRESET) => return self.receive_once(),
-            Err(Errno::AGAIN | Errno::INTR) => return Ok(Received::Nothing),
+            Err(Errno::AGAIN | Errno::INTR) => return Ok(Some(Received::Nothing)),
             received => received.doing("receive from another rank")?,
         };
-        if received.bytes == 0 || received.flags.contains(ReturnFlags::TRUNC) {
-            return Ok(Received::Closed);
+        if received.bytes == 0 {
+            return Ok(None);
+        }
+        if received.flags.contains(ReturnFlags::TRUNC) {
+            return Ok(Some(Received::Closed));
         }
         message.truncate(received.bytes);
         let descriptors = attached.drain().flat_map(|part| match part {
             net::RecvAncillaryMessage::ScmRights(descriptors) => descriptors.collect(),
             _ => Vec::new(),
         });
-        Ok(Received::Message(message, descriptors.collect()))
+        Ok(Some(Received::Message(message, descriptors.collect())))
     }
 }
 
@@ -151,4 +155,19 @@ pub fn peer_of(socket: RawFd) -> Option<libc::ucred> {
         libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &raw mut len)
     };
     (code == 0).then_some(peer)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_that_is_too_long_is_not_skipped() {
+        let (sender, receiver) = Socket::pair().unwrap();
+        for bytes in [MOST_BYTES, MOST_BYTES + 1, 1] {
+            sender.send(&vec![7; bytes], &[]).unwrap();
+        }
+        assert!(matches!(receiver.receive(), Ok(Received::Message(first, _)) if first == [7; MOST_BYTES]));
+        assert!(matches!(receiver.receive(), Ok(Received::Closed)));
+    }
 }

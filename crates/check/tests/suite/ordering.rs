@@ -8,6 +8,7 @@ use tutti::{Config, DType, ErrorKind, Protocol, UniqueId};
 use tutti_check::memory::Place;
 use tutti_check::{Case, Collective, Rig, submit};
 
+use crate::failures::patient;
 use crate::setups::Setup;
 
 pub(crate) fn second_stream(rig: &Rig) -> Result<Place> {
@@ -152,7 +153,7 @@ pub(crate) fn another_thread_calls_beside_a_capture(rig: &mut Rig, _: &Setup) ->
 
 /// If each call were one launch, one rank's kernels together could fill the GPU.
 pub(crate) fn many_communicators_call_at_once(rig: &mut Rig, _: &Setup) -> Result<()> {
-    rig.connect(&Config::new().protocol(Protocol::Staged).timeout(Duration::from_secs(60)))?;
+    rig.connect(&patient().protocol(Protocol::Staged))?;
     let mut calls = Vec::new();
     for _ in 0..6 {
         calls.push((

@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use tutti::DType;
 use tutti_check::{Case, Collective, Pattern, Rig, Variant};
 
-use crate::drop_in::{FLOAT, check, init, last_error, nccl, signature_barrier, slot, state};
+use crate::nccl_calls::{FLOAT, check, init, last_error, nccl, signature_barrier, slot, state};
 use crate::setups::Setup;
 
 /// Three processes.

@@ -17,6 +17,7 @@ mod lateness;
 mod list;
 mod mapping;
 mod messages;
+mod nccl_calls;
 mod operators;
 mod ordering;
 mod recovery;

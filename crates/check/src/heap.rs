@@ -76,7 +76,7 @@ pub fn program(case: &Case) -> String {
     let element = if case.collective.reduces() { element_name(case.dtype) } else { None };
     let macros =
         element.map(|element| format!("#define ELEMENT {element}\n#define OPERATOR Op::{:?}\n", case.op));
-    macros.unwrap_or_default() + include_str!("in_kernel.cuh")
+    format!("#define SCOPE {:?}\n{}{}", case.scope, macros.unwrap_or_default(), include_str!("in_kernel.cuh"))
 }
 
 #[repr(C)]

@@ -1,4 +1,5 @@
-// Makes a case's call from inside a kernel, as a user would. With ELEMENT and OPERATOR it reduces, and otherwise it copies.
+// Makes a case's call from inside a kernel, as a user would, at SCOPE. With ELEMENT and OPERATOR it reduces, and
+// otherwise it copies.
 #include "tutti.cuh"
 
 using namespace tutti;
@@ -37,7 +38,5 @@ __device__ void repeat(const Team& team, const Order& order) {
 }
 
 extern "C" __global__ void __launch_bounds__(256) calls(const Team team, const Order order) {
-  if (blockDim.x == 1) repeat<Thread>(team, order);
-  else if (blockDim.x == 32) repeat<Warp>(team, order);
-  else repeat<Block>(team, order);
+  repeat<SCOPE>(team, order);
 }

@@ -75,28 +75,37 @@ pub(crate) fn every_collective_scope_and_team(rig: &mut Rig, _: &Setup) -> Resul
     run_matrix(rig, Matrix { count: vec![0, 1, 4099, 140_003], ..usual })
 }
 
-pub(crate) fn many_types_and_operators(rig: &mut Rig, _: &Setup) -> Result<()> {
-    let collective = [Collective::AllReduce, Collective::ReduceScatter].map(Checked::Collective).to_vec();
+// Each pair of a type and an operator is a compilation of seconds, so one test of all would pass the suite's limit.
+pub(crate) fn signed_integers_reduce(rig: &mut Rig, _: &Setup) -> Result<()> {
+    use {DType::*, Op::*};
+    types_reduce(rig, [(I8, Min), (I16, Product), (I32, Sum), (I64, Max)])
+}
+
+pub(crate) fn unsigned_integers_reduce(rig: &mut Rig, _: &Setup) -> Result<()> {
+    use {DType::*, Op::*};
+    types_reduce(rig, [(U8, Max), (U16, And), (U32, Xor), (U64, Or)])
+}
+
+pub(crate) fn floats_reduce(rig: &mut Rig, _: &Setup) -> Result<()> {
+    use {DType::*, Op::*};
+    types_reduce(rig, [(F16, Max), (BF16, Sum), (F32, Min), (F64, Product)])
+}
+
+/// Reduces each type with every operator. The stand-in takes only the operator that stands beside the type.
+fn types_reduce(rig: &mut Rig, pairs: [(DType, Op); 4]) -> Result<()> {
     let usual = Matrix {
         full: true,
-        collective,
+        collective: [Collective::AllReduce, Collective::ReduceScatter].map(Checked::Collective).to_vec(),
         scope: vec![Scope::Warp],
         team: vec![Shape::World],
         count: vec![1031],
         in_place: Some(false),
+        protocol: vec![Choice::Auto],
         ..Matrix::default()
     };
-    let usual = Matrix { protocol: vec![Choice::Auto], ..usual };
-    if !tutti_check::cuda::is_stand_in() {
-        return run_matrix(rig, usual);
-    }
-    // Each pair is a compilation, which takes the stand-in seconds. These have every type and every operator.
-    use {DType::*, Op::*};
-    let integers =
-        [(I8, Min), (U8, Max), (I16, Product), (U16, And), (I32, Sum), (U32, Xor), (I64, Max), (U64, Or)];
-    let floats = [(F16, Max), (BF16, Sum), (F32, Min), (F64, Product)];
-    integers.into_iter().chain(floats).try_for_each(|(dtype, op)| {
-        run_matrix(rig, Matrix { dtypes: vec![dtype], ops: vec![op], ..usual.clone() })
+    pairs.into_iter().try_for_each(|(dtype, op)| {
+        let ops = if tutti_check::cuda::is_stand_in() { vec![op] } else { Op::ALL.to_vec() };
+        run_matrix(rig, Matrix { dtypes: vec![dtype], ops, ..usual.clone() })
     })
 }
 

@@ -350,7 +350,9 @@ pub(crate) fn all() -> Vec<Test> {
     add!(in heap::teams_nest_and_translate, [&small(cpu_threads)], [128]);
     add!(in in_kernels::every_collective_scope_and_team, [threads], [2, 3, 4, 8]);
     add!(in in_kernels::every_collective_scope_and_team, [processes, peer_link], [2]);
-    add!(in in_kernels::many_types_and_operators, [threads], [2, 11]);
+    add!(in in_kernels::signed_integers_reduce, [threads], [2, 11]);
+    add!(in in_kernels::unsigned_integers_reduce, [threads], [2, 11]);
+    add!(in in_kernels::floats_reduce, [threads], [2, 11]);
     add!(in in_kernels::one_sided_calls, [threads, processes], [3]);
     add!(in in_kernels::collectives_follow_each_other, [threads, processes], [4]);
     add!(in in_kernels::a_mistake_reaches_the_host, [threads, processes], [3]);

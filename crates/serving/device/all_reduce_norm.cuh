@@ -14,6 +14,7 @@ struct Arguments {
 };
 
 constexpr u32 RESIDENT_BLOCKS = 1;
+constexpr int RANKS = MAX_RANKS < MOST_RANKS ? MAX_RANKS : MOST_RANKS;
 
 // A block's scratch opens with the number of its calls so far.
 constexpr u32 HALVES_AT = 128;
@@ -48,7 +49,7 @@ struct RowExchange {
 
   TUTTI_INLINE void post_to_all(u32 number, Vector vector) const {
 #pragma unroll
-    for (int rank = 0; rank < MAX_RANKS; ++rank)
+    for (int rank = 0; rank < RANKS; ++rank)
       if (is_peer(rank)) post(slot(rank, number), vector);
   }
 
@@ -58,41 +59,81 @@ struct RowExchange {
     return low.is_of(round) & high.is_of(round);
   }
 
-  // Replaces a vector by the ranks' sum. This and the next return false if the communicator fails first.
-  TUTTI_INLINE bool sum_terms(u32 index, Vector& own) const {
-    Vector terms[MAX_RANKS];
+  // A poll takes most of a microsecond, so a thread makes as many together as it has registers for. A branch would keep
+  // them apart, so it also makes some that it does not need.
+  static constexpr int SUMS_AT_ONCE = VECTORS <= 4 ? VECTORS : 1, TERMS_AT_ONCE = RANKS == 2 ? SUMS_AT_ONCE : 1;
+
+  TUTTI_INLINE u32 vectors() const { return divide_up(arguments.norm.width, VECTOR_ELEMENTS); }
+  TUTTI_INLINE bool is_own(u32 index) const { return index < vectors() && owner_of(index) == me(); }
+  TUTTI_INLINE static u32 index_of(int own) { return own * THREADS + threadIdx.x; }
+  TUTTI_INLINE u32 polled_index(int own) const { return min(index_of(own), vectors() - 1); }
+
+  // Replaces those of some vectors that this rank sums by the ranks' sum. This and the next return false if the
+  // communicator fails first.
+  TUTTI_INLINE bool sum_terms(int first, Vectors& row) const {
+    if (!is_own(index_of(first))) return true;
+    Vector of_peers[TERMS_AT_ONCE][RANKS - 1];
     const bool are_here = wait_until(caller, [&] {
       int missing = NOBODY;
 #pragma unroll
-      for (int rank = 0; rank < MAX_RANKS; ++rank) {
-        terms[rank] = own;
-        if (is_peer(rank) && !has_come(slot(me(), term_slot(rank, index)), terms[rank])) missing = rank;
-      }
+      for (int at = 0; at < TERMS_AT_ONCE; ++at)
+#pragma unroll
+        for (int peer = 0; peer < RANKS - 1; ++peer) {
+          const int last = min(peer, int(arguments.ranks) - 2), rank = last + (last >= me());
+          missing =
+              has_come(slot(me(), term_slot(rank, polled_index(first + at))), of_peers[at][peer]) ? missing : rank;
+        }
       return missing;
     });
-    own = reduce_batch<F, Combine::Sum>(terms, Tree<MAX_RANKS>{0, int(arguments.ranks)}, 0, [](WideWord<F>&) {});
-    if (are_here && arguments.has_two_shots) post_to_all(sum_slot(index), own);
+#pragma unroll
+    for (int at = 0; at < TERMS_AT_ONCE; ++at) {
+      if (!is_own(index_of(first + at))) continue;
+      Vector &own = row.at[first + at], terms[RANKS];
+#pragma unroll
+      for (int rank = 0; rank < RANKS; ++rank) {
+        terms[rank] = own;
+        if (rank < RANKS - 1 && rank < me()) terms[rank] = of_peers[at][rank];
+        if (rank > 0 && rank > me()) terms[rank] = of_peers[at][rank - 1];
+      }
+      own = reduce_batch<F, Combine::Sum>(terms, Tree<RANKS>{0, int(arguments.ranks)}, 0, [](WideWord<F>&) {});
+      if (are_here && arguments.has_two_shots) post_to_all(sum_slot(index_of(first + at)), own);
+    }
     return are_here;
   }
 
-  TUTTI_INLINE bool receive_sum(u32 index, Vector& sum) const {
-    return wait_until(caller, [&] { return has_come(slot(me(), sum_slot(index)), sum) ? NOBODY : owner_of(index); });
+  // The same for those that other ranks sum.
+  TUTTI_INLINE bool receive_sums(int first, Vectors& row) const {
+    auto is_awaited = [&](int at) { return index_of(first + at) < vectors() && !is_own(index_of(first + at)); };
+    int owners[SUMS_AT_ONCE];
+#pragma unroll
+    for (int at = 0; at < SUMS_AT_ONCE; ++at) owners[at] = is_awaited(at) ? owner_of(index_of(first + at)) : NOBODY;
+    Vector sums[SUMS_AT_ONCE];
+    const bool are_here = wait_until(caller, [&] {
+      int missing = NOBODY;
+#pragma unroll
+      for (int at = 0; at < SUMS_AT_ONCE; ++at)
+        missing =
+            max(missing, has_come(slot(me(), sum_slot(polled_index(first + at))), sums[at]) ? NOBODY : owners[at]);
+      return missing;
+    });
+#pragma unroll
+    for (int at = 0; at < SUMS_AT_ONCE; ++at)
+      if (owners[at] != NOBODY) row.at[first + at] = sums[at];
+    return are_here;
   }
 
   TUTTI_INLINE bool all_reduce(Vectors& row) const {
-    const u32 vectors = divide_up(arguments.norm.width, VECTOR_ELEMENTS);
-    bool is_well = true;
     for_each_vector([&](int own, u32 index) {
-      if (index >= vectors) return;
+      if (index >= vectors()) return;
       if (!arguments.has_two_shots) post_to_all(term_slot(me(), index), row.at[own]);
-      else if (owner_of(index) != me()) post(slot(owner_of(index), term_slot(me(), index)), row.at[own]);
+      else if (!is_own(index)) post(slot(owner_of(index), term_slot(me(), index)), row.at[own]);
     });
-    for_each_vector([&](int own, u32 index) {
-      if (is_well && index < vectors && owner_of(index) == me()) is_well = sum_terms(index, row.at[own]);
-    });
-    for_each_vector([&](int own, u32 index) {
-      if (is_well && index < vectors && owner_of(index) != me()) is_well = receive_sum(index, row.at[own]);
-    });
+    bool is_well = true;
+#pragma unroll
+    for (int first = 0; first < VECTORS; first += TERMS_AT_ONCE) is_well = is_well && sum_terms(first, row);
+#pragma unroll
+    for (int first = 0; first < VECTORS; first += SUMS_AT_ONCE)
+      is_well = is_well && (!arguments.has_two_shots || receive_sums(first, row));
     return Threads::all(is_well);
   }
 };

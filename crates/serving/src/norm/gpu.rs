@@ -76,14 +76,14 @@ mirrored!(struct Arguments { norm, scratch, rank_stride, block_stride, ranks, sl
 
 /// The kernel that follows an all-reduce, and the fused one. Each serves all widths that take as many vectors for each thread.
 pub(super) fn sources(width: usize, dtype: DType) -> [String; 2] {
-    let vectors = [("VECTORS", (width * dtype.size()).div_ceil(THREADS * VECTOR).next_power_of_two())];
+    let vectors = ("VECTORS", (width * dtype.size()).div_ceil(THREADS * VECTOR).next_power_of_two());
     let (norm, assertions) =
         (include_str!("../../device/norm.cuh"), Scaling::assertions() + &CheckedNorm::assertions());
     [
-        source(dtype, &vectors, &[norm, include_str!("../../device/norm_after_sum.cuh")], &assertions),
+        source(dtype, &[vectors], &[norm, include_str!("../../device/norm_after_sum.cuh")], &assertions),
         source(
             dtype,
-            &vectors,
+            &[vectors, ("MOST_RANKS", MOST_RANKS)],
             &[norm, include_str!("../../device/all_reduce_norm.cuh")],
             &Arguments::assertions(),
         ),

@@ -34,6 +34,8 @@ pub struct CustomLaunch<'a> {
     pub buffers: &'a [Range<usize>],
     /// What all ranks must agree on, if it is a collective.
     pub collective: Option<Call>,
+    /// Whether all blocks of that collective must be resident at once.
+    pub is_cooperative: bool,
 }
 
 impl GpuRank {
@@ -85,6 +87,13 @@ impl GpuRank {
         self.colocated().check_inputs_are_own(self, call, number, inputs)
     }
 
+    /// The blocks that a collective may launch at once, if each takes a whole multiprocessor. Further ones go a part at a time.
+    /// A cooperative one takes half of its share, which leaves its last rank room for all of its blocks.
+    fn room_for_collective(&self, is_cooperative: bool) -> u32 {
+        let share = self.shared.blocks_at_once() >> u32::from(is_cooperative);
+        share.min(self.shared.room_to_wait()).clamp(1, u32::MAX.into()) as u32
+    }
+
     /// # Safety
     /// The function must be of this rank, the arguments must be its own, and the memory that it uses must outlast it.
     pub unsafe fn launch_custom(
@@ -93,7 +102,7 @@ impl GpuRank {
         stream: Stream,
         may_capture: bool,
     ) -> Result<()> {
-        let CustomLaunch { function, blocks, arguments, buffers, collective } = *custom;
+        let CustomLaunch { function, mut blocks, arguments, buffers, collective, is_cooperative } = *custom;
         let is_collective = collective.is_some();
         let most = if is_collective { self.kernel_limits().collective_blocks } else { i32::MAX as u32 };
         if !(1..=most).contains(&blocks) {
@@ -106,10 +115,11 @@ impl GpuRank {
             DeviceRequest::without_buffers(collective.unwrap_or(Call::untyped(Collective::Barrier, 0)));
         let op = ValidatedOp { rank: self, request, stream, may_capture };
         let mut pending = op.open()?;
+        let at_once = if is_collective { self.room_for_collective(is_cooperative) } else { u32::MAX };
+        if is_cooperative {
+            blocks = blocks.min(at_once - 1).max(1);
+        }
         let all = blocks + u32::from(is_collective);
-        // Each block may take a whole multiprocessor. Where that leaves a shared GPU too little room, they go a part at a time.
-        let room = || self.shared.room_to_wait().min(self.shared.blocks_at_once()).min(all.into()) as u32;
-        let at_once = if is_collective { room() } else { all };
         let launched = pending.begin_custom(is_collective, buffers).and_then(|call| {
             for first in (0..all).step_by(at_once as usize) {
                 let grid = CustomGrid { first, blocks, is_collective };

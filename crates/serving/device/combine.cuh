@@ -2,14 +2,14 @@
 
 // Each block writes the records of a share of the rows. In a peer's inbox, a result lies at its slot.
 template <class Caller>
-TUTTI_INLINE void send_results(Caller caller, const Exchange& exchange, u32 block, u32 blocks) {
+TUTTI_INLINE void send_results(Caller caller, const Exchange& exchange, u32 turn, u32 block, u32 blocks) {
   const Layout& layout = exchange.layout;
-  const u32 turn = layout.received_turn() + 1, rows = exchange.rows();
+  const u32 rows = exchange.rows();
   const Share own(rows, block, blocks);
   auto origin_of = [&](u32 row) { return entry<u32>(exchange.origins, row); };
   auto destination_of = [&](u32 row) {
     const u32 origin = origin_of(row), rank = origin / layout.slots();
-    if (rank >= layout.ranks && int(origin) != -1) report_error(caller, BAD_ORIGIN, row, int(origin));
+    if (rank >= layout.ranks && int(origin) != -1) report_mistake(caller, BAD_ORIGIN, row, int(origin));
     return rank < layout.ranks ? int(rank) : NOBODY;
   };
   u32* next = layout.is_direct() ? nullptr : number_records(exchange, turn, block, rows, own.start, destination_of);
@@ -29,10 +29,9 @@ TUTTI_INLINE void send_results(Caller caller, const Exchange& exchange, u32 bloc
 }
 
 // Finds each slot's record, where they have come end to end.
-TUTTI_INLINE void place_results(const Exchange& exchange, u32 block, u32 blocks) {
+TUTTI_INLINE void place_results(const Exchange& exchange, u32 turn, u32 block, u32 blocks) {
   __shared__ u32 records;
   const Layout& layout = exchange.layout;
-  const u32 turn = layout.sent_turn();
   if (threadIdx.x == 0) records = 0;
   Threads::sync();
   for_each_index(layout.ranks, [&](u32 rank) { atomicAdd(&records, layout.count_from(rank, layout.slots(), turn)); });
@@ -44,15 +43,12 @@ TUTTI_INLINE void place_results(const Exchange& exchange, u32 block, u32 blocks)
   });
 }
 
-// A block sums a vector for each of its threads, of one token's results.
+// Sums a vector for each thread, of one token's results.
 template <class Caller>
-TUTTI_INLINE void sum_results(Caller caller, const Exchange& exchange, u32 block) {
+TUTTI_INLINE void sum_piece(Caller caller, const Exchange& exchange, u32 turn, u32 token, u32 index) {
   __shared__ Address records[MAX_TOP_K];
   __shared__ float weights[MAX_TOP_K];
   const Layout& layout = exchange.layout;
-  const u32 turn = layout.sent_turn(), pieces = divide_up(layout.row_bytes, THREADS * sizeof(Vector));
-  const u32 token = block / pieces, index = block % pieces * THREADS + threadIdx.x;
-  if (token >= exchange.tokens) return;
   if (threadIdx.x < MAX_TOP_K) records[threadIdx.x] = 0;
   if (threadIdx.x < layout.top_k) {
     const u32 slot = token * layout.top_k + threadIdx.x;
@@ -62,7 +58,7 @@ TUTTI_INLINE void sum_results(Caller caller, const Exchange& exchange, u32 block
     const bool has_come = (exchange.trailer(record, 0) == slot) & (exchange.trailer(record, 1) == turn);
     weights[threadIdx.x] = exchange.weights ? entry<float>(exchange.weights, slot) : 1.0f;
     if (id != -1 && has_come) records[threadIdx.x] = record;
-    if (id != -1 && !has_come) report_error(caller, NO_RESULT, id, token);
+    if (id != -1 && !has_come) report_mistake(caller, NO_RESULT, id, token);
   }
   Threads::sync();
   if (index * sizeof(Vector) >= layout.row_bytes) return;
@@ -83,4 +79,14 @@ TUTTI_INLINE void sum_results(Caller caller, const Exchange& exchange, u32 block
                    [&](float sum, float value) { return sum_of(sum, product_of(weights[first + at], value)); });
   }
   Row::of(exchange.fields[0].buffer, token, layout.width).store(index, narrow(sums));
+}
+
+template <class Caller>
+TUTTI_INLINE void sum_results(Caller caller, const Exchange& exchange, u32 turn, u32 block, u32 blocks) {
+  const u32 pieces = divide_up(exchange.layout.row_bytes, THREADS * sizeof(Vector));
+#pragma unroll 1
+  for (u32 piece = block; piece < exchange.tokens * pieces; piece += blocks) {
+    if (piece != block) Threads::sync();
+    sum_piece(caller, exchange, turn, piece / pieces, piece % pieces * THREADS + threadIdx.x);
+  }
 }

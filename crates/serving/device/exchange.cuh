@@ -2,15 +2,30 @@
 //
 // After a failure an inbox may hold anything, so each number from there is bounded before it is used.
 
+// No expert, row, origin or record.
+constexpr u32 NONE = ~0u;
+
 template <class T>
 TUTTI_INLINE T& entry(Address list, u64 index) {
   return global<T>(list + index * sizeof(T));
 }
 
+template <class Caller>
+TUTTI_INLINE bool has_failed(Caller caller) {
+  return caller.comm.head(caller.me).condition != Condition::Working;
+}
+
+// A launch that meets its peers sends before it looks for a failure. So after one, anything may seem to be a mistake,
+// which must not hide the cause.
+template <class Caller>
+TUTTI_OUTLINE void report_mistake(Caller caller, const char* text, long long first = 0, long long second = 0) {
+  if (!has_failed(caller)) report_error(caller, text, first, second);
+}
+
 struct Layout {
   Address scratch;
-  u64 rank_stride, send_counts_at, places_at, outbox_at, counts_at, inbox_at, half_stride;
-  u32 rank, ranks, local_experts, top_k, max_tokens, max_rows, alignment, width, row_bytes;
+  u64 rank_stride, send_counts_at, places_at, outbox_at, counts_at, flags_at, inbox_at, half_stride;
+  u32 rank, ranks, local_experts, top_k, choice_bits, max_tokens, max_rows, alignment, width, row_bytes;
 
   TUTTI_INLINE bool is_direct() const { return half_stride != 0; }
   TUTTI_INLINE u32 slots() const { return max_tokens * top_k; }
@@ -22,8 +37,8 @@ struct Layout {
     return min(entry<u64>(in_half(rank, counts_at, turn), source), u64(most));
   }
 
-  // Turns are counted on the GPU, so that graphs can replay. A step that sends reads only the first of these words, and
-  // sets the second. One that receives does the opposite.
+  // Turns are counted on the GPU, so that graphs can replay. A launch that sends finds its turn from the first of these
+  // words, and any other from the second. It sets the word that it has read only after a meeting.
   TUTTI_INLINE u32& received_turn() const { return entry<u32>(scratch, 0); }
   TUTTI_INLINE u32& sent_turn() const { return entry<u32>(scratch, 1); }
 };
@@ -40,7 +55,7 @@ struct Exchange {
   Field fields[FIELDS];
   Address ids, weights, counts, offsets, origins;
   u64 tokens;
-  u32 trailer_at, record_bytes, last_outgoing;
+  u32 used_fields, trailer_at, record_bytes, last_outgoing;
 
   TUTTI_INLINE bool quantizes() const { return fields[1].bytes != 0; }
   TUTTI_INLINE u32& trailer(Address record, u32 word) const { return entry<u32>(record + trailer_at, word); }

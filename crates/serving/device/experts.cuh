@@ -1,46 +1,55 @@
-// The one kernel of all steps. It mirrors the types in src/experts/gpu.rs.
+// The one kernel of all steps. It mirrors the types in src/experts/gpu.rs, which documents the fields.
 
-enum class Step : u32 { SendTokens, SortRows, GatherRows, SendResults, PlaceResults, SumResults };
+enum class Step : u32 {
+  None,
+  SendTokens,
+  SortRows,
+  GatherRows,
+  SortAndGatherRows,
+  SendResults,
+  PlaceResults,
+  SumResults
+};
 
 struct Arguments {
-  Exchange exchange;
-  Step step;
+  Exchange outgoing, incoming;
+  u64 format;
+  Step send, receive;
+  bool meets;
+
+  TUTTI_INLINE bool sorts() const { return receive == Step::SortRows || receive == Step::SortAndGatherRows; }
+  TUTTI_INLINE bool gathers() const { return receive == Step::GatherRows || receive == Step::SortAndGatherRows; }
 };
 
 constexpr u32 RESIDENT_BLOCKS = 2;
 
-TUTTI_INLINE void run_after_failure(const Arguments& arguments, u32 block, u32 blocks) {
-  if (arguments.step == Step::GatherRows) clear_routing(arguments.exchange, block, blocks);
-}
-
-template <class Caller>
-TUTTI_INLINE void run_step(Caller caller, const Arguments& arguments, u32 block, u32 blocks) {
-  const Exchange& exchange = arguments.exchange;
-  switch (arguments.step) {
-    case Step::SendTokens: return send_tokens(caller, exchange, block, blocks);
-    case Step::SortRows: return sort_rows(caller, exchange, block);
-    case Step::GatherRows: return gather_rows(exchange, block, blocks);
-    case Step::SendResults: return send_results(caller, exchange, block, blocks);
-    case Step::PlaceResults: return place_results(exchange, block, blocks);
-    case Step::SumResults: return sum_results(caller, exchange, block);
-  }
-}
-
-template <class Caller>
-TUTTI_INLINE void count_turn(Caller caller, const Layout& layout, Step step) {
-  const u32 sent = layout.sent_turn(), received = layout.received_turn();
-  if (step == Step::SendTokens || step == Step::SendResults) {
-    layout.sent_turn() = received + 1;
-    if (sent != received) report_error(caller, SENT_TWICE);
-  } else if (step == Step::GatherRows || step == Step::SumResults) {
-    layout.received_turn() = sent;
-    if (sent == received) report_error(caller, NOT_SENT);
-  }
+TUTTI_INLINE void run_after_failure(const Arguments& arguments, u32 block, u32) {
+  if (arguments.gathers()) clear_routing(arguments.incoming, block);
 }
 
 template <class Caller>
 TUTTI_INLINE void run(Caller caller, const Arguments& arguments, u32 block, u32 blocks) {
+  const auto& [outgoing, incoming, format, send, receive, meets] = arguments;
+  const Layout& layout = incoming.layout;
+  const u32 turn = send == Step::None ? layout.sent_turn() : layout.received_turn() + 1;
   // The last thread has the least other work.
-  if (block == 0 && threadIdx.x == THREADS - 1) count_turn(caller, arguments.exchange.layout, arguments.step);
-  run_step(caller, arguments, block, blocks);
+  const bool counts_turns = block == 0 && threadIdx.x == THREADS - 1;
+
+  if (counts_turns && send == Step::None && layout.received_turn() == turn) report_mistake(caller, NOT_SENT);
+  if (counts_turns && send != Step::None) {
+    if (layout.sent_turn() != turn - 1) report_mistake(caller, SENT_TWICE);
+    layout.sent_turn() = turn;
+  }
+  if (send == Step::SendTokens) send_tokens(caller, outgoing, turn, block, blocks);
+  if (send == Step::SendResults) send_results(caller, outgoing, turn, block, blocks);
+
+  if (meets && !meet(caller, layout, turn, format, block, blocks)) return run_after_failure(arguments, block, blocks);
+
+  if (counts_turns && (arguments.gathers() || receive == Step::SumResults)) layout.received_turn() = turn;
+  u32 rows = receive == Step::GatherRows ? incoming.rows() : 0;
+  if (arguments.sorts()) rows = sort_rows(caller, incoming, turn, block, blocks);
+  if (rows == NONE) return run_after_failure(arguments, block, blocks);
+  if (arguments.gathers()) gather_rows(incoming, turn, rows, block, blocks);
+  if (receive == Step::PlaceResults) place_results(incoming, turn, block, blocks);
+  if (receive == Step::SumResults) sum_results(caller, incoming, turn, block, blocks);
 }

@@ -22,6 +22,13 @@ pub(crate) fn source(dtype: DType, constants: &[(&str, usize)], files: &[&str], 
     )
 }
 
+/// Which of its peers' blocks a kernel's block waits for, and the collective that it then makes.
+pub(crate) enum WaitsFor<'a> {
+    Nobody,
+    SameBlock(Call<'a>),
+    AllBlocks(Call<'a>),
+}
+
 /// Where the kernels of one call go.
 pub(crate) struct Launcher<'a> {
     pub(crate) comm: &'a Communicator,
@@ -38,10 +45,15 @@ impl Launcher<'_> {
         kernel: CustomKernel,
         blocks: usize,
         arguments: &T,
-        collective: Option<Call<'_>>,
+        waits: WaitsFor<'_>,
     ) -> Result<()> {
-        let arguments = std::ptr::from_ref(arguments).cast();
-        let call = CustomCall { blocks: blocks.max(1) as u32, arguments, buffers: self.buffers, collective };
+        let (collective, is_cooperative) = match waits {
+            WaitsFor::Nobody => (None, false),
+            WaitsFor::SameBlock(call) => (Some(call), false),
+            WaitsFor::AllBlocks(call) => (Some(call), true),
+        };
+        let (blocks, arguments) = (blocks.max(1) as u32, std::ptr::from_ref(arguments).cast());
+        let call = CustomCall { blocks, arguments, buffers: self.buffers, collective, is_cooperative };
         // SAFETY: passed on.
         unsafe { self.comm.launch_custom_kernel(kernel, &call, self.stream, self.may_capture) }
     }

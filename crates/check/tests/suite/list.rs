@@ -548,10 +548,12 @@ pub(crate) fn all() -> Vec<Test> {
     add!(in serving::wide_rows, [several_blocks], [4]);
     add!(in serving::a_token_has_the_same_bits_in_any_batch, [cpu_threads, cpu_tcp, threads, peer_link, own_threads], [2]);
     add!(in serving::ranks_may_be_empty_or_have_all_rows, [cpu_threads, cpu_tcp, threads, host_link, own_threads], [4]);
+    add!(in serving::a_rank_sorts_many_rows_for_many_experts, [cpu_threads, threads, host_link, own_threads], [2]);
     add!(in serving::a_graph_is_replayed_on_new_data, [threads, processes, host_link, own_threads, tcp], [2]);
     add!(in serving::calls_follow_each_other, [cpu_processes, threads, own_processes], [4]);
     add!(in serving::bad_routing_names_the_rank, [cpu_processes, cpu_tcp, threads, own_threads, tcp], [3]);
     add!(in serving::a_replay_between_two_halves_is_an_error, [threads, own_threads], [2]);
+    add!(in serving::a_replay_of_a_second_half_alone_is_an_error, [threads, own_threads], [2]);
     add!(in serving::unlike_calls_are_a_mismatch, [cpu_processes, cpu_tcp, threads, several_blocks], [3]);
     add!(in serving::bad_arguments_write_nothing, [cpu_threads, threads, own_threads], [2]);
 

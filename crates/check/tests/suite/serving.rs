@@ -125,6 +125,16 @@ pub(crate) fn ranks_may_be_empty_or_have_all_rows(rig: &mut Rig, _: &Setup) -> R
     Ok(())
 }
 
+/// The second rank has no tokens, so it makes its calls in one launch of few blocks, each of which gets more rows than it has threads.
+pub(crate) fn a_rank_sorts_many_rows_for_many_experts(rig: &mut Rig, _: &Setup) -> Result<()> {
+    let tokens = if tutti_check::cuda::is_stand_in() { 48 } else { 2048 };
+    for local_experts in [129, 1024] {
+        let usual = ExpertsCase::usual(local_experts * rig.size, 32);
+        check(rig, experts(ExpertsCase { choices: Choices::Ragged, alignment: 2, ..usual }, 8, tokens))?;
+    }
+    Ok(())
+}
+
 /// A graph has an odd number of exchanges, so its replays use both halves of an inbox.
 pub(crate) fn a_graph_is_replayed_on_new_data(rig: &mut Rig, _: &Setup) -> Result<()> {
     let ragged =
@@ -244,6 +254,35 @@ pub(crate) fn a_replay_between_two_halves_is_an_error(rig: &mut Rig, _: &Setup) 
         1,
         &["rank 1 sends to its experts before it has received"],
     )?;
+    recover(rig, &Config::new())
+}
+
+pub(crate) fn a_replay_of_a_second_half_alone_is_an_error(rig: &mut Rig, _: &Setup) -> Result<()> {
+    // The first takes one launch, and the second several.
+    for tokens in [1, 70] {
+        rig.connect(&Config::new())?;
+        let case = experts(ExpertsCase::usual(rig.size, 2), 24, tokens);
+        let (Handle::Experts(experts), (Calls::Experts { dispatch, combine, .. }, _)) =
+            (set_up(rig, &case)?, case.load_in(rig)?)
+        else {
+            unreachable!()
+        };
+        let (comm, queue) = (&rig.comms[0], rig.places[0].queue());
+        // SAFETY: the buffers are spans.
+        unsafe {
+            experts.dispatch(comm, &dispatch, Phase::Send, queue)?;
+            let graphs = rig.capture(|| Ok(experts.dispatch(comm, &dispatch, Phase::Receive, queue)?))?;
+            rig.replay(&graphs)?;
+            experts.combine(comm, &combine, Phase::Both, queue)?;
+            rig.finish().and_then(|()| rig.meet())?;
+            if rig.ranks.start == 0 {
+                experts.dispatch(comm, &dispatch, Phase::Send, queue)?;
+            }
+            rig.meet().and_then(|()| rig.replay(&graphs))?;
+        }
+        let words = "rank 1 receives from its experts, but has sent nothing";
+        expect(&error_of(rig, Ok(()))?, ErrorKind::InvalidArgument, 1, &[words])?;
+    }
     recover(rig, &Config::new())
 }
 

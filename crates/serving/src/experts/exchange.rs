@@ -3,7 +3,7 @@
 //! A record has *fields*, and then a *trailer* of 32-bit words. That of a token has its number and its ids. That of a result has its
 //! *slot*, which is its token's number times `top_k`, plus which of the choices it was; and then the exchange's *turn*.
 //!
-//! Turns count the exchanges. An inbox that peers write has two halves, which they use by turns: a rank sends in turn t + 2 after the barrier
+//! Turns count the exchanges. An inbox that peers write has two halves, which they use by turns: a rank sends in turn t + 2 after the meeting
 //! of t + 1, and each peer came to that after it had read all of t.
 
 use tutti::Communicator;
@@ -29,6 +29,15 @@ pub(super) const NOT_SENT: &str =
 pub(super) enum Format {
     Dispatch { quantizes: bool, payloads: [usize; MAX_PAYLOADS] },
     Combine,
+}
+
+impl Format {
+    /// A hash, which is the same in every process.
+    pub(super) fn number(self) -> u64 {
+        let Self::Dispatch { quantizes, payloads } = self else { return 0 };
+        let with = |hash: u64, bytes: usize| hash.wrapping_mul(0x100_0000_01b3).wrapping_add(bytes as u64);
+        payloads.into_iter().fold(1 + u64::from(quantizes), with)
+    }
 }
 
 impl std::fmt::Display for Format {
@@ -58,18 +67,21 @@ pub(super) struct Layout {
     pub(super) rank_stride: usize,
     /// The offset of a `u64` for each rank: the records for it in the outbox.
     pub(super) send_counts_at: usize,
-    /// That of a `u32` for each token of each rank, or for each slot: which record of the inbox is its.
+    /// That of a `u32` for each row of a dispatch, or each slot of a combine: which record of the inbox is its.
     pub(super) places_at: usize,
     pub(super) outbox_at: usize,
-    /// That of a `u64` for each rank, which counts its records in the inbox, and that of the inbox. Their second halves lie `half_stride`
-    /// further on. That is 0 if peers do not write them.
+    /// That of a `u64` for each rank, which counts its records in the inbox; that of each rank's [`FLAGS`]; and that of the inbox. Their
+    /// second halves lie `half_stride` further on. That is 0 if peers do not write them.
     pub(super) counts_at: usize,
+    pub(super) flags_at: usize,
     pub(super) inbox_at: usize,
     pub(super) half_stride: usize,
     pub(super) rank: u32,
     pub(super) ranks: u32,
     pub(super) local_experts: u32,
     pub(super) top_k: u32,
+    /// Those of a choice's place among its token's.
+    pub(super) choice_bits: u32,
     pub(super) max_tokens: u32,
     pub(super) max_rows: u32,
     pub(super) alignment: u32,
@@ -78,9 +90,13 @@ pub(super) struct Layout {
 }
 
 mirrored!(struct Layout {
-    scratch, rank_stride, send_counts_at, places_at, outbox_at, counts_at, inbox_at, half_stride, rank, ranks, local_experts, top_k,
-    max_tokens, max_rows, alignment, width, row_bytes,
+    scratch, rank_stride, send_counts_at, places_at, outbox_at, counts_at, flags_at, inbox_at, half_stride, rank, ranks, local_experts,
+    top_k, choice_bits, max_tokens, max_rows, alignment, width, row_bytes,
 });
+
+/// The packets by which a rank's kernel says that it has sent, and so the most blocks of that kernel: see `device/meeting.cuh`.
+pub(super) const FLAGS: usize = 32;
+const PACKET: usize = 16;
 
 /// Fields start with a vector, and records with a cache line.
 const FIELD_ALIGNMENT: usize = 16;
@@ -102,6 +118,7 @@ impl Layout {
             ranks: ranks as u32,
             local_experts: (config.experts / ranks) as u32,
             top_k: config.top_k as u32,
+            choice_bits: config.top_k.next_power_of_two().ilog2(),
             max_tokens: config.max_tokens as u32,
             max_rows: config.max_rows as u32,
             alignment: config.alignment as u32,
@@ -123,9 +140,10 @@ impl Layout {
         let mut end = LINE;
         let mut take = |bytes| append(&mut end, bytes, LINE);
         layout.send_counts_at = take(8 * ranks);
-        layout.places_at = take(4 * config.max_tokens * ranks.max(config.top_k));
+        layout.places_at = take(4 * config.max_rows.max(config.max_tokens * config.top_k));
         layout.outbox_at = take(if is_direct { 0 } else { outbox });
         layout.counts_at = take(8 * ranks);
+        layout.flags_at = take(if is_direct { ranks * FLAGS * PACKET } else { 0 });
         layout.inbox_at = take(inbox);
         layout.half_stride = if is_direct { end - layout.counts_at } else { 0 };
         (layout, end + layout.half_stride)
@@ -185,13 +203,17 @@ pub(super) struct Exchange {
     pub(super) offsets: usize,
     pub(super) origins: usize,
     pub(super) tokens: usize,
+    /// All later fields are empty.
+    pub(super) used_fields: u32,
     pub(super) trailer_at: u32,
     pub(super) record_bytes: u32,
     /// The greatest number of a record that it sends. Ids that change during a call must not lead past it.
     pub(super) last_outgoing: u32,
 }
 
-mirrored!(struct Exchange { layout, fields, ids, weights, counts, offsets, origins, tokens, trailer_at, record_bytes, last_outgoing });
+mirrored!(struct Exchange {
+    layout, fields, ids, weights, counts, offsets, origins, tokens, used_fields, trailer_at, record_bytes, last_outgoing,
+});
 
 impl Exchange {
     /// One with no buffers yet.
@@ -214,7 +236,16 @@ impl Exchange {
         let record_bytes = (end + 4 * trailer_words).next_multiple_of(LINE) as u32;
         let last_outgoing =
             layout.most_records(format == Format::Combine)[usize::from(layout.is_direct())] as u32 - 1;
-        Self { layout, fields, trailer_at: end as u32, record_bytes, last_outgoing, ..Self::default() }
+        let used_fields = sizes.iter().rposition(|bytes| *bytes > 0).map_or(0, |last| last as u32 + 1);
+        Self {
+            layout,
+            fields,
+            used_fields,
+            trailer_at: end as u32,
+            record_bytes,
+            last_outgoing,
+            ..Self::default()
+        }
     }
 
     pub(super) fn quantizes(&self) -> bool {

@@ -1,23 +1,30 @@
-//! The halves of the calls, as launches on a stream. None of these kernels waits for a peer.
+//! The calls, as launches on a stream: one for few tokens, and otherwise one for each step, which may then use the whole GPU.
 
-use tutti::raw::CustomKernel;
+use tutti::raw::{Call, CustomKernel};
 use tutti::{DType, Result};
 use tutti_plan::abi::Mirrored;
 use tutti_plan::mirrored;
 
 use super::config::{MAX_LOCAL_EXPERTS, MAX_RANKS, MAX_TOP_K};
 use super::exchange::{
-    BAD_ID, BAD_ORIGIN, Exchange, FIELDS, Field, Half, Layout, NO_RESULT, NOT_SENT, SENT_TWICE, TOO_MANY_ROWS,
+    BAD_ID, BAD_ORIGIN, Exchange, FIELDS, FLAGS, Field, Format, Half, Layout, NO_RESULT, NOT_SENT,
+    SENT_TWICE, TOO_MANY_ROWS,
 };
-use crate::kernel::{Launcher, THREADS, VECTOR, source};
+use crate::kernel::{Launcher, THREADS, VECTOR, WaitsFor, source};
+use crate::setup::Setup;
 
-/// The functions of `dispatch.cuh` and `combine.cuh`.
+/// A call is one launch if each block can expect no more rows than this.
+const MOST_FUSED_ROWS: usize = 4;
+
+/// The functions of `send_tokens.cuh`, `receive_tokens.cuh` and `combine.cuh`.
 #[derive(Clone, Copy)]
 #[repr(u32)]
 enum Step {
+    None,
     SendTokens,
     SortRows,
     GatherRows,
+    SortAndGatherRows,
     SendResults,
     PlaceResults,
     SumResults,
@@ -25,22 +32,44 @@ enum Step {
 
 mirrored!(
     enum Step {
+        None,
         SendTokens,
         SortRows,
         GatherRows,
+        SortAndGatherRows,
         SendResults,
         PlaceResults,
         SumResults,
     }
 );
 
+/// A launch makes the step `send` on `outgoing`, then `meets` the peers, and then makes the step `receive` on `incoming`.
 #[repr(C)]
 struct Arguments {
-    exchange: Exchange,
-    step: Step,
+    outgoing: Exchange,
+    incoming: Exchange,
+    /// The number of the call's [`Format`].
+    format: u64,
+    send: Step,
+    receive: Step,
+    meets: bool,
 }
 
-mirrored!(struct Arguments { exchange, step });
+mirrored!(struct Arguments { outgoing, incoming, format, send, receive, meets });
+
+impl Arguments {
+    /// For a launch that does nothing yet.
+    fn on(exchange: &Exchange) -> Self {
+        Self {
+            outgoing: *exchange,
+            incoming: *exchange,
+            format: 0,
+            send: Step::None,
+            receive: Step::None,
+            meets: false,
+        }
+    }
+}
 
 pub(super) fn kernel_source(dtype: DType) -> String {
     let limits = [
@@ -48,6 +77,7 @@ pub(super) fn kernel_source(dtype: DType) -> String {
         ("MAX_LOCAL_EXPERTS", MAX_LOCAL_EXPERTS),
         ("MAX_TOP_K", MAX_TOP_K),
         ("FIELDS", FIELDS),
+        ("FLAGS", FLAGS),
     ];
     let texts = [
         ("BAD_ID", BAD_ID),
@@ -60,7 +90,9 @@ pub(super) fn kernel_source(dtype: DType) -> String {
     let files = [
         &texts.map(|(name, text)| format!("#define {name} {text:?}\n")).concat(),
         include_str!("../../device/exchange.cuh"),
-        include_str!("../../device/dispatch.cuh"),
+        include_str!("../../device/send_tokens.cuh"),
+        include_str!("../../device/meeting.cuh"),
+        include_str!("../../device/receive_tokens.cuh"),
         include_str!("../../device/combine.cuh"),
         include_str!("../../device/experts.cuh"),
     ];
@@ -74,35 +106,103 @@ pub(super) fn kernel_source(dtype: DType) -> String {
     source(dtype, &limits, &files, &assertions.map(|assertions| assertions()).concat())
 }
 
-/// # Safety
-/// The exchange must have been checked, and its buffers be lent.
-pub(super) unsafe fn run(
-    launcher: &Launcher<'_>,
-    kernel: CustomKernel,
-    multiprocessors: usize,
-    exchange: &Exchange,
-    half: Half,
-) -> Result<()> {
-    // SAFETY: passed on.
-    let launch = |step, blocks| unsafe {
-        launcher.launch(kernel, blocks, &Arguments { exchange: *exchange, step }, None)
-    };
-    let layout = &exchange.layout;
-    // Only the GPU knows how many rows there are, so blocks share out whatever it finds. On average a rank has at most as many as its slots.
-    let for_rows = (2 * multiprocessors).min(layout.max_rows.min(2 * layout.slots()) as usize);
-    match half {
-        Half::SendTokens => launch(Step::SendTokens, exchange.tokens.min(2 * multiprocessors)),
-        Half::ReceiveTokens => {
-            launch(Step::SortRows, layout.local_experts as usize)?;
-            launch(Step::GatherRows, for_rows)
-        }
-        Half::SendResults => launch(Step::SendResults, for_rows),
-        Half::ReceiveResults => {
-            if !layout.is_direct() {
-                launch(Step::PlaceResults, (layout.slots() as usize).div_ceil(THREADS).min(multiprocessors))?;
+/// The launches of one call.
+pub(super) struct Launches<'a> {
+    pub(super) launcher: Launcher<'a>,
+    pub(super) kernel: CustomKernel,
+    pub(super) setup: &'a Setup,
+    pub(super) layout: &'a Layout,
+}
+
+impl Launches<'_> {
+    /// Whether the ranks meet in this kernel, and not in an ordinary collective. That is the same on all.
+    pub(super) fn can_meet(&self) -> bool {
+        self.meeting_blocks() > 0
+    }
+
+    /// Whether a rank with so many tokens makes its halves within the meeting's launch. Its peers need not do the same.
+    pub(super) fn fuses(&self, tokens: usize) -> bool {
+        self.can_meet() && tokens * self.layout.top_k as usize <= MOST_FUSED_ROWS * self.meeting_blocks()
+    }
+
+    fn meeting_blocks(&self) -> usize {
+        self.setup.collective_blocks.min(FLAGS)
+    }
+
+    /// Only the GPU knows how many rows there are, so blocks share out whatever it finds. On average a rank has at most as many as its slots.
+    fn blocks_for_rows(&self) -> usize {
+        (2 * self.setup.multiprocessors).min(self.layout.max_rows.min(2 * self.layout.slots()) as usize)
+    }
+
+    /// Makes what the meeting's launch leaves of a half.
+    ///
+    /// # Safety
+    /// The exchange must have been checked, and its buffers be lent. That holds for the next two as well.
+    pub(super) unsafe fn run(&self, exchange: &Exchange, half: Half) -> Result<()> {
+        // SAFETY: passed on.
+        let launch = |send, receive, blocks| unsafe {
+            self.launcher.launch(
+                self.kernel,
+                blocks,
+                &Arguments { send, receive, ..Arguments::on(exchange) },
+                WaitsFor::Nobody,
+            )
+        };
+        let (layout, multiprocessors) = (self.layout, self.setup.multiprocessors);
+        match half {
+            Half::SendTokens => {
+                launch(Step::SendTokens, Step::None, exchange.tokens.min(2 * multiprocessors))
             }
-            launch(Step::SumResults, exchange.tokens * (layout.row_bytes as usize).div_ceil(THREADS * VECTOR))
+            Half::ReceiveTokens => {
+                if !self.can_meet() {
+                    launch(Step::None, Step::SortRows, 1)?;
+                }
+                launch(Step::None, Step::GatherRows, self.blocks_for_rows())
+            }
+            Half::SendResults => launch(Step::SendResults, Step::None, self.blocks_for_rows()),
+            Half::ReceiveResults => {
+                if !layout.is_direct() {
+                    let blocks = (layout.slots() as usize).div_ceil(THREADS).min(multiprocessors);
+                    launch(Step::None, Step::PlaceResults, blocks)?;
+                }
+                let pieces = (layout.row_bytes as usize).div_ceil(THREADS * VECTOR);
+                launch(Step::None, Step::SumResults, exchange.tokens * pieces)
+            }
         }
+    }
+
+    /// Meets the peers in one block, which then sorts a dispatch's rows.
+    pub(super) unsafe fn meet(&self, meeting: Call<'_>, format: Format, incoming: &Exchange) -> Result<()> {
+        let receive = if format == Format::Combine { Step::None } else { Step::SortRows };
+        let arguments =
+            Arguments { format: format.number(), receive, meets: true, ..Arguments::on(incoming) };
+        // SAFETY: passed on.
+        unsafe { self.launcher.launch(self.kernel, 1, &arguments, WaitsFor::AllBlocks(meeting)) }
+    }
+
+    /// Sends unless that has been done, meets the peers, and receives.
+    pub(super) unsafe fn run_fused(
+        &self,
+        meeting: Call<'_>,
+        format: Format,
+        outgoing: Option<&Exchange>,
+        incoming: &Exchange,
+    ) -> Result<()> {
+        let (send, receive) = match format {
+            Format::Dispatch { .. } => (Step::SendTokens, Step::SortAndGatherRows),
+            Format::Combine => (Step::SendResults, Step::SumResults),
+        };
+        let arguments = Arguments {
+            outgoing: *outgoing.unwrap_or(incoming),
+            incoming: *incoming,
+            format: format.number(),
+            send: if outgoing.is_some() { send } else { Step::None },
+            receive,
+            meets: true,
+        };
+        let blocks = self.meeting_blocks().min(self.blocks_for_rows());
+        // SAFETY: passed on.
+        unsafe { self.launcher.launch(self.kernel, blocks, &arguments, WaitsFor::AllBlocks(meeting)) }
     }
 }
 

@@ -1,9 +1,8 @@
 //! Dispatch and combine, for a mixture of experts.
 //!
-//! Each is an *exchange* of *records*, in two halves. The first writes the records, and waits for nobody. Where a rank can
-//! write to its peers' scratch, those go straight into their inboxes, and the second half opens with a barrier. Otherwise they go
-//! into its own outbox, and the second half opens with an all-to-all. So all waiting, and all checking that the ranks agree, is done
-//! by the communicator's ordinary calls.
+//! Each is an *exchange* of *records*, in two halves. The first writes the records, and waits for nobody. The second opens with a
+//! *meeting*. Where a rank can write to its peers' scratch, records go straight into their inboxes, and the meeting is a barrier.
+//! Otherwise they go into its own outbox, and the meeting is an all-to-all. Either is compared as the communicator's other calls are.
 
 mod calls;
 mod config;
@@ -43,6 +42,8 @@ pub struct Experts {
 struct State {
     /// The call that has been sent, and not yet received.
     sent: Option<Format>,
+    /// The tokens of the latest half that sent.
+    sent_tokens: usize,
     /// One for each kind of call so far.
     labels: Vec<(Format, Label)>,
 }
@@ -149,31 +150,40 @@ impl Experts {
         }
 
         let buffers = &checks.addresses(self.scratch.addresses());
+        let on_gpu = match (self.kernel, queue) {
+            (Some(kernel), Queue::Stream(stream)) => {
+                let launcher = Launcher { comm, stream, may_capture, buffers };
+                Some(gpu::Launches { launcher, kernel, setup: &self.setup, layout: &self.layout })
+            }
+            _ => None,
+        };
         // SAFETY: the caller lends the buffers, whose sizes have been checked.
         let run = |exchange: &Exchange, half| unsafe {
-            match (self.kernel, queue) {
-                (Some(kernel), Queue::Stream(stream)) => gpu::run(
-                    &Launcher { comm, stream, may_capture, buffers },
-                    kernel,
-                    self.setup.multiprocessors,
-                    exchange,
-                    half,
-                ),
-                _ => host::run(comm, self.config.dtype, exchange, half),
+            match &on_gpu {
+                Some(launches) => launches.run(exchange, half),
+                None => host::run(comm, self.config.dtype, exchange, half),
             }
         };
-        if let Some(send) = send {
+        state.sent_tokens = send.map_or(state.sent_tokens, |send| send.tokens);
+        let fused = on_gpu.as_ref().filter(|launches| {
+            receive.is_some_and(|receive| launches.fuses(receive.tokens.max(state.sent_tokens)))
+        });
+        if let (Some(send), None) = (send, fused) {
             run(&send, C::HALVES[0])?;
             state.sent = Some(format);
         }
-        if let Some(receive) = receive {
-            let meeting = self.meeting(&receive, format).part_of(state.label(format, self.setup.number));
-            // SAFETY: it uses only the scratch, which the communicator keeps for its calls.
-            unsafe { comm.submit_together(&[meeting], queue, may_capture) }?;
-            state.sent = None;
-            run(&receive, C::HALVES[1])?;
-        }
-        Ok(())
+        let Some(receive) = receive else { return Ok(()) };
+        let meeting = self.meeting(&receive, format).part_of(state.label(format, self.setup.number));
+        // SAFETY: as above. A meeting uses only the scratch, which the communicator keeps for its calls.
+        unsafe {
+            match (fused, &on_gpu) {
+                (Some(launches), _) => launches.run_fused(meeting, format, send.as_ref(), &receive),
+                (None, Some(launches)) if launches.can_meet() => launches.meet(meeting, format, &receive),
+                _ => comm.submit_together(&[meeting], queue, may_capture),
+            }
+        }?;
+        state.sent = None;
+        if fused.is_none() { run(&receive, C::HALVES[1]) } else { Ok(()) }
     }
 
     /// The call after which this rank's inbox has its records.

@@ -8,7 +8,7 @@ use tutti::{Communicator, DType, Memory, Result};
 
 use super::{CheckedNorm, gpu};
 use crate::buffer::{Buffer, Checks};
-use crate::kernel::{Launcher, THREADS, VECTOR};
+use crate::kernel::{Launcher, THREADS, VECTOR, WaitsFor};
 use crate::setup::check_rows;
 
 /// The adding of one buffer of f16, bf16 or f32 to another on a GPU, checked and ready. Each sum is rounded as a residual's is.
@@ -60,7 +60,7 @@ impl AddBias {
             };
             if rows > 0 {
                 // SAFETY: passed on, and the rows lie within both buffers.
-                unsafe { launcher.launch(*kernel, rows, &norm, None) }?;
+                unsafe { launcher.launch(*kernel, rows, &norm, WaitsFor::Nobody) }?;
             }
         }
         Ok(())

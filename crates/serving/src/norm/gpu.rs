@@ -11,7 +11,7 @@ use tutti_plan::abi::Mirrored;
 use tutti_plan::mirrored;
 
 use super::{CheckedNorm, Scaling};
-use crate::kernel::{Launcher, THREADS, VECTOR, source};
+use crate::kernel::{Launcher, THREADS, VECTOR, WaitsFor, source};
 use crate::setup::{Scratch, Setup, load_kernel};
 
 /// A thread of the fused kernel holds a vector of each.
@@ -136,7 +136,11 @@ impl Kernels {
                 self.fused.as_ref().filter(|fused| (1..=fused.tokens).contains(&tokens))
             else {
                 comm.submit_together(&[sum], Queue::Stream(stream), may_capture)?;
-                return if tokens > 0 { launcher.launch(self.after_sum, tokens, norm, None) } else { Ok(()) };
+                return if tokens > 0 {
+                    launcher.launch(self.after_sum, tokens, norm, WaitsFor::Nobody)
+                } else {
+                    Ok(())
+                };
             };
             let arguments = Arguments {
                 norm: *norm,
@@ -147,7 +151,7 @@ impl Kernels {
                 slice: shots.slice as u32,
                 has_two_shots: shots.are_two.into(),
             };
-            launcher.launch(*kernel, tokens, &arguments, Some(sum))
+            launcher.launch(*kernel, tokens, &arguments, WaitsFor::SameBlock(sum))
         }
     }
 }

@@ -25,7 +25,8 @@ use crate::Communicator;
 /// constexpr unsigned RESIDENT_BLOCKS = 1;
 /// ```
 ///
-/// A block has `THREADS` threads, and `caller` is for `wait_until`, `give_up` and `report_error`.
+/// A block has `THREADS` threads, and `caller` is for `wait_until`, `give_up` and `report_error`. Its `comm` has the `reach` that
+/// fences need, and the `head` of each rank's scratch, which tells whether the communicator has failed.
 #[derive(Clone, Copy)]
 pub struct CustomKernel(Function);
 
@@ -39,8 +40,11 @@ pub struct CustomCall<'a> {
     /// The memory that it uses. A graph keeps whatever of that is from [`Communicator::allocate`].
     pub buffers: &'a [Range<usize>],
     /// The collective that it makes, which ranks compare as they do any other. Each block may then wait for the same block of its
-    /// peers, and for no other. Without one it waits for nobody.
+    /// peers. Without one it waits for nobody.
     pub collective: Option<Call<'a>>,
+    /// Whether each block of a collective may wait for any block of any rank. Where a shared GPU lacks room for all at once,
+    /// fewer run.
+    pub is_cooperative: bool,
 }
 
 impl Communicator {
@@ -80,10 +84,11 @@ impl Communicator {
         stream: *mut c_void,
         may_capture: bool,
     ) -> Result<()> {
-        let CustomCall { blocks, arguments, buffers, collective } = *call;
+        let CustomCall { blocks, arguments, buffers, collective, is_cooperative } = *call;
         let collective = collective.map(|collective| collective.call);
         let _turn = self.take_turn(true)?;
-        let launch = CustomLaunch { function: kernel.0, blocks, arguments, buffers, collective };
+        let launch =
+            CustomLaunch { function: kernel.0, blocks, arguments, buffers, collective, is_cooperative };
         // SAFETY: passed on.
         unsafe { self.gpu()?.launch_custom(&launch, Stream::from_raw(stream), may_capture) }
     }

@@ -4,12 +4,15 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Mutex;
 
 use super::{GPUS, Gpu};
-use crate::{Result, lock};
+use crate::{Error, ErrorKind, Result, lock};
 use tutti_base::op::Ptr;
 use tutti_hal::memory::{HostAllocation, Plain};
 
 /// The driver's own unit. Sizes up to half of it are cut from one.
 const CHUNK: usize = 2 << 20;
+
+/// What data leaves of a GPU. The driver needs memory too, for the streams and kernels that even an eviction takes.
+const HEADROOM: usize = 64 << 20;
 
 /// The addresses that nothing uses, by their size.
 #[derive(Default)]
@@ -35,6 +38,12 @@ impl Allocation {
         let from_driver = |bytes| -> Result<usize> {
             let (address, memory): (_, Box<dyn Send>) = if is_on_host {
                 HostAllocation::new(gpu.device, bytes).map(|memory| (memory.start, Box::new(memory) as _))?
+            } else if bytes > gpu.free_bytes()? {
+                let why = format!(
+                    "less than that is free, beside {} MiB that are left to the driver",
+                    HEADROOM >> 20
+                );
+                return Err(Error::new(ErrorKind::OutOfMemory, why));
             } else {
                 Plain::new(gpu.device, bytes).map(|memory| (memory.start.addr(), Box::new(memory) as _))?
             };
@@ -85,6 +94,11 @@ pub fn release_memory() -> Result<()> {
 }
 
 impl Gpu {
+    /// What data may yet take of its memory.
+    pub(crate) fn free_bytes(&self) -> Result<usize> {
+        Ok(tutti_hal::memory::free_bytes(self.device)?.saturating_sub(HEADROOM))
+    }
+
     pub(crate) fn release_memory(&self) {
         release(&self.caches[0]);
     }

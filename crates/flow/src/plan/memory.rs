@@ -100,7 +100,7 @@ impl Planner {
             block = Block::allocate(Space::Gpu(gpu.ordinal), capacity);
         }
         if is_out_of_memory(&block) {
-            self.budget(gpu).full_at = Some(held + tutti_hal::memory::free_bytes(gpu.device)?);
+            self.budget(gpu).full_at = Some(held + gpu.free_bytes()?);
         }
         block.inspect(|_| self.budget(gpu).held += capacity)
     }

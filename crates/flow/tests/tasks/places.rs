@@ -82,6 +82,8 @@ pub(crate) fn a_full_gpu_evicts(gpu: Place) -> Result<()> {
             kit::call(flow.task("take", data.write()), gpu, || ())
                 .and_then(|()| kit::write(flow, gpu, &data.tile(7..9)?, salt))?;
         }
+        let left = cudarc::driver::result::mem_get_info().unwrap().0;
+        assert!(left >= 32 * BYTES, "the driver has only {left} bytes for new streams and kernels");
         // The small pieces' memory must go back to the driver for this.
         kit::call(flow.task("take", flow.empty::<u8>("large", 50 * BYTES).write()), gpu, || ())?;
         for (data, salt) in data.iter().zip(1..) {

@@ -45,12 +45,16 @@ impl Stream {
                 // Other kinds of node leave the zeros.
                 let (mut of_cuda, mut of_hip) =
                     (std::mem::zeroed::<sys::CUDA_KERNEL_NODE_PARAMS>(), KernelNode::default());
-                let asked = if is_amd() {
-                    hip!(hipGraphKernelNodeGetParams(node, &mut of_hip))
+                let is_kernel = if is_amd() {
+                    hip!(hipGraphKernelNodeGetParams(node, &mut of_hip)).is_ok()
                 } else {
-                    driver!(cuGraphKernelNodeGetParams_v2(node, &mut of_cuda))
+                    // compute-sanitizer would count a refusal as an error.
+                    let mut kind = sys::CUgraphNodeType::CU_GRAPH_NODE_TYPE_EMPTY;
+                    driver!(cuGraphNodeGetType(node, &mut kind))?;
+                    kind == sys::CUgraphNodeType::CU_GRAPH_NODE_TYPE_KERNEL
+                        && driver!(cuGraphKernelNodeGetParams_v2(node, &mut of_cuda)).is_ok()
                 };
-                kernels += usize::from(asked.is_ok());
+                kernels += usize::from(is_kernel);
                 blocks = blocks.max(of_cuda.gridDimX * of_cuda.gridDimY + of_hip.grid[0] * of_hip.grid[1]);
             }
             driver!(cuGraphDestroy | hipGraphDestroy(captured))?;

@@ -220,6 +220,10 @@ int cuGraphGetNodes(Graph* graph, Node** nodes, size_t* count) {
   for (size_t at = 0; nodes && at < std::min(*count, graph->nodes.size()); ++at) nodes[at] = &graph->nodes[at];
   return give(count, graph->nodes.size());
 }
+int cuGraphNodeGetType(Node* node, int* kind) {
+  constexpr int KERNEL = 0, EMPTY = 5;
+  return give(kind, node->work.grid ? KERNEL : EMPTY);
+}
 int cuGraphKernelNodeGetParams_v2(Node* node, KernelParameters* kernel) {
   return node->work.grid ? give(kernel, KernelParameters{nullptr, node->work.grid->blocks, node->work.grid->threads}) : INVALID_VALUE;
 }

@@ -25,11 +25,16 @@ namespace tutti::shmem {
 namespace {
 
 #ifndef __CUDACC_RTC__
+// The library finds the file's other kernels by it.
+__global__ void empty_kernel() {}
+
 struct Enrolment {
   static void* locate() {
     void* address = nullptr;
     // The program must not find our error as its last.
     if (cudaGetSymbolAddress(&address, tutti_shmem_state) != cudaSuccess) cudaGetLastError();
+    cudaFunction_t kernel;
+    if (address && cudaGetFuncBySymbol(&kernel, (const void*)empty_kernel) == cudaSuccess) tutti_shmem_load_kernels(kernel);
     return address;
   }
   Enrolment() { tutti_shmem_enrol(locate); }

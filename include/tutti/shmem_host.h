@@ -62,6 +62,8 @@ int tutti_shmem_resident_blocks(void* function, unsigned threads, size_t shared_
 /* Each piece of device code has a `tutti_shmem_state` to be filled. `locate` gives its address, or null for now. */
 int tutti_shmem_enrol(void* (*locate)(void));
 int tutti_shmem_withdraw(void* (*locate)(void));
+/* Where the job spans hosts, loads all kernels of the module that has this `CUfunction`. */
+int tutti_shmem_load_kernels(void* one_of_them);
 int tutti_shmem_fill_module(void* module, int is_library);
 
 #ifdef __cplusplus

@@ -175,7 +175,11 @@ function_table!(partial pub Calls {
     fn cuModuleLoadData(*mut Handle, *const c_void);
     fn cuModuleGetFunction(*mut Handle, Handle, *const c_char);
     fn cuModuleGetGlobal_v2(*mut usize, *mut usize, Handle, *const c_char);
-    fn cuLibraryGetGlobal(*mut usize, *mut usize, Handle, *const c_char);
+    fn cuModuleGetFunctionCount(*mut c_uint, Handle);
+    fn cuModuleEnumerateFunctions(*mut Handle, c_uint, Handle);
+    fn cuLibraryGetModule(*mut Handle, Handle);
+    fn cuFuncGetModule(*mut Handle, Handle);
+    fn cuFuncLoad(Handle);
     fn cuOccupancyMaxActiveBlocksPerMultiprocessor(*mut c_int, Handle, c_int, usize);
     fn cuFuncGetAttribute(*mut c_int, c_int, Handle);
     fn cuFuncSetAttribute(Handle, c_int, c_int);

@@ -4,7 +4,6 @@ use std::ffi::{CStr, c_int};
 use std::ptr::null_mut;
 use std::sync::Mutex;
 
-use tutti_base::op::{DevicePtr, Ptr};
 use tutti_base::sync::lock;
 use tutti_base::{Error, Result};
 
@@ -218,30 +217,6 @@ impl Device {
         self.arch
             .check_is_supported()
             .map_err(|error| error.about(format_args!("GPU {} ({})", self.ordinal, self.name)))
-    }
-
-    /// The address and the size of a variable in device code.
-    ///
-    /// # Safety
-    /// `module` must be a `CUlibrary` if `is_library`, and otherwise a `CUmodule`.
-    pub unsafe fn global(&self, module: Handle, is_library: bool, name: &CStr) -> Result<(DevicePtr, usize)> {
-        let _current = self.enter()?;
-        let (mut address, mut bytes) = (0, 0);
-        // SAFETY: the handle is of the kind that the call takes, and that writes two values.
-        unsafe {
-            if is_library {
-                cuda!(
-                    self.driver,
-                    cuLibraryGetGlobal(&raw mut address, &raw mut bytes, module, name.as_ptr())
-                )?;
-            } else {
-                cuda!(
-                    self.driver,
-                    cuModuleGetGlobal_v2(&raw mut address, &raw mut bytes, module, name.as_ptr())
-                )?;
-            }
-        }
-        Ok((DevicePtr::new(address), bytes))
     }
 
     /// Makes this device's context current, until the guard gives the caller's back.

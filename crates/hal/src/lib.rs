@@ -14,6 +14,7 @@ pub mod hip;
 pub mod ipc;
 mod launch;
 pub mod memory;
+mod module;
 pub mod nvml;
 pub mod nvrtc;
 pub mod pointer;
@@ -27,5 +28,6 @@ pub use graph::{Capture, Condition, Graph, RecordNode};
 pub use launch::{
     KernelLaunch, allow_all_shared_memory, launch, launch_foreign, launches_block, launches_would_block,
 };
+pub use module::Module;
 pub use stream::{OwnStream, PrivateStream, Stream};
 pub use vendor::{Arch, Vendor};

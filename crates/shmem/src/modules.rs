@@ -8,9 +8,10 @@ use tutti::raw::{Access, KernelLaunch, Queue};
 use tutti_base::op::Ptr;
 use tutti_base::sync::lock;
 use tutti_ffi::{Failure, Outcome, needed};
+use tutti_hal::Module;
 
 use crate::exports;
-use crate::job::{OnGpu, current, with_gpu};
+use crate::job::{OnGpu, current, job, with_gpu};
 use crate::status::Code;
 use crate::teams::Teams;
 
@@ -24,6 +25,11 @@ fn fill(gpu: &OnGpu, state: *mut c_void) -> Outcome {
     let get = Access::get(state, gpu.teams.state(), Teams::STATE_BYTES, 1, gpu.heap.pe());
     // SAFETY: the variable has that size, and the get is complete when it returns.
     Ok(unsafe { gpu.heap.submit(&[get], Queue::Host) }?)
+}
+
+/// A lazy load waits for the running kernels, and meanwhile holds up the thread through which other hosts reach this PE.
+fn load_kernels(gpu: &OnGpu, module: &Module<'_>) -> Outcome {
+    if gpu.heap.node().size() < gpu.heap.world().size() { Ok(module.load_kernels()?) } else { Ok(()) }
 }
 
 #[inline]
@@ -70,12 +76,23 @@ exports! {
 
     fn tutti_shmem_fill_module(module: *mut c_void, is_library: c_int) -> Code {
         with_gpu(|gpu| {
+            let foreign = || Failure::argument("the module was not built with this Tutti's nvshmem.h, or is not loaded on the PE's GPU");
             // SAFETY: the header says which kind of handle its caller has passed.
-            match unsafe { gpu.device()?.global(module, is_library != 0, c"tutti_shmem_state") } {
-                Ok((state, Teams::STATE_BYTES)) => fill(gpu, std::ptr::without_provenance_mut(state.addr())),
-                _ => Err(Failure::argument("the module was not built with this Tutti's nvshmem.h, or is not loaded on the PE's GPU")),
-            }
+            let module = unsafe {
+                if is_library == 0 { Module::from_raw(gpu.device()?, module) } else { Module::of_library(gpu.device()?, module).map_err(|_| foreign())? }
+            };
+            let Ok((state, Teams::STATE_BYTES)) = module.global(c"tutti_shmem_state") else { return Err(foreign()) };
+            load_kernels(gpu, &module)?;
+            fill(gpu, std::ptr::without_provenance_mut(state.addr()))
         })
+    }
+
+    /// A file's `locate` calls this, so it must not fill any.
+    fn tutti_shmem_load_kernels(one_of_them: *mut c_void) -> Code {
+        let job = job()?;
+        let Some(gpu) = job.gpu() else { return Ok(()) };
+        // SAFETY: the header passes a kernel.
+        load_kernels(gpu, &unsafe { Module::of_kernel(gpu.device()?, one_of_them) }?)
     }
 
     fn tutti_shmem_launch(function: *mut c_void, grid: &[c_uint; 3], block: &[c_uint; 3], arguments: *const *const c_void, shared_bytes: usize, stream: *mut c_void) -> Code {

@@ -127,7 +127,12 @@ int cuModuleLoadData(Module** module, const char* image) {
   return wait_for_kernels(__func__, current_gpu(__func__)), give(module, new Module{current_gpu(__func__), image, {}, {}});
 }
 int cuModuleGetFunction(Function** function, Module* module, const char* name) { return give(function, new Function{module, name}); }
-int cuLibraryGetGlobal() { return NOT_SUPPORTED; }
+int cuFuncGetModule(Module** module, Function* function) { return give(module, function->module); }
+// It loads nothing lazily, so it lists no kernel as yet to be loaded.
+int cuModuleGetFunctionCount(unsigned* count) { return give(count, 0u); }
+int cuModuleEnumerateFunctions() { return 0; }
+int cuFuncLoad() { return 0; }
+int cuLibraryGetModule() { return NOT_SUPPORTED; }
 int cuModuleGetGlobal_v2(void** address, size_t* bytes, Module* module, const char* name) {
   Dl_info info;
   ElfW(Sym)* symbol;

@@ -4,9 +4,11 @@ use anyhow::{Context as _, Result, ensure};
 use tutti::{Config, DType, ErrorKind, Memory, Placement};
 use tutti_check::Rig;
 use tutti_check::matrix::Matrix;
-use tutti_check::serving::{Aliasing, Calls, Choices, ExpertsCase, Handle, NormCase, ServingCase, Shape};
+use tutti_check::serving::{
+    Aliasing, Arena, Calls, Choices, ExpertsCase, Handle, NormCase, ServingCase, Shape,
+};
 use tutti_serving::raw::{Buffer, Combine, Dispatch, Norm, Phase};
-use tutti_serving::{AllReduceNorm, Scaling};
+use tutti_serving::{AllReduceNorm, Experts, Scaling};
 
 use crate::failures::{error_of, expect, recover};
 use crate::setups::Setup;
@@ -28,6 +30,16 @@ fn experts(experts: ExpertsCase, width: usize, tokens: usize) -> ServingCase {
 fn set_up(rig: &Rig, case: &ServingCase) -> Result<Handle> {
     rig.meet()?;
     Ok(case.set_up(&rig.comms[0], rig.on_gpu())?)
+}
+
+/// Sets up and loads a case of experts, for a test that makes their calls one by one.
+fn load_experts(rig: &mut Rig, case: &ServingCase) -> Result<(Experts, Dispatch, Combine, Arena)> {
+    match (set_up(rig, case)?, case.load_in(rig)?) {
+        (Handle::Experts(experts), (Calls::Experts { dispatch, combine, .. }, arena)) => {
+            Ok((experts, dispatch, combine, arena))
+        }
+        _ => unreachable!(),
+    }
 }
 
 fn call(rig: &Rig, handle: &Handle, calls: &Calls) -> tutti::Result<()> {
@@ -262,11 +274,7 @@ pub(crate) fn a_replay_of_a_second_half_alone_is_an_error(rig: &mut Rig, _: &Set
     for tokens in [1, 70] {
         rig.connect(&Config::new())?;
         let case = experts(ExpertsCase::usual(rig.size, 2), 24, tokens);
-        let (Handle::Experts(experts), (Calls::Experts { dispatch, combine, .. }, _)) =
-            (set_up(rig, &case)?, case.load_in(rig)?)
-        else {
-            unreachable!()
-        };
+        let (experts, dispatch, combine, _) = load_experts(rig, &case)?;
         let (comm, queue) = (&rig.comms[0], rig.places[0].queue());
         // SAFETY: the buffers are spans.
         unsafe {
@@ -361,11 +369,7 @@ pub(crate) fn bad_arguments_write_nothing(rig: &mut Rig, _: &Setup) -> Result<()
     ensure!(arena.count_touched(&mut rig.places[0])? == 0);
 
     let case = experts(ExpertsCase::usual(2, 2), 24, 2);
-    let (Handle::Experts(handle), (Calls::Experts { dispatch, combine, .. }, arena)) =
-        (set_up(rig, &case)?, case.load_in(rig)?)
-    else {
-        unreachable!()
-    };
+    let (handle, dispatch, combine, arena) = load_experts(rig, &case)?;
     let (comm, queue) = (&rig.comms[0], rig.places[0].queue());
     // SAFETY: the buffers are spans.
     unsafe {

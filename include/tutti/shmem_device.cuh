@@ -33,8 +33,10 @@ struct Enrolment {
     void* address = nullptr;
     // The program must not find our error as its last.
     if (cudaGetSymbolAddress(&address, tutti_shmem_state) != cudaSuccess) cudaGetLastError();
+    if (!address) return nullptr;
     cudaFunction_t kernel;
-    if (address && cudaGetFuncBySymbol(&kernel, (const void*)empty_kernel) == cudaSuccess) tutti_shmem_load_kernels(kernel);
+    if (cudaGetFuncBySymbol(&kernel, (const void*)empty_kernel) == cudaSuccess) tutti_shmem_load_kernels(kernel);
+    else cudaGetLastError();
     return address;
   }
   Enrolment() { tutti_shmem_enrol(locate); }

@@ -82,7 +82,7 @@ impl<'a> HostExecutor<'a> {
             Place::PeerOutput(peer, offset) => within(
                 lent(peer, Mailbox::OUTPUT),
                 self.key.output_base,
-                direct.receive_spans.of(shared.me),
+                direct.receive_span(shared.me),
                 offset,
             ),
             Place::Scratch(rank, offset) => {

@@ -39,9 +39,8 @@ pub fn run_fused(calls: &[(&Collectives, &HostRequest)], numbers: &[u64]) -> Res
     for (owner, plan) in plans.iter().enumerate().rev() {
         let request = calls[owner].1;
         let given = |rank: usize| calls[rank].1.input.start + send_span(rank, owner).start as usize;
-        let taken = |rank: usize, from| {
-            calls[rank].1.output.start + plans[rank].receive_spans.of(from).start as usize
-        };
+        let taken =
+            |rank: usize, from| calls[rank].1.output.start + plans[rank].receive_span(from).start as usize;
         let len = plan.own_span(owner, request.ends()).len as usize;
         let reduce_copy = ReduceCopy { shared: shared(owner), simd: first.simd, request, scalars: &scalars };
         let make = |sources: Range<usize>, shard| {

@@ -32,7 +32,7 @@ pub use fingerprint::Fingerprint;
 pub use label::Label;
 pub use overrides::Overrides;
 pub use p2p::{EagerRings, P2pPlace, P2pProtocol, P2pTuning, Slice, Step};
-pub use plan::{Plan, Ranks, Shots, Span, Spans};
+pub use plan::{Division, Plan, Ranks, Shots, Span, Spans};
 pub use schedule::{Executor, Exposed, Place, Schedule};
 pub use setup::SetupStep;
 pub use signature::{Signature, describe_calls, describe_mismatch, describe_parties, describe_unequal_ends};

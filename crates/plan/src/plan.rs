@@ -107,6 +107,27 @@ pub enum Shots {
     Two,
 }
 
+/// How buffers are divided among the owners.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Division {
+    /// Each has the span of its own number.
+    #[default]
+    Even,
+    /// The shards that are given have `ends` of their own. Then `send_spans` only bounds their length.
+    Uneven,
+    /// The only source has no span, and each higher rank has the span before its own.
+    SkipsSource,
+}
+
+crate::mirrored!(
+    enum Division {
+        Even,
+        Uneven,
+        SkipsSource,
+    }
+);
+
 /// One rank's part in a collective.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
@@ -134,8 +155,8 @@ pub struct Plan {
     pub concatenates: bool,
     /// Whether the reduce-copies write twice the bytes that they read.
     pub widens: bool,
-    /// Whether the shards that are given have `ends` of their own. Then `send_spans` only bounds their length.
-    pub is_uneven: bool,
+    /// Which owner has which span.
+    pub division: Division,
     /// Whether all that is staged lies in its reader's scratch, so that nothing is loaded over a link. Otherwise what several
     /// ranks read is staged once, in its writer's.
     pub pushes: bool,
@@ -152,7 +173,7 @@ pub(crate) struct Slot {
 
 crate::mirrored!(struct Plan {
     send_spans, receive_spans, sends_to, receives_from, sources, destinations, reads_peers, writes_peers,
-    sends_alike, concatenates, widens, is_uneven, pushes, slots,
+    sends_alike, concatenates, widens, division, pushes, slots,
 });
 
 impl Plan {
@@ -183,7 +204,7 @@ impl Plan {
             sends_alike: true,
             concatenates: false,
             widens: call.widens(),
-            is_uneven: false,
+            division: Division::Even,
             pushes: false,
             slots: 1,
         };
@@ -217,7 +238,7 @@ impl Plan {
             (Gather, Shots::Two) => to_root(push_own()),
             (ReduceScatter, _) => pull_shards,
             (Scatter, _) => from_root(side_by_side(pull_shards, whole)),
-            (ReduceScatterV, _) => Self { is_uneven: true, ..pull_shards },
+            (ReduceScatterV, _) => Self { division: Division::Uneven, ..pull_shards },
             (AllToAll | AllToAllCounted, _) => side_by_side(pull_shards, shards),
             (Scan | ExclusiveScan, _) => {
                 let skipped = u8::from(call.collective == ExclusiveScan);
@@ -236,6 +257,37 @@ impl Plan {
             receive_spans: if plan.widens { plan.receive_spans.doubled() } else { plan.receive_spans },
             slots: if plan.reads_peers && !plan.sends_alike { ranks as u8 } else { 1 },
             ..plan
+        }
+    }
+
+    /// A broadcast in two shots whose root makes no slice, so that its link carries the message only once.
+    #[inline]
+    pub fn broadcast_by_peers(call: &Call, me: usize, ranks: usize, grain: u64) -> Self {
+        let bytes = call.shard_bytes();
+        let slices = Spans::slices(bytes.div_ceil(ranks as u64 - 1).next_multiple_of(grain), bytes);
+        Self {
+            send_spans: slices,
+            receive_spans: slices,
+            division: Division::SkipsSource,
+            ..Self::new(call, me, ranks, Shots::Two, grain)
+        }
+    }
+
+    /// A pair's broadcast in which the root writes both outputs, so that it reads its input only once.
+    #[inline]
+    pub fn broadcast_by_root(call: &Call, me: usize, grain: u64) -> Self {
+        let root = Ranks::only(call.root);
+        let at_root = if me == call.root { root } else { Ranks::default() };
+        Self {
+            sends_to: at_root,
+            sources: at_root,
+            receives_from: root,
+            destinations: Ranks::all(2),
+            reads_peers: false,
+            writes_peers: true,
+            sends_alike: false,
+            concatenates: false,
+            ..Self::new(call, me, 2, Shots::One, grain)
         }
     }
 
@@ -275,11 +327,27 @@ impl Plan {
         }
     }
 
+    #[inline]
+    fn span_of(&self, spans: &Spans, owner: usize) -> Span {
+        let (skips, source) = (self.division == Division::SkipsSource, usize::from(self.sources.first));
+        if skips && owner == source {
+            return Span { start: 0, len: 0 };
+        }
+        spans.of(owner - usize::from(skips && owner > source))
+    }
+
+    /// The span of this rank's output that the reduce-copy of `owner` writes, or that its own has for that source if it
+    /// concatenates.
+    #[inline]
+    pub fn receive_span(&self, owner: usize) -> Span {
+        self.span_of(&self.receive_spans, owner)
+    }
+
     /// The span of this rank's input that the reduce-copy of `owner` reads. An uneven plan needs the `ends` of its shards.
     #[inline]
     pub fn send_span(&self, owner: usize, ends: &[u64]) -> Span {
-        if !self.is_uneven {
-            return self.send_spans.of(owner);
+        if self.division != Division::Uneven {
+            return self.span_of(&self.send_spans, owner);
         }
         let start = owner.checked_sub(1).map_or(0, |before| ends[before]);
         Span { start, len: ends[owner] - start }

@@ -12,7 +12,7 @@ use std::iter::once;
 
 use crate::plan::Slot;
 use crate::tuning::PACKET_DATA;
-use crate::{Call, Plan, Protocol, Shots, Span, Tuning};
+use crate::{Call, Collective, Plan, Protocol, Shots, Span, Tuning};
 
 /// Where a reduce-copy reads or writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -97,7 +97,15 @@ impl Schedule {
         let round_down =
             |bytes: u64| if grain.is_power_of_two() { bytes & !(grain - 1) } else { bytes / grain * grain };
 
-        let plan_for = |shots| Plan::new(call, me, ranks, shots, grain);
+        // Where each rank has its own blocks and links, those of a broadcast's root decide its time.
+        let spares_root = tuning.pushes && call.collective == Collective::Broadcast;
+        let two_shots = || {
+            if spares_root && ranks > 2 {
+                Plan::broadcast_by_peers(call, me, ranks, grain)
+            } else {
+                Plan::new(call, me, ranks, Shots::Two, grain)
+            }
+        };
         let one_shot = Plan::new(call, me, ranks, Shots::One, grain);
         let bytes = one_shot.longest();
         let inline = |plan| (Protocol::Inline, plan, tuning.least_inline_chunk, tuning.inline_room());
@@ -106,14 +114,19 @@ impl Schedule {
         } else if bytes <= tuning.inline_up_to && call.can_inline() {
             inline(one_shot)
         } else {
-            let plan =
-                if bytes <= tuning.one_shot_limit(call.collective) { one_shot } else { plan_for(Shots::Two) };
+            let plan = if spares_root && ranks == 2 {
+                Plan::broadcast_by_root(call, me, grain)
+            } else if bytes <= tuning.one_shot_limit(call.collective) {
+                one_shot
+            } else {
+                two_shots()
+            };
             let plan = if tuning.pushes { plan.pushing(ranks) } else { plan };
             let room = tuning.half / u64::from(plan.slots);
             // In place, a scan overwrites what the higher ranks read.
             let is_direct = tuning.direct
                 && !call.collective.is_scan()
-                && (tuning.loads_from_peers || !plan_for(Shots::Two).reads_peers);
+                && (tuning.loads_from_peers || !two_shots().reads_peers);
             let protocol = if is_direct { Protocol::Direct } else { Protocol::Staged };
             (protocol, plan, tuning.least_chunk, round_down(room >> u8::from(plan.widens)))
         };
@@ -128,7 +141,7 @@ impl Schedule {
             (channels, chunk, if chunk == 0 { u32::MAX.into() } else { longest.div_ceil(channels * chunk) })
         };
         let rounds = chunks + u64::from(plan.reads_peers && plan.writes_peers);
-        let direct = if protocol == Protocol::Direct { plan_for(Shots::Two) } else { plan };
+        let direct = if protocol == Protocol::Direct { two_shots() } else { plan };
         let rounds = u32::try_from(rounds).unwrap_or(u32::MAX);
         Self { plan, direct, chunk, rounds, channels: channels as u16, me: me as u8, protocol }
     }
@@ -187,7 +200,7 @@ impl Schedule {
         let (plan, me) = (&self.plan, usize::from(self.me));
         let chunk = self.chunk_of(channel, 0);
         for owner in plan.sends_to.others(me) {
-            let sent = plan.send_spans.of(owner).part(chunk.start, chunk.len);
+            let sent = plan.send_span(owner, &[]).part(chunk.start, chunk.len);
             executor.copy(Place::Input(sent.start), Place::Inline(me, owner), sent.len);
         }
         executor.exchange_headers()?;
@@ -204,7 +217,7 @@ impl Schedule {
         }
         executor.round()?;
         for owner in plan.receives_from.others(me) {
-            let received = plan.receive_spans.of(owner).part(chunk.start, chunk.len);
+            let received = plan.receive_span(owner).part(chunk.start, chunk.len);
             executor.copy(Place::Inline(owner, me), Place::Output(received.start), received.len);
         }
         Ok(())
@@ -221,7 +234,7 @@ impl Schedule {
             let chunk = self.chunk_of(channel, turn);
             for owner in plan.receives_from.others(me) {
                 let received =
-                    plan.receive_spans.of(owner).part(plan.widened(chunk.start), plan.widened(chunk.len));
+                    plan.receive_span(owner).part(plan.widened(chunk.start), plan.widened(chunk.len));
                 executor.copy(
                     scratch(plan.result_slot(owner, me)),
                     Place::Output(received.start),
@@ -280,7 +293,7 @@ impl Schedule {
         let me = usize::from(self.me);
         let own = plan.own_span(me, ends).part(part.start, part.len);
         let source = |rank| if rank == me { Place::Input(own.start) } else { from(rank) };
-        let output = |rank| Place::Output(plan.receive_spans.of(rank).start + plan.widened(part.start));
+        let output = |rank| Place::Output(plan.receive_span(rank).start + plan.widened(part.start));
         if plan.concatenates {
             plan.sources
                 .iter()

@@ -80,6 +80,29 @@ pub(crate) fn four_gpus_send_no_more_than_they_must(rig: &mut Rig, _: &Setup) ->
     Ok(())
 }
 
+/// No GPU sends a broadcast's message more than once, the root included.
+pub(crate) fn a_broadcast_leaves_its_root_once(rig: &mut Rig, _: &Setup) -> Result<()> {
+    const BYTES: u64 = 768 << 10;
+    let crossed = |from, to| link_counts(from, to).stored + link_counts(to, from).loaded;
+    let peers = |gpu| (0..4).filter(move |peer| *peer != gpu);
+    let sent = || [0, 1, 2, 3].map(|gpu| peers(gpu).map(|peer| crossed(gpu, peer)).sum::<u64>());
+    for (protocol, root) in [(Protocol::Staged, 1), (Protocol::Direct, 3)] {
+        rig.connect(&Config::new().protocol(protocol))?;
+        let case =
+            Case { collective: Collective::Broadcast, root, ..Case::sum(DType::F32, BYTES as usize / 4) };
+        let (trial, before) = (rig.load(case)?, sent());
+        ensure!(rig.run(&trial)?.protocol == protocol);
+        for (gpu, (after, before)) in sent().into_iter().zip(before).enumerate() {
+            let bytes = after - before;
+            ensure!(
+                (BYTES..BYTES + 4096).contains(&bytes),
+                "GPU {gpu} sent {bytes} of {BYTES} bytes in {protocol}"
+            );
+        }
+    }
+    Ok(())
+}
+
 /// Only a call that just writes its peers' buffers goes direct there.
 pub(crate) fn nothing_is_loaded_over_pcie(rig: &mut Rig, _: &Setup) -> Result<()> {
     rig.connect(&Config::new())?;

@@ -471,11 +471,9 @@ pub(crate) fn all() -> Vec<Test> {
     add!(heap::puts_come_before_their_signals, [nvlink], [2]);
     add!(separate_gpus::links_carry_what_they_must, [&Setup { layout: Group, ..nvlink.clone() }], [2]);
     let four_on = |name, machine| on(name, Group, machine, true);
-    add!(
-        algorithms::four_gpus_send_no_more_than_they_must,
-        [&four_on("gpu::separate::nvlink", "gpus=4 multiprocessors=1")],
-        [4]
-    );
+    let four_on_nvlink = &four_on("gpu::separate::nvlink", "gpus=4 multiprocessors=1");
+    add!(algorithms::four_gpus_send_no_more_than_they_must, [four_on_nvlink], [4]);
+    add!(algorithms::a_broadcast_leaves_its_root_once, [four_on_nvlink], [4]);
     add!(
         algorithms::nothing_is_loaded_over_pcie,
         [&with(

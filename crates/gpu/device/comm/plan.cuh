@@ -16,10 +16,14 @@ struct Slot {
   int rank, index;
 };
 
+enum class Division : u8 { Even, Uneven, SkipsSource };
+
 struct Plan {
   Spans send_spans, receive_spans;
   Ranks sends_to, receives_from, sources, destinations;
-  bool reads_peers, writes_peers, sends_alike, concatenates, widens, is_uneven, pushes;
+  bool reads_peers, writes_peers, sends_alike, concatenates, widens;
+  Division division;
+  bool pushes;
   u8 slots;
 
   TUTTI_INLINE bool stages_once() const { return sends_alike && !pushes; }
@@ -32,8 +36,13 @@ struct Plan {
     return {owner, slots > 1 ? owner : 0};
   }
 
+  TUTTI_INLINE Span span_of(const Spans& spans, int owner) const {
+    const bool skips = division == Division::SkipsSource;
+    return skips && owner == sources.first ? Span{} : spans.of(owner - (skips && owner > sources.first));
+  }
+  TUTTI_INLINE Span receive_span(int owner) const { return span_of(receive_spans, owner); }
   TUTTI_INLINE Span send_span(int owner, const u64* ends) const {
-    if (!is_uneven) return send_spans.of(owner);
+    if (division != Division::Uneven) return span_of(send_spans, owner);
     u64 start = owner ? ends[owner - 1] : 0;
     return {start, ends[owner] - start};
   }

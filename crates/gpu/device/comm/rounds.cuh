@@ -110,7 +110,7 @@ TUTTI_INLINE void exchange_headers(Channel& channel, bool may_expose, bool publi
     if (!may_expose || !call.key) return;
     Shifts shifts = aliases ? aliases->peers[peer] : Shifts{};
     put(INPUT, call.input + shifts.input - call.input_base + call.schedule.direct.send_span(peer, channel.ends).start);
-    put(OUTPUT, call.output + shifts.output - call.output_base + call.schedule.direct.receive_spans.of(peer).start);
+    put(OUTPUT, call.output + shifts.output - call.output_base + call.schedule.direct.receive_span(peer).start);
   });
 }
 

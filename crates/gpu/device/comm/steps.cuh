@@ -22,7 +22,7 @@ TUTTI_INLINE void prepare_step(const Channel& channel, int distance) {
   u32 last = channel.round, next = channel.round + 1, reduce_step = plan.reads_peers, turn = channel.step - reduce_step;
   auto chunk = [&](Span span, u32 turn) { return schedule.chunk_of(span, blockIdx.x, turn); };
   auto received = [&](int owner, u32 turn) {
-    return schedule.chunk_of(plan.receive_spans.of(owner), blockIdx.x, turn, widens);
+    return schedule.chunk_of(plan.receive_span(owner), blockIdx.x, turn, widens);
   };
   auto scratch = [&](Slot slot, u32 round) {
     return Cursor{channel.staging(slot.rank, round) + (slot.index * schedule.chunk << widens), CachePolicy::Soon};
@@ -41,7 +41,10 @@ TUTTI_INLINE void prepare_step(const Channel& channel, int distance) {
     if (plan.concatenates) work.copy[pushes + index] = {source, output(received(rank, turn)), own.len};
     else work.reduction.from[index] = source;
   }
-  const bool keeps = plan.destinations.has(me);
+  // In place, a reduce-copy of this rank's input alone has nothing to write here.
+  const bool is_in_place = !plan.reads_peers && call.input == call.output + plan.receive_span(me).start;
+  const bool keeps = plan.destinations.has(me) && !is_in_place;
+  const int readers = plan.destinations.count() - plan.destinations.has(me);
   if (rank == me) {
     work.copies = pushes + collects + (own.len && plan.concatenates ? plan.sources.count() : 0);
     work.blocks = 1;
@@ -49,14 +52,13 @@ TUTTI_INLINE void prepare_step(const Channel& channel, int distance) {
     work.reduction.bytes = plan.concatenates ? 0 : own.len;
     if (!own.len) return;
     work.reduction.source_count = plan.sources.count();
-    work.reduction.destination_count =
-        plan.pushes ? plan.destinations.count() : keeps + plan.destinations.has_other_than(me);
+    work.reduction.destination_count = keeps + (plan.pushes ? readers : readers > 0);
     if (keeps) work.reduction.to[0] = output(received(me, turn));
     if (!plan.pushes) work.reduction.to[keeps] = scratch(plan.result_slot(me, me), next);
     return;
   }
   if (plan.pushes && own.len && plan.destinations.has(rank))
-    work.reduction.to[keeps ? distance : 0] = scratch(plan.result_slot(me, rank), next);
+    work.reduction.to[keeps + min(distance, readers) - 1] = scratch(plan.result_slot(me, rank), next);
   if (distance <= pushes) {
     Span span = chunk(plan.send_span(rank, channel.ends), channel.step);
     // In one shot the reduce-copy reads this input again at the next step.
@@ -78,7 +80,7 @@ TUTTI_INLINE void prepare_direct(const Channel& channel) {
   int me = channel.me();
   measure(channel.work(), plan, me, channel.ends, call.schedule.channels);
   lend(channel.work(), plan, me, call.input + plan.send_span(me, channel.ends).start,
-       call.output + plan.receive_spans.of(me).start, call.output, call.policy);
+       call.output + plan.receive_span(me).start, call.output, call.policy);
 }
 
 // Spares L2 from writing back the slots that only this block reads, which it now has. Its next signal orders this

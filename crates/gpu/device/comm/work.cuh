@@ -38,7 +38,7 @@ TUTTI_INLINE void lend(Work& work, const Plan& plan, int rank, Address given, Ad
                        CachePolicy policy) {
   int index = rank - plan.sources.first;
   if (plan.concatenates) {
-    Span place = plan.receive_spans.of(rank);
+    Span place = plan.receive_span(rank);
     if (plan.sources.has(rank)) work.copy[index] = {{given, policy}, {output + place.start, policy}, place.len};
     return;
   }

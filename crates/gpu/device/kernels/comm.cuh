@@ -93,7 +93,7 @@ TUTTI_KERNEL tutti_kernel(const DeviceOp how, ARGUMENT List<FusedRank> all, ARGU
   const FusedRank &own = all.at[owner], &rank = all.at[threadIdx.x % MAX_RANKS];
   if (threadIdx.x < gridDim.y) {
     Address given = rank.input + rank.plan.send_span(owner, ends.at).start,
-            taken = rank.output + rank.plan.receive_spans.of(owner).start;
+            taken = rank.output + rank.plan.receive_span(owner).start;
     lend(work, own.plan, threadIdx.x, given, taken, own.output, CachePolicy::Soon);
   }
   if (threadIdx.x == 0) measure(work, own.plan, owner, ends.at, gridDim.x);

@@ -16,7 +16,7 @@ use tutti_control::node::{AbortFlag, Fault, FaultKind, GpuStatus, WaitRecord};
 use tutti_plan::abi::Mirrored;
 use tutti_plan::mirrored;
 use tutti_plan::{
-    Collective, DType, EagerRings, Op, P2pTuning, Plan, Protocol, Ranks, Schedule, Signature, Spans,
+    Collective, DType, Division, EagerRings, Op, P2pTuning, Plan, Protocol, Ranks, Schedule, Signature, Spans,
 };
 
 /// `probe.cuh` says what the kernel does.
@@ -75,7 +75,8 @@ fn of_status() -> String {
 pub(crate) fn of_calls() -> String {
     of_status()
         + &assertions!(
-            Ranks, Plan, Protocol, Schedule, P2pTuning, EagerRings, Format, Combine, Scalar, DeviceOp
+            Ranks, Division, Plan, Protocol, Schedule, P2pTuning, EagerRings, Format, Combine, Scalar,
+            DeviceOp
         )
         + &assertions!(Comm, Split, Launch, FusedRank, Role, Transfer, P2pLaunch, Shifts, MulticastView)
 }

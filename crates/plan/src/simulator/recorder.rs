@@ -54,9 +54,7 @@ impl Recorder<'_> {
             Place::PeerInput(rank, offset) => {
                 addresses(rank, lent(rank).send_span(me, &self.scene.ends).start + offset)[0]
             }
-            Place::PeerOutput(rank, offset) => {
-                addresses(rank, lent(rank).receive_spans.of(me).start + offset)[1]
-            }
+            Place::PeerOutput(rank, offset) => addresses(rank, lent(rank).receive_span(me).start + offset)[1],
             Place::Inline(from, to) => (Buffer::Inline { from, to, channel, half }, 0),
             Place::Scratch(rank, offset) => (Buffer::Scratch { rank, channel, half }, offset),
         }

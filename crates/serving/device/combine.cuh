@@ -9,23 +9,27 @@ TUTTI_INLINE void send_results(Caller caller, const Exchange& exchange, u32 turn
   auto origin_of = [&](u32 row) { return entry<u32>(exchange.origins, row); };
   auto destination_of = [&](u32 row) {
     const u32 origin = origin_of(row), rank = origin / layout.slots();
-    if (rank >= layout.ranks && int(origin) != -1) report_mistake(caller, BAD_ORIGIN, row, int(origin));
+    if (rank >= layout.ranks && int(origin) != -1) report_error(caller, BAD_ORIGIN, row, int(origin));
     return rank < layout.ranks ? int(rank) : NOBODY;
   };
-  u32* next = layout.is_direct() ? nullptr : number_records(exchange, turn, block, rows, own.start, destination_of);
-#pragma unroll 1
-  for (u32 row = own.start; row < own.end; ++row) {
-    const int rank = destination_of(row);
-    if (rank == NOBODY) continue;
-    const u32 slot = origin_of(row) % layout.slots();
-    const Address record = exchange.outgoing(rank, next ? next[rank] : slot, turn);
-    copy_field(record, exchange.fields[0].of(row), layout.row_bytes);
-    if (threadIdx.x < 2) exchange.trailer(record, threadIdx.x) = threadIdx.x ? turn : slot;
-    if (!next) continue;
-    Threads::sync();
-    if (threadIdx.x == 0) ++next[rank];
+  if (!layout.is_direct()) {
+    // A record names its slot, so a rank's may lie in any order.
+    u32* next = number_records(exchange, turn, block, rows, own.start, destination_of);
+    for_each_index(own.end - own.start, [&](u32 at) {
+      const int rank = destination_of(own.start + at);
+      if (rank != NOBODY) layout.place(own.start + at) = atomicAdd(&next[rank], 1u);
+    });
     Threads::sync();
   }
+  for_each_tile(own, layout.row_bytes, [&](u32 row, u32 offset, u32 bytes) {
+    const int rank = destination_of(row);
+    if (rank == NOBODY) return;
+    const u32 slot = origin_of(row) % layout.slots(), word = FullWarp::rank();
+    const Address record = exchange.outgoing(rank, layout.is_direct() ? slot : layout.place(row), turn);
+    if (offset == 0 && word < 2) exchange.trailer(record, word) = word ? turn : slot;
+    copy_tile<FullWarp, TILE_LOADS>(Cursor{record + offset, CachePolicy::Soon},
+                                    Cursor{exchange.fields[0].of(row) + offset, CachePolicy::Never}, bytes);
+  });
 }
 
 // Finds each slot's record, where they have come end to end.
@@ -58,7 +62,7 @@ TUTTI_INLINE void sum_piece(Caller caller, const Exchange& exchange, u32 turn, u
     const bool has_come = (exchange.trailer(record, 0) == slot) & (exchange.trailer(record, 1) == turn);
     weights[threadIdx.x] = exchange.weights ? entry<float>(exchange.weights, slot) : 1.0f;
     if (id != -1 && has_come) records[threadIdx.x] = record;
-    if (id != -1 && !has_come) report_mistake(caller, NO_RESULT, id, token);
+    if (id != -1 && !has_come) report_error(caller, NO_RESULT, id, token);
   }
   Threads::sync();
   if (index * sizeof(Vector) >= layout.row_bytes) return;

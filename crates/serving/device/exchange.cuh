@@ -15,13 +15,6 @@ TUTTI_INLINE bool has_failed(Caller caller) {
   return caller.comm.head(caller.me).condition != Condition::Working;
 }
 
-// A launch that meets its peers sends before it looks for a failure. So after one, anything may seem to be a mistake,
-// which must not hide the cause.
-template <class Caller>
-TUTTI_OUTLINE void report_mistake(Caller caller, const char* text, long long first = 0, long long second = 0) {
-  if (!has_failed(caller)) report_error(caller, text, first, second);
-}
-
 struct Layout {
   Address scratch;
   u64 rank_stride, send_counts_at, places_at, outbox_at, counts_at, flags_at, inbox_at, half_stride;
@@ -90,12 +83,20 @@ TUTTI_INLINE void for_each_index(u32 count, Body body) {
   for (u32 index = threadIdx.x; index < count; index += THREADS) body(index);
 }
 
-// A row in one tile is usual. Unlike `copy_bytes`, this leaves registers for two blocks on a multiprocessor.
-TUTTI_INLINE void copy_field(Address to, Address from, u32 bytes) {
-  constexpr u32 LOADS = 2, TILE = tile_bytes<Threads, LOADS>();
+// A warp copies a tile of a row at a time, so a block has several rows in flight.
+constexpr u32 TILE_LOADS = 6, TILE = tile_bytes<FullWarp, TILE_LOADS>();
+
+// Calls `body(row, offset, bytes)` for each tile of some rows, on all threads of some warp.
+template <class Body>
+TUTTI_INLINE void for_each_tile(Share rows, u32 row_bytes, Body body) {
+  const u32 tiles = divide_up(row_bytes, TILE);
+  if (!tiles) return;
 #pragma unroll 1
-  for (u32 at = 0; at < bytes; at += TILE)
-    copy_tile<Threads, LOADS>(Pointer{to + at}, Pointer{from + at}, min(bytes - at, TILE));
+  for (u32 row = rows.start, tile = threadIdx.x / WARP_THREADS;; tile += WARPS) {
+    row += tile / tiles, tile %= tiles;
+    if (row >= rows.end) return;
+    body(row, tile * TILE, min(row_bytes - tile * TILE, TILE));
+  }
 }
 
 // Tells each rank how many records it gets, and returns for each the number of this block's first. The block has the

@@ -35,9 +35,9 @@ TUTTI_INLINE void run(Caller caller, const Arguments& arguments, u32 block, u32 
   // The last thread has the least other work.
   const bool counts_turns = block == 0 && threadIdx.x == THREADS - 1;
 
-  if (counts_turns && send == Step::None && layout.received_turn() == turn) report_mistake(caller, NOT_SENT);
+  if (counts_turns && send == Step::None && layout.received_turn() == turn) report_error(caller, NOT_SENT);
   if (counts_turns && send != Step::None) {
-    if (layout.sent_turn() != turn - 1) report_mistake(caller, SENT_TWICE);
+    if (layout.sent_turn() != turn - 1) report_error(caller, SENT_TWICE);
     layout.sent_turn() = turn;
   }
   if (send == Step::SendTokens) send_tokens(caller, outgoing, turn, block, blocks);

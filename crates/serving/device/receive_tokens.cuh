@@ -146,7 +146,7 @@ TUTTI_INLINE u32 sort_rows(Caller caller, const Exchange& exchange, u32 turn, u3
   sort.count(block == 0);
   const u32 rows = offsets[layout.local_experts];
   if (rows > layout.max_rows) {
-    if (threadIdx.x == 0) report_mistake(caller, TOO_MANY_ROWS, rows, layout.max_rows);
+    if (threadIdx.x == 0) report_error(caller, TOO_MANY_ROWS, rows, layout.max_rows);
     return NONE;
   }
   sort.place({rows, block, blocks});
@@ -157,24 +157,21 @@ TUTTI_INLINE u32 sort_rows(Caller caller, const Exchange& exchange, u32 turn, u3
 
 // Copies the fields of the same share of the rows from their records. Rows that only pad get zeros.
 TUTTI_INLINE void gather_rows(const Exchange& exchange, u32 turn, u32 rows, u32 block, u32 blocks) {
-  __shared__ u32 records[THREADS];
   const Layout& layout = exchange.layout;
   const Share own(rows, block, blocks), unused(layout.max_rows - rows, block, blocks);
+  // This block may just have written the places.
+  Threads::sync();
 #pragma unroll 1
-  for (u32 row = own.start; row < own.end; ++row) {
-    const u32 at = (row - own.start) % THREADS;
-    if (at == 0) {
-      Threads::sync();
-      records[threadIdx.x] = layout.place(min(row + threadIdx.x, own.end - 1));
-      Threads::sync();
-    }
-    const bool pads = records[at] >= layout.ranks * layout.max_tokens;
+  for (const Field* field = exchange.fields; field < exchange.fields + exchange.used_fields; ++field)
+    for_each_tile(own, field->bytes, [&](u32 row, u32 offset, u32 bytes) {
+      const u32 record = layout.place(row);
+      const Address to = field->of(row) + offset;
+      if (record < layout.ranks * layout.max_tokens)
+        return copy_tile<FullWarp, TILE_LOADS>(
+            Pointer{to}, Pointer{exchange.incoming(record, turn) + field->offset + offset}, bytes);
 #pragma unroll 1
-    for (const Field* field = exchange.fields; field < exchange.fields + exchange.used_fields; ++field) {
-      if (pads) for_each_index(field->bytes, [&](u32 byte) { entry<u8>(field->of(row), byte) = 0; });
-      else copy_field(field->of(row), exchange.incoming(records[at], turn) + field->offset, field->bytes);
-    }
-  }
+      for (u32 byte = FullWarp::rank(); byte < bytes; byte += WARP_THREADS) entry<u8>(to, byte) = 0;
+    });
   for_each_index(unused.end - unused.start,
                  [&](u32 at) { entry<u32>(exchange.origins, rows + unused.start + at) = NONE; });
 }

@@ -57,7 +57,7 @@ TUTTI_INLINE void send_tokens(Caller caller, const Exchange& exchange, u32 turn,
   // A choice sends its token, unless an earlier one has sent it to that rank.
   auto destination_of = [&](u32 slot) {
     const u32 id = id_of(slot), rank = id / layout.local_experts;
-    if (rank >= layout.ranks && int(id) != -1) report_mistake(caller, BAD_ID, int(id), slot / top_k);
+    if (rank >= layout.ranks && int(id) != -1) report_error(caller, BAD_ID, int(id), slot / top_k);
     bool sends = rank < layout.ranks;
     for (u32 earlier = slot - slot % top_k; earlier < slot; ++earlier)
       sends &= u32(id_of(earlier)) - rank * layout.local_experts >= layout.local_experts;

@@ -21,10 +21,12 @@ TUTTI_INLINE void stop_all_ranks(const Owner& comm) {
   total_fence(MemoryScope::System);
 }
 
-// Hands the host a fault, before any kernel can stop because of it. `fill` adds the details.
+// Hands the host a fault, before any kernel can stop because of it. `fill` adds the details. After a failure anything
+// may seem to be a fault, which must not hide the cause.
 template <class Owner, class Fill>
 TUTTI_INLINE void report(CallerIn<Owner> caller, FaultKind kind, Fill fill) {
   auto [comm, number, me] = caller;
+  if (kind != FaultKind::Closed && comm.head(me).condition != Condition::Working) return;
   if (atomicExch(const_cast<u32*>(&comm.head(me).reported), 1)) return;
   volatile Fault& fault = comm.status(me).fault;
   fault.kind = kind;

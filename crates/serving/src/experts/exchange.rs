@@ -67,7 +67,7 @@ pub(super) struct Layout {
     pub(super) rank_stride: usize,
     /// The offset of a `u64` for each rank: the records for it in the outbox.
     pub(super) send_counts_at: usize,
-    /// That of a `u32` for each row of a dispatch, or each slot of a combine: which record of the inbox is its.
+    /// That of a `u32` for each row, or each slot of a combine: which record of the inbox or the outbox is its.
     pub(super) places_at: usize,
     pub(super) outbox_at: usize,
     /// That of a `u64` for each rank, which counts its records in the inbox; that of each rank's [`FLAGS`]; and that of the inbox. Their

@@ -14,7 +14,9 @@ use crate::kernel::{Launcher, THREADS, VECTOR, WaitsFor, source};
 use crate::setup::Setup;
 
 /// A call is one launch if each block can expect no more rows than this.
-const MOST_FUSED_ROWS: usize = 4;
+const MOST_FUSED_ROWS: usize = 8;
+/// The rows that are worth another block, in a launch that waits for nobody. It has all of them in flight at once.
+const ROWS_OF_A_BLOCK: usize = 4;
 
 /// The functions of `send_tokens.cuh`, `receive_tokens.cuh` and `combine.cuh`.
 #[derive(Clone, Copy)]
@@ -130,8 +132,12 @@ impl Launches<'_> {
     }
 
     /// Only the GPU knows how many rows there are, so blocks share out whatever it finds. On average a rank has at most as many as its slots.
+    fn likely_rows(&self) -> usize {
+        self.layout.max_rows.min(2 * self.layout.slots()) as usize
+    }
+
     fn blocks_for_rows(&self) -> usize {
-        (2 * self.setup.multiprocessors).min(self.layout.max_rows.min(2 * self.layout.slots()) as usize)
+        self.likely_rows().div_ceil(ROWS_OF_A_BLOCK).min(2 * self.setup.multiprocessors)
     }
 
     /// Makes what the meeting's launch leaves of a half.
@@ -200,7 +206,7 @@ impl Launches<'_> {
             receive,
             meets: true,
         };
-        let blocks = self.meeting_blocks().min(self.blocks_for_rows());
+        let blocks = self.meeting_blocks().min(self.likely_rows());
         // SAFETY: passed on.
         unsafe { self.launcher.launch(self.kernel, blocks, &arguments, WaitsFor::AllBlocks(meeting)) }
     }

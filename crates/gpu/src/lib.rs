@@ -69,7 +69,7 @@ pub use compile::{
 pub use custom::{CustomLaunch, KernelLimits};
 pub use diagnose::{describe_link, diagnose};
 pub use group::launch_group;
-pub use heap::{HeapMemory, RemoteQueue, TeamMemory};
+pub use heap::{HeapMemory, IncomingRma, RemoteQueue, TeamMemory};
 pub use ipc::{Registration, deregister_segment, register_segment};
 pub use mark::StreamMark;
 pub use memory::{Part, Shareable};

@@ -165,6 +165,7 @@ function_table!(partial pub Calls {
     fn cuDeviceCanAccessPeer(*mut c_int, c_int, c_int);
     fn cuDeviceGetP2PAttribute(*mut c_int, c_int, c_int, c_int);
     fn cuDevicePrimaryCtxRetain(*mut Handle, c_int);
+    fn cuCtxCreate_v2(*mut Handle, c_uint, c_int);
     fn cuCtxGetDevice(*mut c_int);
     fn cuCtxGetId(Handle, *mut u64);
     fn cuCtxGetCurrent(*mut Handle);

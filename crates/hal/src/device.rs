@@ -1,4 +1,4 @@
-//! A GPU, its primary context and its loaded kernels. All three last as long as the process.
+//! A GPU, its context and its loaded kernels. All three last as long as the process.
 
 use std::ffi::{CStr, c_int};
 use std::ptr::null_mut;
@@ -105,6 +105,8 @@ pub fn context_device() -> Result<Option<usize>> {
 pub struct Device {
     pub(crate) driver: &'static Driver,
     pub(crate) context: Handle,
+    is_primary: bool,
+    second_context: Mutex<Option<&'static Device>>,
     pub ordinal: usize,
     pub name: String,
     pub uuid: [u8; 16],
@@ -194,6 +196,8 @@ impl Device {
         Ok(Self {
             driver,
             context,
+            is_primary: true,
+            second_context: Mutex::default(),
             ordinal,
             name,
             uuid,
@@ -206,6 +210,24 @@ impl Device {
             has_rdma: has(GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED),
             kernels,
         })
+    }
+
+    /// The same GPU in a context of Tutti's own, whose work goes on while CUDA holds up the primary one's. The two take turns
+    /// unless MPS runs. The first call makes it, which takes hundreds of MiB.
+    pub fn second_context(&self) -> Result<&'static Self> {
+        let mut second = lock(&self.second_context);
+        if let Some(second) = *second {
+            return Ok(second);
+        }
+        let mut current =
+            Current { driver: self.driver, pushed: false, capture_mode: None }.beside_captures()?;
+        let mut context = null_mut();
+        // SAFETY: it writes one handle.
+        unsafe { cuda!(self.driver, cuCtxCreate_v2(&raw mut context, 0, self.ordinal as c_int)) }?;
+        current.pushed = true;
+        let (name, kernels, second_context) = (self.name.clone(), Mutex::default(), Mutex::default());
+        let device = Self { context, is_primary: false, second_context, name, kernels, ..*self };
+        Ok(second.insert(Box::leak(Box::new(device))))
     }
 
     pub fn vendor(&self) -> Vendor {
@@ -235,20 +257,17 @@ impl Device {
 
     /// Like [`Self::enter`], for calls that would otherwise spoil a capture on some other stream.
     pub fn enter_beside_captures(&self) -> Result<Current> {
-        let mut current = self.enter()?;
-        let mut mode = CAPTURE_MODE_RELAXED;
-        // SAFETY: it swaps one integer.
-        unsafe { cuda!(self.driver, cuThreadExchangeStreamCaptureMode(&raw mut mode)) }?;
-        current.capture_mode = Some(mode);
-        Ok(current)
+        self.enter()?.beside_captures()
     }
 
     /// A name for the context, which changes when `cudaDeviceReset` has unloaded its kernels.
     pub fn incarnation(&self) -> Result<u64> {
-        let (mut id, mut context) = (0, null_mut());
+        let (mut id, mut context) = (0, self.context);
         // SAFETY: each call writes one value. Retaining revives a context that has been reset, under its old handle.
         unsafe {
-            cuda!(self.driver, cuDevicePrimaryCtxRetain(&raw mut context, self.ordinal as c_int))?;
+            if self.is_primary {
+                cuda!(self.driver, cuDevicePrimaryCtxRetain(&raw mut context, self.ordinal as c_int))?;
+            }
             cuda!(self.driver, cuCtxGetId(context, &raw mut id)).map(|()| id)
         }
     }
@@ -351,6 +370,16 @@ pub struct Current {
     driver: &'static Driver,
     pushed: bool,
     capture_mode: Option<c_int>,
+}
+
+impl Current {
+    fn beside_captures(mut self) -> Result<Self> {
+        let mut mode = CAPTURE_MODE_RELAXED;
+        // SAFETY: it swaps one integer.
+        unsafe { cuda!(self.driver, cuThreadExchangeStreamCaptureMode(&raw mut mode)) }?;
+        self.capture_mode = Some(mode);
+        Ok(self)
+    }
 }
 
 impl Drop for Current {

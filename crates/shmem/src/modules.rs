@@ -27,7 +27,7 @@ fn fill(gpu: &OnGpu, state: *mut c_void) -> Outcome {
     Ok(unsafe { gpu.heap.submit(&[get], Queue::Host) }?)
 }
 
-/// A lazy load waits for the running kernels, and meanwhile holds up the thread through which other hosts reach this PE.
+/// A lazy load waits for the running kernels, and meanwhile other hosts reach this PE only by a slow and costly way.
 fn load_kernels(gpu: &OnGpu, module: &Module<'_>) -> Outcome {
     if gpu.heap.node().size() < gpu.heap.world().size() { Ok(module.load_kernels()?) } else { Ok(()) }
 }

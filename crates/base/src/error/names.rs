@@ -61,10 +61,6 @@ pub trait Numbered: fmt::Display {
 
     fn is_transfer(&self) -> bool;
 
-    fn is_of_heap(&self) -> bool {
-        false
-    }
-
     /// Its number among the host's collectives, if it is one. Those before it can finish even if it fails.
     fn place(&self) -> Option<u64> {
         None
@@ -78,10 +74,6 @@ impl Numbered for CallName {
 
     fn is_transfer(&self) -> bool {
         Self::is_transfer(*self)
-    }
-
-    fn is_of_heap(&self) -> bool {
-        Self::is_of_heap(*self)
     }
 
     fn ordinal(&self) -> u64 {

@@ -95,6 +95,12 @@ impl Strided {
     pub const fn contiguous(first: usize) -> Self {
         Self { first, stride: 1 }
     }
+
+    /// The elements that follow the first `count`.
+    pub fn after(self, count: usize, element_bytes: usize) -> Self {
+        let offset = self.stride.wrapping_mul((count * element_bytes) as isize);
+        Self { first: self.first.wrapping_add_signed(offset), ..self }
+    }
 }
 
 /// A one-sided call, as the CPU and kernels take it.
@@ -139,6 +145,12 @@ impl RmaOp {
     #[inline]
     pub fn is_contiguous(&self) -> bool {
         self.to.stride == 1 && self.from.stride == 1 || self.count < 2
+    }
+
+    /// The same call on at most `count` of its elements, from the `first` on.
+    pub fn part(self, first: usize, count: usize) -> Self {
+        let [to, from] = [self.to, self.from].map(|end| end.after(first, self.element_bytes));
+        Self { to, from, count: count.min(self.count - first), ..self }
     }
 
     /// The same copy, or the one that goes back.

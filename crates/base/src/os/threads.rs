@@ -3,8 +3,16 @@
 use std::fs::{read_dir, read_to_string};
 
 /// The threads that Tutti starts for itself, and that run none of its user's calls.
-const SERVICES: [&str; 6] =
-    ["tutti-monitor", "tutti-progress", "tutti-worker", "tutti-proxy", "tutti-heap", "tutti-importer"];
+const SERVICES: [&str; 8] = [
+    "tutti-monitor",
+    "tutti-progress",
+    "tutti-worker",
+    "tutti-proxy",
+    "tutti-heap",
+    "tutti-queue",
+    "tutti-launcher",
+    "tutti-importer",
+];
 
 /// The kernel's number for a thread.
 pub type ThreadId = i32;

@@ -9,7 +9,7 @@
 #include <cstring>
 #include <fstream>
 
-// A context is one more than its GPU.
+// A primary context is one more than its GPU, and a second one MOST_GPUS more than that.
 static thread_local struct Contexts : std::vector<uintptr_t> {
   Contexts() : vector{0} {}
   ~Contexts() {
@@ -23,8 +23,10 @@ void enter_gpu(int gpu) { contexts.back() = gpu + 1; }
 
 int current_gpu(const char* call) {
   if (!contexts.back()) breach("contexts", "%s needs a current context", call);
-  return contexts.back() - 1;
+  return (contexts.back() - 1) % MOST_GPUS;
 }
+
+bool is_in_second_context() { return contexts.back() > MOST_GPUS; }
 
 static std::atomic<bool> enabled[MOST_GPUS][MOST_GPUS];
 bool has_enabled_access(int gpu, int peer) { return enabled[gpu][peer]; }
@@ -34,6 +36,18 @@ void wait_for_kernels(const char* call, int gpu) {
   for (auto& mark : mark_streams(gpu))
     for (; !mark->is_passed; usleep(100))
       if (std::chrono::steady_clock::now() > limit) breach("implicit waits", "%s waits for the kernels of GPU %d, and one does not end", call, gpu);
+}
+
+static std::atomic<int> holders[1 + 2 * MOST_GPUS];
+
+void hold_up_for_kernels(const char* call) {
+  holders[contexts.back()] += machine().holds_up;
+  wait_for_kernels(call, current_gpu(call));
+  holders[contexts.back()] -= machine().holds_up;
+}
+
+void wait_while_held_up() {
+  while (holders[contexts.back()]) usleep(100);
 }
 
 struct Module {
@@ -108,7 +122,8 @@ int cuDeviceGetAttribute(int* value, int attribute, int device) {
 
 int cuDevicePrimaryCtxRetain(uintptr_t* context, int device) { return is_ordinal(device) ? give(context, gpu_at(device) + 1) : INVALID_DEVICE; }
 int cuDevicePrimaryCtxRelease_v2(int) { return 0; }
-int cuCtxGetDevice(int* device) { return contexts.back() ? give(device, machine().ordinal_of(contexts.back() - 1)) : INVALID_CONTEXT; }
+int cuCtxCreate_v2(uintptr_t* context, unsigned, int device) { return contexts.push_back(gpu_at(device) + 1 + MOST_GPUS), give(context, contexts.back()); }
+int cuCtxGetDevice(int* device) { return contexts.back() ? give(device, machine().ordinal_of(current_gpu(__func__))) : INVALID_CONTEXT; }
 int cuCtxGetId(uintptr_t context, uint64_t* id) { return give(id, context); }
 int cuCtxGetCurrent(uintptr_t* context) { return give(context, contexts.back()); }
 int cuCtxSetCurrent(uintptr_t context) { return give(&contexts.back(), context); }
@@ -124,7 +139,7 @@ int cuCtxEnablePeerAccess(uintptr_t context, unsigned) {
 }
 
 int cuModuleLoadData(Module** module, const char* image) {
-  return wait_for_kernels(__func__, current_gpu(__func__)), give(module, new Module{current_gpu(__func__), image, {}, {}});
+  return hold_up_for_kernels(__func__), give(module, new Module{current_gpu(__func__), image, {}, {}});
 }
 int cuModuleGetFunction(Function** function, Module* module, const char* name) { return give(function, new Function{module, name}); }
 int cuFuncGetModule(Module** module, Function* function) { return give(module, function->module); }

@@ -25,7 +25,7 @@ int give(T* output, U value) {
   return 0;
 }
 
-// Contexts: driver.cpp. Each GPU has only its primary one.
+// Contexts: driver.cpp. Each GPU has its primary one, and may have a second.
 
 // Whether HIP has been started. The GPUs then have waves of 64 in lockstep, and only their uncached memory is coherent between them.
 extern bool is_amd;
@@ -36,6 +36,10 @@ int current_gpu(const char* call);
 bool has_enabled_access(int gpu, int peer);
 // Waits as a call does that lets the context's running kernels end first.
 void wait_for_kernels(const char* call, int gpu);
+// The same for a call that frees or loads. If the machine `holds_up`, the context takes no work meanwhile.
+void hold_up_for_kernels(const char* call);
+void wait_while_held_up();
+bool is_in_second_context();
 
 // Streams: streams.cpp.
 
@@ -89,7 +93,7 @@ Captured& captured(Stream* stream);
 int gpu_of(Stream* stream);
 // Work that `is_wait` holds up its hardware queue until it is over, and other work only until it starts.
 int enqueue(Stream* stream, std::function<void()> work, bool is_wait = false);
-// A mark for each of a GPU's streams.
+// A mark for each of a GPU's streams, in the second context if that is current.
 std::vector<std::shared_ptr<Mark>> mark_streams(int gpu);
 void synchronize(Stream* stream);
 void dawdle();

@@ -34,7 +34,7 @@ static Machine read_description() {
   all.multiprocessors = number("multiprocessors", 8), all.mib = number("mib", 1 << 20), all.patience = number("patience", 120);
   all.has_multicast = number("multicast", all.gpus > 1), all.has_mps = number("mps", 1);
   all.has_virtual_memory = number("virtual", 1), all.groups = number("groups", 16), all.allows_leaks = number("leaks", 1);
-  all.destroy_waits = number("destroy_waits", 0);
+  all.destroy_waits = number("destroy_waits", 0), all.holds_up = number("holds_up", 0);
   all.has_cgroups = number("cgroups", 0), all.has_jitter = number("jitter", 0), all.bad_switch = take("bad_switch", "");
   const std::map<std::string, Link> KINDS = {{"nvlink", Link::NvLink}, {"pcie", Link::Pcie}, {"none", Link::None}, {"lying", Link::Lying}, {"stale", Link::Stale}};
   std::string usual_link = take("link", "nvlink");

@@ -13,6 +13,7 @@
 //   mib=N               all that cuMemAlloc has
 //   jitter=1            streams and captures dawdle at random, so that a missing wait shows
 //   destroy_waits=1     destroying an executable graph waits for the GPU's kernels, as it does for some graphs on a real one
+//   holds_up=1          while a free or a load waits for the running kernels, its context takes no work, as on a real GPU
 //   patience=SECONDS    how long a call may wait for running kernels; 120 unless told
 //   bad_switch=TEXT     the switch drops a GPU from reductions whose instruction has this text
 #pragma once
@@ -26,7 +27,7 @@ enum class Link { Own, NvLink, Pcie, None, Lying, Stale };
 // GPUs are numbered as in the description. Only the driver's calls see ordinals.
 struct Machine {
   int gpus, multiprocessors, groups, mib, patience, arch[MOST_GPUS];
-  bool has_multicast, has_mps, has_virtual_memory, has_cgroups, has_jitter, allows_leaks, destroy_waits;
+  bool has_multicast, has_mps, has_virtual_memory, has_cgroups, has_jitter, allows_leaks, destroy_waits, holds_up;
   std::string bad_switch;
   Link links[MOST_GPUS][MOST_GPUS];
   // The GPU of each ordinal.

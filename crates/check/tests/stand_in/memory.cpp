@@ -156,7 +156,7 @@ static int release(char* start) {
 // That of a call which spoils captures, and with `waits` lets the running kernels end first.
 static int gpu_for(const char* call, bool waits = false) {
   check_beside_captures(call);
-  if (waits) wait_for_kernels(call, current_gpu(call));
+  if (waits) hold_up_for_kernels(call);
   return current_gpu(call);
 }
 

@@ -51,6 +51,7 @@ struct Stream {
 
   HardwareQueue* queue;
   int gpu;
+  bool is_of_second_context = is_in_second_context();
   Captured captured;
   std::mutex mutex;
   std::deque<std::function<void()>> work;
@@ -96,6 +97,7 @@ int gpu_of(Stream* stream) { return of(stream).gpu; }
 void synchronize(Stream* stream) { of(stream).mark()->await(); }
 
 int enqueue(Stream* stream, std::function<void()> work, bool is_wait) {
+  wait_while_held_up();
   return captured(stream).graph ? captured(stream).add({std::move(work), nullptr, nullptr, nullptr}) : of(stream).add_in_queue(std::move(work), is_wait), 0;
 }
 
@@ -103,7 +105,7 @@ std::vector<std::shared_ptr<Mark>> mark_streams(int gpu) {
   std::lock_guard lock(streams_mutex);
   std::vector<std::shared_ptr<Mark>> marks;
   for (Stream* stream : streams)
-    if (stream->gpu == gpu && stream->is_busy) marks.push_back(stream->mark());
+    if (stream->gpu == gpu && stream->is_of_second_context == is_in_second_context() && stream->is_busy) marks.push_back(stream->mark());
   return marks;
 }
 

@@ -72,6 +72,24 @@ extern "C" __global__ void __launch_bounds__(256) put_and_get(const Team team, u
   else one_sided<Block>(team.heap, words, rounds);
 }
 
+// PE 0 takes a put or an atomic of the last PE, and clears what that has written. A second go at it would show.
+extern "C" __global__ void __launch_bounds__(256) take_and_clear(const Team team, u64* words, int is_atomic) {
+  const Heap& heap = team.heap;
+  const int len = is_atomic ? 1 : 5000;
+  u64* data = words + 8;
+  Checker check{words};
+  if (heap.pe() == heap.pes() - 1) {
+    for (int at = Block::rank(); at < len; at += Block::size()) data[at] = value_of(0, 0, at);
+    if (!is_atomic) check(heap.put<Block>(data, data, len, 0));
+    else if (Block::rank() == 0) check(heap.atomic(data, Atomic::Add, data[0], 0) == 0);
+    if (Block::rank() == 0) heap.signal(words + 2, Atomic::Add, 1, 0);
+  }
+  if (heap.pe() == 0) check(heap.wait_until(words + 2, Compare::Equal, 1));
+  for (int at = Block::rank(); heap.pe() == 0 && at < len; at += Block::size())
+    check(data[at] == value_of(0, 0, at)), data[at] = 0;
+  check.finish();
+}
+
 // Collectives of changing sizes and algorithms follow each other with nothing in between, and reuse their buffers at
 // once.
 extern "C" __global__ void __launch_bounds__(256) back_to_back(const Team team, u64* words, int rounds) {

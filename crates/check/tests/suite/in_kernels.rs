@@ -8,7 +8,8 @@ use tutti::raw::{Allocation, KernelLaunch, TeamHandle, load_kernel};
 use tutti::{Atomic, Compare, Config, DType, ErrorKind, GpuSymmetric, Heap, Op};
 use tutti_check::heap::heap_of;
 use tutti_check::matrix::{Checked, Choice, Matrix};
-use tutti_check::{Collective, Rig, Scope, Shape};
+use tutti_check::memory::Place;
+use tutti_check::{Collective, Kind, Rig, Scope, Shape};
 
 use crate::failures::expect;
 use crate::heap::{assert_refused, at, read, run_matrix, write};
@@ -120,6 +121,41 @@ pub(crate) fn one_sided_calls(rig: &mut Rig, setup: &Setup) -> Result<()> {
         rig.meet()?;
     }
     Ok(())
+}
+
+/// PE 0 frees memory, or loads a kernel, behind kernels that wait for the last PE. That one is on another host, and comes later.
+pub(crate) fn a_free_or_a_load_holds_up_no_other_host(rig: &mut Rig, _: &Setup) -> Result<()> {
+    let (heap, last) = (heap_of(&rig.comms[0])?, rig.size - 1);
+    ensure!(heap.node().size() == 1);
+    for (frees, is_atomic) in [(true, 0), (false, 1), (true, 1), (false, 0)] {
+        let (first, second) = (Kernel::new(&heap, "take_and_clear")?, Kernel::new(&heap, "put_and_get")?);
+        let spare = rig.places[0].allocate(1 << 20)?;
+        if heap.pe() == last {
+            std::thread::sleep(Duration::from_millis(300));
+        }
+        first.launch(rig, heap.world().handle()?, [1, 64], is_atomic)?;
+        // It makes every kind of call, which takes long.
+        let is_thorough = frees && is_atomic == 0;
+        if is_thorough {
+            second.launch(rig, heap.world().handle()?, [1, 64], 1)?;
+        }
+        if heap.pe() == 0 && frees {
+            // SAFETY: nothing else has it.
+            unsafe { Place::new(Some(0))?.stream()?.free(Kind::Plain, spare.address(), spare.len()) }?;
+        } else if heap.pe() == 0 {
+            load_kernel(0, &format!("extern \"C\" __global__ void late() {{ /* {is_atomic} */ }}"), "late")?;
+        }
+        first.verify(rig)?;
+        if is_thorough {
+            second.verify(rig)?;
+        }
+        rig.meet()?;
+        // The launch that was held up runs now.
+        std::thread::sleep(Duration::from_millis(100));
+        let data = read::<u64>(&heap, at(&first.words, 8), 5000)?;
+        ensure!(heap.pe() != 0 || data.iter().all(|word| *word == 0), "a call was made twice");
+    }
+    rig.meet()
 }
 
 pub(crate) fn collectives_follow_each_other(rig: &mut Rig, _: &Setup) -> Result<()> {

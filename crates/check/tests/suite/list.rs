@@ -331,6 +331,9 @@ pub(crate) fn all() -> Vec<Test> {
     add!(in heap::strides_go_either_way, [tcp], [3]);
     add!(in heap::atomics_count_once, [tcp], [3]);
     add!(in heap::a_wait_names_the_absent_pe, [tcp], [3]);
+    let held_up =
+        &Setup { variables: [&tcp.variables[..], &[(MACHINE, "holds_up=1")]].concat(), ..tcp.clone() };
+    add!(in in_kernels::a_free_or_a_load_holds_up_no_other_host, [held_up], [2]);
     add!(in in_kernels::a_host_has_its_own_team, [pairs], [4]);
     add!(in in_kernels::one_sided_calls, [tcp, ucx], [3]);
     add!(in in_kernels::every_collective_scope_and_team, [pairs], [3]);

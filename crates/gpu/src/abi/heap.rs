@@ -87,6 +87,41 @@ impl TeamHandle {
     }
 }
 
+/// How the host can revoke a launch of `kernels/heap.cuh`: see `heap/incoming.rs`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Revocable {
+    /// A word that the host sets to revoke it, and a [`BlockState`] for each block. They lie in pinned memory.
+    pub(crate) revoked: DevicePtr,
+    pub(crate) states: DevicePtr,
+    /// The elements of each block.
+    pub(crate) share: usize,
+}
+
+impl Revocable {
+    pub(crate) const NEVER: Self = Self { revoked: DevicePtr::NULL, states: DevicePtr::NULL, share: 0 };
+}
+
+mirrored!(struct Revocable { revoked, states, share });
+
+#[derive(Clone, Copy)]
+#[repr(u32)]
+pub(crate) enum BlockState {
+    Queued,
+    Started,
+    Done,
+    Skipped,
+}
+
+mirrored!(
+    enum BlockState {
+        Queued,
+        Started,
+        Done,
+        Skipped,
+    }
+);
+
 /// What a kernel asks of a PE on another host.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]

@@ -7,7 +7,7 @@ mod proxy;
 
 pub(crate) use calls::*;
 pub(crate) use device_op::{Combine, DeviceOp, Format, Scalar};
-pub(crate) use heap::RemoteCall;
+pub(crate) use heap::{BlockState, RemoteCall, Revocable};
 pub use heap::{HeapHandle, TeamHandle};
 pub(crate) use proxy::{COMMAND_LEAVES, COMMANDS, Command, CommandKind, ProxyArgument};
 use tutti_base::op::DevicePtr;
@@ -96,6 +96,8 @@ pub(crate) fn of_heap() -> String {
             HeapHandle,
             TeamHandle,
             RemoteCall,
+            Revocable,
+            BlockState,
             DType,
             Op,
             Collective,

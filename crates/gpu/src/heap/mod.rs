@@ -1,18 +1,22 @@
 //! A heap in GPU memory: its window, and the handles through which kernels find it.
 //!
-//! - `rma` makes one-sided calls on streams, and `launch` starts users' kernels.
+//! - `rma` makes one-sided calls on streams through `rma_kernel`, and `launch` starts users' kernels.
 //! - `team` has a team's scratch.
 //! - `bounce_buffer` brings data to the host for PEs on other hosts, and `remote_queue` takes kernels' calls there.
+//! - `incoming` makes the calls of other hosts.
 
 mod bounce_buffer;
+mod incoming;
 mod launch;
 mod remote_queue;
 mod rma;
+mod rma_kernel;
 mod team;
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
+pub use incoming::IncomingRma;
 pub use remote_queue::RemoteQueue;
 pub(super) use rma::RmaEvents;
 pub use team::TeamMemory;
@@ -21,30 +25,30 @@ use tutti_base::op::{DevicePtr, Ptr};
 use tutti_base::wait::Backoff;
 use tutti_base::{Error, ErrorKind, Result};
 use tutti_control::bootstrap::Bootstrap;
-use tutti_hal::{Function, OwnStream};
+use tutti_hal::OwnStream;
 
 use crate::abi::HeapHandle;
-use crate::compile::{self, Kernel, Variant};
 use crate::scratch::PeerAccess;
 use crate::window::Window;
 use crate::{GRACE, GpuRank};
+use bounce_buffer::BounceBuffer;
+use rma_kernel::RmaKernel;
 
 /// Where in a part kernels find each PE's local rank: `Heap::LOCAL_RANKS_AT` in `heap.cuh`.
 const LOCAL_RANKS_AT: usize = 128;
 
 pub struct HeapMemory {
-    pub handle: HeapHandle,
     /// For calls on the host.
     stream: OwnStream,
     /// Held while the part's word for an atomic's old value is in use.
     fetching: Mutex<()>,
-    kernel: Function,
+    kernel: RmaKernel,
     window: Arc<Window>,
     rank: Arc<GpuRank>,
-    /// There is one across hosts.
+    /// There is one of each of these three across hosts.
     pub remote_queue: Option<Arc<RemoteQueue>>,
-    /// Data to and from other hosts passes through this.
-    bounce_buffer: Option<Mutex<bounce_buffer::BounceBuffer>>,
+    pub incoming: Option<IncomingRma>,
+    bounce_buffer: Option<Mutex<BounceBuffer>>,
 }
 
 impl HeapMemory {
@@ -60,46 +64,48 @@ impl HeapMemory {
         }
         let window = Window::reserve(bootstrap, &shared.topology, stride)?;
         let window = bootstrap.share(Ok(window))?;
-        let equip = || {
-            let kernel = compile::load(rank.device, &[(Kernel::Rma, Variant::Plain)], compile::Fit::ANY)?[0];
-            let bounce_buffer =
-                spans_hosts.then(|| bounce_buffer::BounceBuffer::new(rank.device)).transpose()?;
-            let queue = spans_hosts
-                .then(|| RemoteQueue::new(rank.device, shared.node_group.control.clone()))
-                .transpose()?;
-            Ok((kernel, OwnStream::urgent(rank.device)?, bounce_buffer.map(Mutex::new), queue.map(Arc::new)))
-        };
-        let (kernel, stream, bounce_buffer, remote_queue) = bootstrap.agree(equip())?;
         let first = if spans_hosts { rank.rank } else { 0 };
-        let handle = HeapHandle {
-            own: window.part(rank.rank),
-            scratch: comm.scratch + first * comm.scratch_stride,
-            abort_flag: comm.abort_flag,
-            statuses: comm.statuses + first * comm.status_stride as usize,
-            queue: remote_queue.as_ref().map_or(DevicePtr::NULL, |queue| queue.start()),
-            stride,
-            scratch_stride: if spans_hosts { 0 } else { comm.scratch_stride },
-            status_stride: if spans_hosts { 0 } else { comm.status_stride },
-            me: rank.name() as u8,
-            ranks: pes as u8,
-            spans_gpus: shared.comm.spans_gpus,
-            on_host: rank.rank as u8,
-            has_atomics: (shared.access == PeerAccess::Atomics || !shared.topology.spans_gpus()).into(),
+        let equip = || {
+            let new_queue = || RemoteQueue::new(rank.device, shared.node_group.control.clone()).map(Arc::new);
+            let remote_queue = spans_hosts.then(new_queue).transpose()?;
+            let handle = HeapHandle {
+                own: window.part(rank.rank),
+                scratch: comm.scratch + first * comm.scratch_stride,
+                abort_flag: comm.abort_flag,
+                statuses: comm.statuses + first * comm.status_stride as usize,
+                queue: remote_queue.as_ref().map_or(DevicePtr::NULL, |queue| queue.start()),
+                stride,
+                scratch_stride: if spans_hosts { 0 } else { comm.scratch_stride },
+                status_stride: if spans_hosts { 0 } else { comm.status_stride },
+                me: rank.name() as u8,
+                ranks: pes as u8,
+                spans_gpus: shared.comm.spans_gpus,
+                on_host: rank.rank as u8,
+                has_atomics: (shared.access == PeerAccess::Atomics || !shared.topology.spans_gpus()).into(),
+            };
+            let (kernel, stream) = (RmaKernel::load(rank.device, handle)?, OwnStream::urgent(rank.device)?);
+            Ok(Self {
+                incoming: spans_hosts.then(|| IncomingRma::new(rank, kernel)).transpose()?,
+                bounce_buffer: spans_hosts
+                    .then(|| BounceBuffer::new(rank.device).map(Mutex::new))
+                    .transpose()?,
+                stream,
+                fetching: Mutex::new(()),
+                kernel,
+                window: window.clone(),
+                rank: rank.clone(),
+                remote_queue,
+            })
         };
-        Ok(Self {
-            handle,
-            stream,
-            fetching: Mutex::new(()),
-            kernel,
-            window,
-            rank: rank.clone(),
-            remote_queue,
-            bounce_buffer,
-        })
+        bootstrap.agree(equip())
+    }
+
+    pub fn handle(&self) -> HeapHandle {
+        self.kernel.handle
     }
 
     pub fn own(&self) -> usize {
-        self.handle.own.addr()
+        self.handle().own.addr()
     }
 
     /// Puts memory behind these offsets of every part. All PEs call this together.
@@ -123,7 +129,7 @@ impl HeapMemory {
     pub fn clear(&self, offsets: Range<usize>, end: usize) -> Result<()> {
         let _current = self.rank.device.enter_beside_captures()?;
         // SAFETY: the offsets lie in this PE's memory.
-        unsafe { self.stream.zero(self.handle.own + offsets.start, offsets.len()) }?;
+        unsafe { self.stream.zero(self.handle().own + offsets.start, offsets.len()) }?;
         self.write_head(0, &end.to_ne_bytes())
     }
 
@@ -154,14 +160,20 @@ impl HeapMemory {
     }
 }
 
+/// A context that reports an error runs nothing more.
+fn falls_idle(stream: &OwnStream) -> bool {
+    !stream.finish(GRACE).is_err_and(|error| error.kind() == ErrorKind::Timeout)
+}
+
 impl Drop for HeapMemory {
     fn drop(&mut self) {
+        let is_unused = !self.rank.control().is_inherited()
+            && self.incoming.as_ref().is_none_or(IncomingRma::close)
+            && falls_idle(&self.stream)
+            && Backoff::default().until(GRACE, || !self.is_busy());
         // Leaking is better than a copy to unmapped memory.
-        if self.rank.control().is_inherited()
-            || self.stream.finish(GRACE).is_err_and(|error| error.kind() == ErrorKind::Timeout)
-            || !Backoff::default().until(GRACE, || !self.is_busy())
-        {
-            std::mem::forget(self.window.clone());
+        if !is_unused {
+            std::mem::forget((self.window.clone(), self.incoming.take()));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! One-sided calls on a stream. A contiguous copy is the driver's, and the rest is one small kernel.
+//! This PE's own one-sided calls, on a stream or from the host.
 
 use std::sync::Mutex;
 
@@ -11,7 +11,6 @@ use tutti_hal::pointer;
 use tutti_hal::{Capture, Device, Event, Stream};
 
 use super::HeapMemory;
-use crate::compile::THREADS;
 use crate::proxy::ProxyOp;
 
 /// Where in a part an atomic leaves the old value.
@@ -100,7 +99,7 @@ impl HeapMemory {
     /// The RMA operation must have been admitted, and its memory must outlast it.
     pub unsafe fn enqueue(&self, rma_op: &RmaOp, stream: Stream, may_capture: bool) -> Result<()> {
         // SAFETY: its memory outlasts it, and `place` keeps the heap.
-        self.place(stream, may_capture, || unsafe { self.start(rma_op, stream) })
+        self.place(stream, may_capture, || unsafe { self.kernel.start(rma_op, stream) })
     }
 
     /// [`Self::enqueue`] for a PE on another host.
@@ -146,30 +145,6 @@ impl HeapMemory {
         self.rank.wait_until(std::time::Duration::MAX, || stream.is_idle(self.rank.device)).map(drop)
     }
 
-    /// # Safety
-    /// Its addresses must be valid until its kernel ends.
-    unsafe fn start(&self, rma_op: &RmaOp, stream: Stream) -> Result<()> {
-        let device = self.rank.device;
-        let blocks = rma_op.count.div_ceil(THREADS as usize).min(8 * device.multiprocessors as usize);
-        let arguments =
-            [(&raw const self.handle).cast(), std::ptr::from_ref(rma_op).cast(), std::ptr::null()];
-        // SAFETY: the copy and the kernel touch only its addresses, and the arguments are the kernel's.
-        unsafe {
-            match rma_op.kind {
-                _ if rma_op.count == 0 => Ok(()),
-                Kind::Copy if rma_op.is_contiguous() => stream.copy(
-                    device,
-                    rma_op.to.first,
-                    rma_op.from.first,
-                    rma_op.count * rma_op.element_bytes,
-                ),
-                Kind::Copy => tutti_hal::launch(device, self.kernel, [blocks as u32, 1], stream, arguments),
-                // It must fit beside a grid that waits for it.
-                _ => tutti_hal::launch(device, self.kernel.in_one_warp(device), [1, 1], stream, arguments),
-            }
-        }
-    }
-
     /// Makes a call of the host on the heap's own stream, which never waits for a peer.
     ///
     /// # Safety
@@ -177,7 +152,7 @@ impl HeapMemory {
     pub unsafe fn run(&self, rma_op: &RmaOp, blocks: bool) -> Result<()> {
         let _current = self.rank.device.enter_beside_captures()?;
         // SAFETY: its memory outlasts it, and the heap waits for its stream before it goes.
-        unsafe { self.start(rma_op, self.stream.handle()) }?;
+        unsafe { self.kernel.start(rma_op, self.stream.handle()) }?;
         if blocks { self.finish() } else { Ok(()) }
     }
 
@@ -188,10 +163,11 @@ impl HeapMemory {
     pub unsafe fn fetch(&self, rma_op: &RmaOp) -> Result<u64> {
         let _current = self.rank.device.enter_beside_captures()?;
         let _fetching = lock(&self.fetching);
-        let fetched = self.handle.own + FETCHED_AT;
+        let fetched = self.handle().own + FETCHED_AT;
         // SAFETY: the word is valid, and the lock keeps the place of its old value ours.
         unsafe {
-            self.start(&RmaOp { from: Strided::contiguous(fetched.addr()), ..*rma_op }, self.stream.handle())
+            self.kernel
+                .start(&RmaOp { from: Strided::contiguous(fetched.addr()), ..*rma_op }, self.stream.handle())
         }?;
         self.stream.read(fetched, self.rank.timeout)
     }

@@ -52,7 +52,7 @@ impl TeamMemory {
                 Some(Protocol::Direct) => 2,
                 Some(_) => 1,
             },
-            ..TeamHandle::none(heap.handle)
+            ..TeamHandle::none(heap.handle())
         };
         if let Some(multicast) = scratch.as_ref().and_then(|scratch| scratch.window.multicast.as_ref()) {
             multicast.allow_late_reads();

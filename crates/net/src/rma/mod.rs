@@ -33,7 +33,7 @@ pub trait Part: Send + Sync {
 
     fn packer(&self) -> Option<&dyn Packer>;
 
-    /// Makes a copy or an atomic, wakes the PE if it `writes`, and returns an atomic's old value.
+    /// Makes an atomic, or an empty copy that follows a real one. It wakes the PE if it `writes`, and returns an atomic's old value.
     ///
     /// # Safety
     /// The RMA operation's addresses must be valid, and a word's aligned.
@@ -134,11 +134,16 @@ impl RmaClient {
         let mut dropped: Vec<_> =
             lock(&self.server.parts).values().map(|part| Arc::strong_count(part) == 1).collect();
         keep_unanimous(&mut dropped)?;
-        let mut parts = lock(&self.server.parts);
-        let mut thread = lock(&self.thread);
         let mut dropped = dropped.into_iter();
-        parts.retain(|_, _| dropped.next() != Some(true));
+        let mut parts = lock(&self.server.parts);
+        let unused: BTreeMap<_, _>;
+        (unused, *parts) =
+            std::mem::take(&mut *parts).into_iter().partition(|_| dropped.next() == Some(true));
         parts.insert(heap, part);
+        // Freeing them may wait for kernels, which may wait for the serving thread, which needs the lock.
+        drop(parts);
+        drop(unused);
+        let mut thread = lock(&self.thread);
         if thread.is_none() {
             let net = self.net.clone();
             let server = self.server.clone();
@@ -195,10 +200,7 @@ impl RmaClient {
         let mut connections = lock(&self.connections);
         let mut old = 0;
         for done in (0..count).step_by(most.max(1)) {
-            let rest = |Strided { first, stride }| Strided {
-                first: first.wrapping_add_signed(stride.wrapping_mul((done * element_bytes) as isize)),
-                stride,
-            };
+            let rest = |end: Strided| end.after(done, element_bytes);
             let count = most.max(1).min(count - done);
             let atomic = if is_copy { -1 } else { rma_op.atomic as i32 };
             let Strided { first: offset, stride } = rest(theirs);

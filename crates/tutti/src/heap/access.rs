@@ -9,7 +9,7 @@ use tutti_base::{Error, Result};
 use tutti_control::node::misaligned;
 use tutti_cpu::Waiter;
 use tutti_hal::Stream;
-use tutti_net::{Part, RmaClient};
+use tutti_net::RmaClient;
 
 use super::range::Backing;
 use super::{Atomic, Compare, Heap, Word};
@@ -195,7 +195,7 @@ impl Heap<'_> {
         unsafe {
             match (self.remote(access, rma_op), &self.range.backing) {
                 (Some((rma_client, remote)), _) => {
-                    self.quiet().and_then(|()| rma_client.send(&remote, self.range.packer()))
+                    self.quiet().and_then(|()| rma_client.send(&remote, self.range.own_packer()))
                 }
                 (None, Backing::Gpu(gpu)) => gpu.fetch(&rma_op),
                 (None, Backing::Host(_)) => {

@@ -283,7 +283,7 @@ impl<'c> Heap<'c> {
 
     /// What kernels take as a `tutti::Heap`. It is valid while the heap lives. See [`device_header`](crate::device_header).
     pub fn handle(&self) -> Result<HeapHandle> {
-        Ok(HeapHandle(self.range.gpu()?.handle))
+        Ok(HeapHandle(self.range.gpu()?.handle()))
     }
 
     /// The most blocks of a `CUfunction` that can run at once beside as many of each other PE on this GPU.

@@ -7,7 +7,7 @@ use std::sync::atomic::{
 };
 use std::sync::{Arc, Weak};
 
-use tutti_base::op::{Kind, RmaOp};
+use tutti_base::op::{Kind, Packer, RmaOp};
 use tutti_base::{Error, Result};
 use tutti_control::bootstrap::{self, Bootstrap};
 use tutti_control::node::{NodeGroup, no_such_pe, outside_heap};
@@ -112,6 +112,15 @@ impl SymmetricRange {
         }
     }
 
+    /// What moves this PE's side of its own calls to other hosts, if the CPU cannot.
+    pub(super) fn own_packer(&self) -> Option<&dyn Packer> {
+        if let Backing::Gpu(gpu) = &self.backing { Some(&**gpu) } else { None }
+    }
+
+    fn incoming(&self) -> Option<&tutti_gpu::IncomingRma> {
+        if let Backing::Gpu(gpu) = &self.backing { gpu.incoming.as_ref() } else { None }
+    }
+
     pub(super) fn backed(&self) -> usize {
         self.backed.load(Acquire)
     }
@@ -214,8 +223,8 @@ impl tutti_net::Part for SymmetricRange {
         self.own..self.own + self.backed()
     }
 
-    fn packer(&self) -> Option<&dyn tutti_base::op::Packer> {
-        if let Backing::Gpu(gpu) = &self.backing { Some(&**gpu) } else { None }
+    fn packer(&self) -> Option<&dyn Packer> {
+        Some(self.incoming()?)
     }
 
     unsafe fn run(&self, rma_op: &RmaOp, writes: bool) -> Result<u64> {
@@ -227,8 +236,11 @@ impl tutti_net::Part for SymmetricRange {
                     rma_op,
                     if writes { self.local_rank(self.pe) } else { None },
                 )),
-                Backing::Gpu(gpu) if rma_op.kind == Kind::Copy => gpu.run(rma_op, true).map(|()| 0),
-                Backing::Gpu(gpu) => gpu.fetch(rma_op),
+                // The packer has made the copy, and nothing sleeps on a GPU's words.
+                Backing::Gpu(_) if rma_op.kind == Kind::Copy => Ok(0),
+                Backing::Gpu(_) => {
+                    self.incoming().ok_or_else(|| Error::usage("the heap is on one host"))?.fetch(rma_op)
+                }
             }
         }
     }

@@ -4,10 +4,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use tutti_base::Result;
 use tutti_base::error::Doing;
 use tutti_base::op::{Packer, RmaOp};
+use tutti_base::wait::Backoff;
 use tutti_gpu::{RemoteQueue, TeamMemory};
 use tutti_net::{Part, RmaClient};
 
@@ -58,19 +60,28 @@ impl std::panic::UnwindSafe for QueueServer {}
 impl std::panic::RefUnwindSafe for QueueServer {}
 
 /// A member's scratch, which is copied to as its heap is.
-pub(super) struct TeamScratch {
+struct TeamScratch {
     range: Arc<SymmetricRange>,
     addresses: Range<usize>,
     _memory: Arc<tutti_gpu::Part>,
 }
 
-impl TeamScratch {
-    /// Lets other hosts reach it by this name, for as long as the result lives.
-    pub(super) fn serve(range: &Arc<SymmetricRange>, team: &TeamMemory, name: u64) -> Option<Arc<Self>> {
+/// Lets other hosts reach a team's scratch, for as long as it lives.
+pub(super) struct ServedTeam(Arc<TeamScratch>);
+
+impl ServedTeam {
+    pub(super) fn new(range: &Arc<SymmetricRange>, team: &TeamMemory, name: u64) -> Option<Self> {
         let ((_memory, addresses), rma_client) = (team.scratch()?, range.rma_client.as_ref()?.upgrade()?);
-        let scratch = Arc::new(Self { range: range.clone(), addresses, _memory });
+        let scratch = Arc::new(TeamScratch { range: range.clone(), addresses, _memory });
         rma_client.serve_team(name, Arc::downgrade(&scratch) as _);
-        Some(scratch)
+        Some(Self(scratch))
+    }
+}
+
+impl Drop for ServedTeam {
+    /// The serving thread holds the scratch until it has replied. It must not be the one to free it, since CUDA may hold that up.
+    fn drop(&mut self) {
+        Backoff::default().until(Duration::from_secs(1), || Arc::strong_count(&self.0) == 1);
     }
 }
 

@@ -7,7 +7,7 @@ use tutti_base::{Error, Result};
 use tutti_plan::SetupStep;
 
 use super::range::{Backing, SymmetricRange};
-use super::remote::TeamScratch;
+use super::remote::ServedTeam;
 use crate::Communicator;
 use crate::raw::TeamHandle;
 
@@ -23,7 +23,7 @@ enum Held<'c> {
 pub struct Team<'c> {
     /// Dropped while the communicator can still say whether its calls are over.
     gpu: Option<tutti_gpu::TeamMemory>,
-    served: Option<Arc<TeamScratch>>,
+    served: Option<ServedTeam>,
     comm: Held<'c>,
     range: Arc<SymmetricRange>,
     /// Those of its ranks.
@@ -71,7 +71,7 @@ impl<'c> Team<'c> {
                 )?;
                 // No member may write another's scratch before that is served.
                 let served = name
-                    .map(|name| host.agree(Ok(TeamScratch::serve(&team.range, &memory, name))))
+                    .map(|name| host.agree(Ok(ServedTeam::new(&team.range, &memory, name))))
                     .transpose()?;
                 drop(host);
                 (team.gpu, team.served) = (Some(memory), served.flatten());

@@ -190,10 +190,6 @@ impl<N: Numbered + Copy> WaitState<N> {
                 name_ranks(&peers)
             );
         }
-        if self.name.is_of_heap() && blame.late.is_empty() {
-            story += "; other hosts cannot reach a PE's GPU while it loads a kernel or frees GPU memory behind a kernel that waits; \
-                      CUDA_MODULE_LOADING=EAGER loads kernels at the start";
-        }
         if let Due::Warning(waited) = due {
             log!(WARN, "{}", blame::warning(&title, waited, &story));
             return Ok(());

@@ -300,11 +300,14 @@ fn a_rank_that_a_timeout_has_named_stays_out() {
 
 #[test]
 fn ranks_that_blame_each_other_both_stay() {
+    let have_failed = std::sync::Barrier::new(2);
     for _ in 0..3 {
         each(on(&[0, 1]), |comm| {
             comm.barrier().unwrap();
             comm.set_timeout(Some(Duration::from_millis(300))).unwrap();
             assert_eq!(comm.receive(&mut [0u8], 1 - comm.rank()).unwrap_err().kind(), ErrorKind::Timeout);
+            // A shrink hardly waits for a rank that a timeout has named, so both must come together.
+            have_failed.wait();
             assert_eq!(members(&comm.shrink().unwrap()), [0, 1]);
         });
     }

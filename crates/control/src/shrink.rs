@@ -5,14 +5,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tutti_base::log::log;
-use tutti_base::wait::{Deadline, Due};
+use tutti_base::wait::Due;
 use tutti_base::{Error, ErrorKind, Result};
 use tutti_plan::name_ranks;
 
 use crate::node::Control;
-
-/// How long a rank that a timeout has named still has to come.
-pub(crate) const LAST_CHANCE: Duration = Duration::from_millis(100);
 
 impl Control {
     /// Fails if a rank has been aborted since its shrink began, when its count of them was `aborts`.
@@ -32,20 +29,17 @@ impl Control {
     }
 
     /// Fails the communicator, so that ranks which did not come to its shrink find that they are left out.
-    pub(crate) fn go_on_without(&self, absent: Vec<usize>, timeout: Duration) {
-        let message = format!("shrink: {} did not come within {timeout:?}", name_ranks(&absent));
+    pub(crate) fn go_on_without(&self, absent: Vec<usize>, waited: Duration) {
+        let message = format!("shrink: {} did not come within {waited:?}", name_ranks(&absent));
         log!(WARN, "{message}, so the others go on alone");
         self.fail(Error::new(ErrorKind::Timeout, message).blaming(absent), 0);
     }
 }
 
-/// Whether a wait for the `absent` ranks is over. Until then it warns now and then.
-pub(crate) fn is_out_of_time(deadline: &mut Deadline, timeout: Duration, absent: &[usize]) -> bool {
-    let due = deadline.due(timeout);
+pub(crate) fn warn_of_absent(due: &Due, absent: &[usize]) {
     if let Due::Warning(waited) = due {
         log!(WARN, "shrink has waited {waited:?} so far for {}", name_ranks(absent));
     }
-    due == Due::Timeout
 }
 
 pub(crate) fn left_out(rank: usize, members: &[usize]) -> Error {

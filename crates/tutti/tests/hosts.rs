@@ -300,14 +300,11 @@ fn a_rank_that_a_timeout_has_named_stays_out() {
 
 #[test]
 fn ranks_that_blame_each_other_both_stay() {
-    let have_failed = std::sync::Barrier::new(2);
     for _ in 0..3 {
         each(on(&[0, 1]), |comm| {
             comm.barrier().unwrap();
             comm.set_timeout(Some(Duration::from_millis(300))).unwrap();
             assert_eq!(comm.receive(&mut [0u8], 1 - comm.rank()).unwrap_err().kind(), ErrorKind::Timeout);
-            // A shrink hardly waits for a rank that a timeout has named, so both must come together.
-            have_failed.wait();
             assert_eq!(members(&comm.shrink().unwrap()), [0, 1]);
         });
     }
@@ -474,7 +471,11 @@ fn a_minority_evicts_nobody_and_goes_on_only_if_it_asks() {
         assert_fails(outcome, ErrorKind::NoQuorum, &[0, 2, 3], "ranks 1 and 4 came");
     }
     assert_eq!(each(&comms, sum), [const { Ok(31) }; 5]);
-    assert_eq!(each(&comms, |comm| members(&comm.shrink().unwrap())), [[0, 1, 2, 3, 4]; 5]);
+    each(&comms, |comm| {
+        // The earlier refusal must not shorten its time.
+        thread::sleep(Duration::from_secs((comm.rank() == 4).into()));
+        assert_eq!(members(&comm.shrink().unwrap()), [0, 1, 2, 3, 4]);
+    });
     assert_eq!(
         each([&comms[1], &comms[4]], |comm| members(&comm.shrink_without(&[0, 2, 3]).unwrap())),
         [[1, 4]; 2]

@@ -116,6 +116,72 @@ pub(crate) fn all_go_on_once_the_network_is_back(network: &str) -> Result<()> {
     all_say(&mut ranks, "ranks [0, 1, 2] on hosts [0, 1, 2] are right")
 }
 
+/// Rank 0 decides on all five ranks, but `fault` keeps the second host's three from hearing of that.
+fn decide_unheard(
+    cluster: &Cluster,
+    network: &str,
+    fault: impl Fn(&[Rank]) -> Result<()>,
+) -> Result<Vec<Rank>> {
+    let mut ranks = start(cluster, &[0, 0, 1, 1, 1], network, "shrink when told", SHORT_HOST_TIMEOUT)?;
+    all_say(&mut ranks, "working")?;
+    [0, 2, 3, 4].into_iter().try_for_each(|rank| ranks[rank].tell("shrink"))?;
+    std::thread::sleep(Duration::from_secs(2));
+    fault(&ranks[2..])?;
+    ranks[1].tell("shrink").map(|()| ranks)
+}
+
+/// The three go on alone, and close the listeners that the decision names.
+pub(crate) fn a_partition_during_a_shrink_makes_no_second_job(network: &str) -> Result<()> {
+    let cluster = Cluster::new(2)?;
+    let mut ranks = decide_unheard(&cluster, network, |_| cluster.switch.cut_off(&[1]))?;
+    let (minority, majority) = ranks.split_at_mut(2);
+    all_say(minority, "of [2, 3, 4]")?;
+    all_say(majority, "3 ranks go on")?;
+    cluster.switch.reconnect(&[1])?;
+    minority.iter_mut().try_for_each(|rank| rank.tell("shrink"))?;
+    all_say(minority, "NoQuorum of [2, 3, 4]")
+}
+
+pub(crate) fn ranks_that_die_during_a_shrink_do_not_count(network: &str) -> Result<()> {
+    let cluster = Cluster::new(2)?;
+    let stop = |rank: &Rank| Ok(kill_process(Pid::from_child(&rank.process), Signal::STOP)?);
+    let mut ranks = decide_unheard(&cluster, network, |ranks| ranks.iter().try_for_each(stop))?;
+    std::thread::sleep(Duration::from_secs(2));
+    ranks.truncate(2);
+    all_say(&mut ranks, "Died")?;
+    ranks.iter_mut().try_for_each(|rank| rank.tell("shrink"))?;
+    all_say(&mut ranks, "2 ranks go on")
+}
+
+/// The first two hosts give each other up. That they are back shows only once rank 0 waits for the third.
+pub(crate) fn a_host_that_is_back_takes_part_in_a_shrink(network: &str) -> Result<()> {
+    let cluster = Cluster::new(3)?;
+    let mut ranks = start(&cluster, &[0, 1, 2], network, "shrink when told", "export TUTTI_HOST_TIMEOUT=1")?;
+    all_say(&mut ranks, "working")?;
+    cluster.run(0, "ip route add blackhole 10.0.0.2")?;
+    ranks[..2].iter_mut().try_for_each(|rank| rank.tell("shrink"))?;
+    std::thread::sleep(Duration::from_secs(4));
+    cluster.run(0, "ip route delete blackhole 10.0.0.2")?;
+    std::thread::sleep(Duration::from_secs(2));
+    ranks[2].tell("shrink")?;
+    all_say(&mut ranks, "3 ranks go on")
+}
+
+pub(crate) fn trying_a_shrink_again_takes_no_more_descriptors(network: &str) -> Result<()> {
+    let cluster = Cluster::new(2)?;
+    let hosts = [0, 1, 1, 1, 1, 1, 1, 1];
+    let mut ranks = start(&cluster, &hosts, network, "shrink when told", "export TUTTI_HOST_TIMEOUT=500ms")?;
+    all_say(&mut ranks, "working")?;
+    cluster.switch.cut_off(&[1])?;
+    let mut descriptors_after_attempt = || {
+        ranks[0].tell("shrink").and_then(|()| ranks[0].expect("NoQuorum"))?;
+        anyhow::Ok(std::fs::read_dir(format!("/proc/{}/fd", ranks[0].process.id()))?.count())
+    };
+    let counts = (0..4).map(|_| descriptors_after_attempt()).collect::<Result<Vec<_>>>()?;
+    ensure!(counts[3] < counts[1] + hosts.len(), "it has had {counts:?} descriptors");
+    Ok(())
+}
+
 /// Each attempt to connect fails at once, as it would if the other processes had ended.
 pub(crate) fn a_route_that_refuses_is_no_death(network: &str) -> Result<()> {
     let cluster = Cluster::new(3)?;

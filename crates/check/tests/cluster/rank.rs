@@ -44,6 +44,7 @@ pub(crate) fn play(role: &str) -> Result<()> {
             stdin().lines().next();
             return check(&comm.shrink()?);
         }
+        "shrink when told" => return shrink_when_told(comm),
         "persist" => return persist(comm),
         "duplicate" => return work(|| comm.duplicate()?.all_reduce_in_place(&mut [0; 4], Op::Sum)),
         "go direct" => go_direct(&comm)?,
@@ -108,6 +109,19 @@ fn persist(mut comm: Communicator) -> Result<()> {
         comm = if comm.size() == size { comm.shrink()? } else { comm };
     }
     call(&comm).map(|()| println!("{} ranks are left", comm.size())).context("it shrinks for ever")
+}
+
+/// For each line that it reads, it shrinks and makes one call.
+fn shrink_when_told(mut comm: Communicator) -> Result<()> {
+    comm.barrier()?;
+    println!("working");
+    for _ in stdin().lines() {
+        match comm.shrink().map(|shrunk| comm = shrunk).and_then(|()| comm.barrier()) {
+            Ok(()) => println!("{} ranks go on", comm.size()),
+            Err(error) => tell(&error),
+        }
+    }
+    Ok(())
 }
 
 /// Makes calls until any rank reads a line.

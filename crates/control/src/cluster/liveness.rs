@@ -16,14 +16,37 @@ const KEEPALIVE: Duration = Duration::from_secs(1);
 const SUSPECT: Duration = Duration::from_millis(1500);
 const BETWEEN_PROBES: Duration = Duration::from_millis(300);
 
-pub struct Liveness {
+/// Fresh connections to a silent host, one after another.
+pub(super) struct Probe {
     address: SocketAddr,
+    latest: Option<(TcpSocket, Instant)>,
+}
+
+impl Probe {
+    pub(super) fn new(address: SocketAddr) -> Self {
+        Self { address, latest: None }
+    }
+
+    pub(super) fn is_answered(&mut self) -> bool {
+        self.latest.as_mut().is_some_and(|(socket, _)| socket.has_reached_host())
+    }
+
+    /// Begins the next connection, if the latest has had its time.
+    pub(super) fn repeat(&mut self, round_trip: Duration) {
+        if self.latest.as_ref().is_none_or(|(_, since)| since.elapsed() > BETWEEN_PROBES.max(2 * round_trip))
+        {
+            self.latest = TcpSocket::connect(self.address).ok().map(|socket| (socket, Instant::now()));
+        }
+    }
+}
+
+pub struct Liveness {
     timeout: Duration,
     is_kept_alive: bool,
     next_look: Instant,
     /// The time since it became suspect.
     silence: Option<Deadline>,
-    probe: Option<(TcpSocket, Instant)>,
+    probe: Probe,
     last_silent: Option<Instant>,
 }
 
@@ -31,12 +54,11 @@ impl Liveness {
     /// `address` is one of that host's that connections are let through to.
     pub(crate) fn new(address: SocketAddr, timeout: Duration) -> Self {
         Self {
-            address,
             timeout,
             is_kept_alive: false,
             next_look: Instant::now(),
             silence: Default::default(),
-            probe: Default::default(),
+            probe: Probe::new(address),
             last_silent: Default::default(),
         }
     }
@@ -52,21 +74,14 @@ impl Liveness {
             let _ = socket.keep_alive(KEEPALIVE, 2 * (self.timeout + 2 * SUSPECT));
             self.is_kept_alive = socket.addresses().is_some();
         }
-        let answered = self.probe.as_mut().is_some_and(|(probe, _)| probe.has_reached_host());
-        let heard = if answered { Duration::ZERO } else { socket.silence() };
+        let heard = if self.probe.is_answered() { Duration::ZERO } else { socket.silence() };
         if heard < SUSPECT {
-            (self.silence, self.probe, self.next_look) =
+            (self.silence, self.probe.latest, self.next_look) =
                 (None, None, now + if self.is_kept_alive { SUSPECT - heard } else { Duration::ZERO });
             return false;
         }
         self.last_silent = Some(now);
-        if self
-            .probe
-            .as_ref()
-            .is_none_or(|(_, since)| since.elapsed() > BETWEEN_PROBES.max(2 * socket.round_trip()))
-        {
-            self.probe = TcpSocket::connect(self.address).ok().map(|probe| (probe, now));
-        }
+        self.probe.repeat(socket.round_trip());
         // A time for which this process was stopped, and sent no probe, does not count.
         let silence = SUSPECT + self.silence.get_or_insert_with(Deadline::start).waited();
         // An outage may begin just before a keepalive is due.

@@ -6,6 +6,7 @@
 mod address;
 mod listeners;
 mod liveness;
+mod membership;
 mod service;
 pub mod tcp;
 

@@ -13,11 +13,13 @@ use std::time::{Duration, Instant};
 
 use tutti_base::Result;
 use tutti_base::os::futex;
-use tutti_base::wait::Deadline;
+use tutti_base::wait::{Deadline, Due};
 
 use super::Control;
-use crate::shrink::{LAST_CHANCE, Rivals, is_out_of_time, left_out, no_quorum};
+use crate::shrink::{Rivals, left_out, no_quorum, warn_of_absent};
 
+/// How long a rank that a timeout has named still has to come.
+const LAST_CHANCE: Duration = Duration::from_millis(100);
 /// How long ranks without a quorum wait for the monitor to find that the absent ones are stopped.
 const INQUIRY: Duration = Duration::from_millis(700);
 
@@ -147,7 +149,9 @@ impl<'a> JoinRequest<'a> {
             let suspects = control.suspects();
             let has_time = deadline.waited() < LAST_CHANCE;
             awaited.retain(|rank| !suspects.contains(rank) || has_time && !has_stopped(rank));
-            if awaited.is_empty() || is_out_of_time(&mut deadline, timeout, &awaited) {
+            let due = if awaited.is_empty() { Due::Timeout } else { deadline.due(timeout) };
+            warn_of_absent(&due, &awaited);
+            if due == Due::Timeout {
                 let absent: Vec<_> = left_out.into_iter().filter(|rank| !has_stopped(rank)).collect();
                 if !Rivals::of(&members, &absent).outnumber(members.len()) {
                     if !awaited.is_empty() {

@@ -1,5 +1,6 @@
 //! A communicator of the survivors: they agree on who is left, and meet again.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use tutti_base::log::{self, log};
@@ -111,7 +112,7 @@ impl Communicator {
         // In shared memory, a rank must be seen to ask from one attempt to the next.
         let mut join_request = None;
         loop {
-            let attempt = match self.net() {
+            let attempt = match &self.parts.net {
                 Some(net) => self.attempt_across_hosts(shrink, net, timeout)?,
                 None => {
                     let ask = || {
@@ -151,7 +152,12 @@ impl Communicator {
         Ok(Attempt { members: decision.members, have_gpus: decision.have_gpus, joined })
     }
 
-    fn attempt_across_hosts(&self, shrink: &Shrink<'_>, net: &Net, timeout: Duration) -> Result<Attempt> {
+    fn attempt_across_hosts(
+        &self,
+        shrink: &Shrink<'_>,
+        net: &Arc<Net>,
+        timeout: Duration,
+    ) -> Result<Attempt> {
         let mut listeners = net.bind_address.open(&shrink.settings)?;
         listeners.peer_address.has_gpu = shrink.has_gpu.into();
         let Agreement { members, address_table, rivals } =

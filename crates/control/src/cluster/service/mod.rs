@@ -1,25 +1,21 @@
 //! The monitor's task for a rank across hosts: it answers the rank's listeners, and trades news with other control services.
-//!
-//! A connection between two control services also tells of its other end. The kernel closes it when that process ends, and its
-//! [`Liveness`] tells when that host falls silent. A process that is only stopped leaves it open, and answers nothing.
 
 mod accept_queue;
-mod membership;
+mod contacts;
 mod mismatch;
 mod posted_waits;
+mod shrink;
 mod succession;
-mod survivor;
 mod waiter;
 mod waits;
 
 use std::collections::{BTreeSet, HashMap};
-use std::io::{self, ErrorKind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::{Arc, MutexGuard, Weak};
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
-use tutti_base::codec::{decode, encode};
+use tutti_base::codec::encode;
 use tutti_base::monitor::{TICK, Task};
 use tutti_base::os::poll::PollSet;
 use tutti_base::sync::lock;
@@ -27,20 +23,20 @@ use tutti_base::wait::Backoff;
 use tutti_base::{Error, Result};
 use tutti_plan::hosts::InterNodeSchedule;
 
+use super::liveness::Probe;
+use super::membership::{self, Membership};
 use super::tcp::TcpSocket;
-use super::{Listeners, Liveness, Net, Purpose, Stream};
+use super::{Listeners, Net, Purpose, Stream};
 use accept_queue::AcceptQueue;
-use membership::{Membership, MembershipMessage};
+use contacts::{Contact, Gone};
 use mismatch::{MismatchCollector, MismatchMessage};
 use posted_waits::PostedWaits;
 use succession::Unconfirmed;
 use waits::{Answer, WaitStates};
 
-pub use survivor::Agreement;
+pub use shrink::Agreement;
 pub use waiter::{Awaited, WaitState};
 
-/// How long a rank whose connection has ended has to answer at its listeners, and so show that it lives.
-const SECOND_OPINION: Duration = Duration::from_millis(500);
 /// How long a rank that leaves tries to say so.
 const FAREWELL: Duration = Duration::from_millis(300);
 /// A failure is passed on from rank to rank. In case some cannot, its finder tells this many itself.
@@ -55,19 +51,7 @@ enum ControlMessage {
     Question,
     Answer(Answer),
     Mismatch(MismatchMessage),
-    Membership(MembershipMessage),
-}
-
-/// How a rank has gone.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Gone {
-    Left,
-    Died,
-    /// It had left or died before it was first called on.
-    Vanished,
-    CutOff,
-    /// Its listeners are those of another communicator.
-    Elsewhere,
+    Membership(membership::Message),
 }
 
 /// A transport that may have data left to send after its calls have returned.
@@ -76,20 +60,15 @@ pub trait IdleProgress: Send + Sync {
     fn progress_if_idle(&self);
 }
 
-struct Contact {
-    peer: usize,
-    socket: TcpSocket,
-    /// None once its host has been given up. It stays open, since its end would pass for this rank's death.
-    liveness: Option<Liveness>,
-}
-
 /// What a control service knows. Its rank's other threads use it too, and none sleeps with it locked.
 #[derive(Default)]
 pub(super) struct ControlService {
-    /// There are two for a peer if both called at once.
+    /// A peer has several if both called at once, or after an outage.
     contacts: Vec<Contact>,
     to_self: Vec<ControlMessage>,
     gone: HashMap<usize, (Gone, Instant)>,
+    /// For each host that is cut off, the rank whose silence has shown that. Only a shrink runs them.
+    probes: HashMap<usize, Probe>,
     /// The ranks that it cannot get data to, though they may live.
     unreachable: BTreeSet<usize>,
     /// The ranks that a call has failed on in a way that a broken path would explain, here and before the last shrinks.
@@ -209,13 +188,6 @@ impl Net {
     }
 }
 
-impl Contact {
-    fn say_farewell(&mut self, net: &Net, membership: &Membership) {
-        let message = membership.parting_word(net.me, self.peer).into_iter().chain([ControlMessage::Left]);
-        message.for_each(|message| self.socket.send(&encode(&message)));
-    }
-}
-
 impl ControlService {
     /// Does all that is due, and returns what to sleep for.
     fn attend(&mut self, net: &Net, accept_queue: &mut AcceptQueue) -> PollSet {
@@ -242,7 +214,7 @@ impl ControlService {
     fn admit(&mut self, net: &Net, (peer, stream): (usize, Stream), socket: TcpSocket) {
         match stream {
             (Purpose::Control, _) => {
-                let mut contact = Self::contact_over(net, peer, socket);
+                let mut contact = self.contact_over(net, peer, socket);
                 if self.has_told
                     && let Some(message) = Self::failure(net)
                 {
@@ -259,50 +231,6 @@ impl ControlService {
                 net.arrivals.fetch_add(1, Relaxed);
             }
         }
-    }
-
-    fn contact_over(net: &Net, peer: usize, mut socket: TcpSocket) -> Contact {
-        socket.trust();
-        Contact { peer, socket, liveness: Some(Self::liveness(net, peer)) }
-    }
-
-    fn liveness(net: &Net, peer: usize) -> Liveness {
-        Liveness::new(net.address_table.peer_addresses[peer].address.get(), net.settings.host_timeout)
-    }
-
-    /// Whether a rank's process has ended, or it has dropped the communicator.
-    fn has_ended(&self, rank: usize) -> bool {
-        match self.gone.get(&rank) {
-            Some((Gone::Died, since)) => {
-                since.elapsed() > SECOND_OPINION || self.contacts.iter().all(|contact| contact.peer != rank)
-            }
-            Some((Gone::Left | Gone::Vanished, _)) => true,
-            Some((Gone::CutOff | Gone::Elsewhere, _)) | None => false,
-        }
-    }
-
-    /// Calls on a peer's control service, unless that has been done.
-    fn contact(&mut self, net: &Net, peer: usize) {
-        if peer == net.me || self.gone.contains_key(&peer) || self.contacts.iter().any(|one| one.peer == peer)
-        {
-            return;
-        }
-        self.call_on(net, peer);
-    }
-
-    fn call_on(&mut self, net: &Net, peer: usize) {
-        match net.address_table.connect(net.me, peer, (Purpose::Control, 0)) {
-            Ok(socket) => self.contacts.push(Self::contact_over(net, peer, socket)),
-            Err(error) => drop(net.fail(error)),
-        }
-    }
-
-    /// Sends on every connection to the peer, so that none ends without what was said last.
-    fn tell(&mut self, net: &Net, peer: usize, message: &ControlMessage) {
-        self.contact(net, peer);
-        self.to_self.extend((peer == net.me).then(|| message.clone()));
-        let contacts = self.contacts.iter_mut().filter(|contact| contact.peer == peer);
-        contacts.for_each(|contact| contact.socket.send(&encode(&message)));
     }
 
     /// Tells this rank's neighbours, some others, and all that it is in touch with.
@@ -330,77 +258,6 @@ impl ControlService {
         }
     }
 
-    fn listen(&mut self, net: &Net) {
-        let mut look = PollSet::new(Duration::ZERO);
-        self.contacts.iter().for_each(|contact| contact.socket.watch(&mut look));
-        let mut has_news = look.wait();
-        let mut lost = Vec::new();
-        let mut answered = Vec::new();
-        let mut heard: Vec<_> = self.to_self.drain(..).map(|message| (net.me, message)).collect();
-        self.contacts.retain_mut(|Contact { peer, socket, liveness }| {
-            let was_unproven = socket.awaits_proof();
-            let mut outcome =
-                if has_news.next() == Some(true) || was_unproven { socket.receive() } else { Ok(None) };
-            while let Ok(Some(message)) = outcome {
-                heard.extend(decode(&message).map(|message| (*peer, message)));
-                outcome = socket.receive();
-            }
-            if let Err(why) = &outcome {
-                lost.push((*peer, Gone::of(why, !socket.awaits_proof())));
-            } else if liveness.take_if(|liveness| liveness.is_lost(socket)).is_some() {
-                lost.push((*peer, Gone::CutOff));
-            } else if was_unproven && !socket.awaits_proof() {
-                answered.push(*peer);
-            }
-            outcome.is_ok()
-        });
-        for peer in answered {
-            if let Some((how @ Gone::Died, _)) = self.gone.get_mut(&peer) {
-                *how = Gone::CutOff;
-            }
-        }
-        // What a rank said before it went must not be answered by calling on it again.
-        lost.retain(|(peer, how)| self.lose(net, *peer, *how));
-        heard.into_iter().for_each(|(peer, message)| self.hear(net, peer, message));
-        // A connection also ends when the other kernel has given up on it, during an outage.
-        lost.retain(|(peer, _)| !self.has_left && matches!(self.gone.get(peer), Some((Gone::Died, _))));
-        lost.into_iter().for_each(|(peer, _)| self.call_on(net, peer));
-    }
-
-    /// Returns whether that is news.
-    fn lose(&mut self, net: &Net, peer: usize, how: Gone) -> bool {
-        let is_news = !self.gone.contains_key(&peer);
-        let with_it =
-            net.topology.beside(peer).iter().copied().filter(|rank| how == Gone::CutOff && *rank != net.me);
-        for rank in with_it.chain([peer]) {
-            let known = self.gone.entry(rank).or_insert((how, Instant::now()));
-            known.0 = if known.0 == Gone::Vanished && how != Gone::CutOff { how } else { known.0 };
-            self.unreachable.extend((how == Gone::CutOff).then_some(rank));
-        }
-        is_news
-    }
-
-    /// One such failure may be chance. After a second, a shrink that kept both ranks would only fail again.
-    fn doubt_path_to(&mut self, peer: usize) {
-        self.doubted.insert(peer);
-        self.unreachable.extend(self.doubted_before.get(&peer));
-    }
-
-    /// Gives the ranks of a host that was cut off a new chance.
-    fn reconsider(&mut self, net: &Net, peer: usize) {
-        if !matches!(self.gone.get(&peer), Some((Gone::CutOff, _))) {
-            return;
-        }
-        for &rank in net.topology.beside(peer) {
-            if matches!(self.gone.get(&rank), Some((Gone::CutOff, _))) {
-                self.gone.remove(&rank);
-                self.unreachable.remove(&rank);
-            }
-            let contacts = self.contacts.iter_mut().filter(|contact| contact.peer == rank);
-            contacts.for_each(|contact| contact.liveness = Some(Self::liveness(net, rank)));
-        }
-    }
-
     fn hear(&mut self, net: &Net, peer: usize, message: ControlMessage) {
         match message {
             ControlMessage::Failed(from, cause) => {
@@ -416,23 +273,6 @@ impl ControlService {
             ControlMessage::Answer(answer) => self.wait_states.hear(peer, answer),
             ControlMessage::Mismatch(message) => self.hear_mismatch_message(net, peer, message),
             ControlMessage::Membership(message) => self.hear_membership_message(net, peer, message),
-        }
-    }
-}
-
-impl Gone {
-    /// What the error of a connection says of the rank at its other end. Only its own kernel can say that it has ended.
-    fn of(why: &io::Error, has_answered: bool) -> Self {
-        use ErrorKind::{
-            BrokenPipe, ConnectionRefused, ConnectionReset, InvalidData, PermissionDenied, UnexpectedEof,
-        };
-        match (why.kind(), has_answered) {
-            (UnexpectedEof | ConnectionReset | BrokenPipe, true) => Self::Died,
-            (UnexpectedEof | ConnectionReset | BrokenPipe | ConnectionRefused | InvalidData, false) => {
-                Self::Vanished
-            }
-            (PermissionDenied, false) if why.raw_os_error().is_none() => Self::Elsewhere,
-            _ => Self::CutOff,
         }
     }
 }

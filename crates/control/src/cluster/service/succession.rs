@@ -1,8 +1,8 @@
 //! What a communicator across hosts takes over from the one that has shrunk to it.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use std::collections::BTreeSet;
 use tutti_base::monitor::Task;
 use tutti_base::sync::lock;
 
@@ -15,6 +15,24 @@ pub(super) struct Unconfirmed {
     pub(super) rivals: Rivals,
     /// They tell the decision to members that have missed it.
     services: Vec<Arc<Task>>,
+    /// The communicator that has shrunk, and each member's rank in it.
+    predecessor: Option<(Arc<Net>, Vec<usize>)>,
+}
+
+impl Unconfirmed {
+    /// Whether a member whose listeners are closed has really ended. It also closes them if it takes another decision, or
+    /// gives its attempt up. Then it still answers in the communicator that has shrunk.
+    ///
+    /// This locks an older control service under a newer one's lock, and nothing does the reverse.
+    pub(super) fn rules_out_another_job(&self, member: usize) -> bool {
+        let Some((net, members)) = &self.predecessor else { return true };
+        let rank = members[member];
+        net.with_service(|service| {
+            service.probe_lost_hosts(net);
+            service.contact(net, rank);
+            service.has_ended(rank) && !service.membership.has_gone_elsewhere(rank)
+        })
+    }
 }
 
 impl Net {
@@ -23,7 +41,7 @@ impl Net {
     /// Returns the control service, if that must answer for good because ranks were left out that may come back. They would otherwise
     /// take a closed listener for a death, and go on as a second job.
     pub fn hand_over(
-        &self,
+        self: &Arc<Self>,
         successor: Option<&Self>,
         members: &[usize],
         rivals: Rivals,
@@ -40,7 +58,9 @@ impl Net {
             (0..self.size()).any(|rank| members.binary_search(&rank).is_err() && !service.has_ended(rank));
         drop(service);
         if let Some(mut service) = successor.map(Self::service) {
-            (service.unconfirmed, service.doubted_before) = (Unconfirmed { rivals, services }, doubted);
+            let predecessor = Some((self.clone(), members.to_vec()));
+            service.unconfirmed = Unconfirmed { rivals, services, predecessor };
+            service.doubted_before = doubted;
         }
         if is_needed { task } else { None }
     }

@@ -153,6 +153,25 @@ pub(crate) fn ranks_that_die_during_a_shrink_do_not_count(network: &str) -> Resu
     all_say(&mut ranks, "2 ranks go on")
 }
 
+/// By the time that the network is back, its ports are closed, and its kernels have stopped sending its last words.
+pub(crate) fn a_majority_that_has_ended_since_its_shrink_still_counts(network: &str) -> Result<()> {
+    const DROP_LAST_WORDS: &str = "nft 'add table inet last; add chain inet last in { type filter hook input priority 0; }; \
+                                   add rule inet last in iifname eth0 tcp flags & (psh | fin) != 0 drop'";
+    let cluster = Cluster::new(3)?;
+    let mut ranks = start(&cluster, &[0, 1, 1, 2, 2], network, "shrink when told", SHORT_HOST_TIMEOUT)?;
+    all_say(&mut ranks, "working")?;
+    cluster.switch.cut_off(&[1])?;
+    ranks.iter_mut().try_for_each(|rank| rank.tell("shrink"))?;
+    let mut minority = Vec::from_iter(ranks.drain(1..3));
+    all_say(&mut ranks, "3 ranks go on")?;
+    drop(ranks);
+    all_say(&mut minority, "NoQuorum")?;
+    cluster.run(1, DROP_LAST_WORDS)?;
+    cluster.switch.reconnect(&[1])?;
+    minority.iter_mut().try_for_each(|rank| rank.tell("shrink"))?;
+    all_say(&mut minority, "NoQuorum of [0, 3, 4]")
+}
+
 /// The first two hosts give each other up. That they are back shows only once rank 0 waits for the third.
 pub(crate) fn a_host_that_is_back_takes_part_in_a_shrink(network: &str) -> Result<()> {
     let cluster = Cluster::new(3)?;

@@ -65,6 +65,7 @@ fn main() -> ExitCode {
     add!(faults::all_go_on_once_the_network_is_back, TCP);
     add!(faults::a_partition_during_a_shrink_makes_no_second_job, TCP);
     add!(faults::ranks_that_die_during_a_shrink_do_not_count, TCP);
+    add!(faults::a_majority_that_has_ended_since_its_shrink_still_counts, TCP);
     add!(faults::a_host_that_is_back_takes_part_in_a_shrink, TCP);
     add!(faults::trying_a_shrink_again_takes_no_more_descriptors, TCP);
     add!(faults::a_route_that_refuses_is_no_death, TCP);

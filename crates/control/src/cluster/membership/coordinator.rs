@@ -41,7 +41,7 @@ impl Coordinator {
         view: &View,
     ) -> Result<Option<Decision>> {
         let requests: Requests<'_> = membership.followers().chain([(attempt.me, &view.request)]).collect();
-        let ended = BTreeSet::from_iter(requests.values().flat_map(|request| &request.ended).copied());
+        let ended = ended(&requests);
         let has_time = |rank: &usize| {
             view.now - self.began
                 < if attempt.suspects.contains(rank) { LAST_CHANCE } else { attempt.timeout }
@@ -79,6 +79,16 @@ impl Coordinator {
         self.left_out = left_out;
         Ok(Some(Decision { members, addresses, is_final, rivals }))
     }
+}
+
+/// The ranks that have ended without going on as another job.
+fn ended(requests: &Requests<'_>) -> BTreeSet<usize> {
+    let mut ended = BTreeSet::from_iter(requests.values().flat_map(|request| &request.ended).copied());
+    // During an outage, the other side may have shrunk, and run to its end.
+    if !requests.values().any(|request| request.has_seen_outage) {
+        ended.extend(requests.values().flat_map(|request| &request.vanished));
+    }
+    ended
 }
 
 /// Leaves hosts out until all that are left reach each other. Otherwise the new communicator would fail as the last did.

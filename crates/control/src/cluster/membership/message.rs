@@ -44,6 +44,10 @@ pub(crate) enum Role {
 pub(crate) struct JoinRequest {
     pub(crate) peer_address: PeerAddress,
     pub(crate) ended: BTreeSet<usize>,
+    /// Those that have ended too, but whose parting word it would have missed.
+    pub(crate) vanished: BTreeSet<usize>,
+    /// Whether it has ever given a host up.
+    pub(crate) has_seen_outage: bool,
     /// Those of its own host that do not answer.
     pub(crate) stopped: BTreeSet<usize>,
     /// Those that it cannot get data to.

@@ -72,6 +72,15 @@ impl ControlService {
         }
     }
 
+    /// Whether a rank that has ended could have gone on in another communicator first, unheard.
+    pub(super) fn may_have_missed_parting_word(&self, net: &Net, rank: usize) -> bool {
+        match self.gone.get(&rank) {
+            Some((Gone::Vanished, _)) => net.topology.host_of(rank) != net.topology.host_of(net.me),
+            Some((Gone::Died, _)) => self.once_cut_off.contains(&rank),
+            _ => false,
+        }
+    }
+
     /// Calls on a peer's control service, unless that has been done.
     pub(super) fn contact(&mut self, net: &Net, peer: usize) {
         if peer == net.me || self.gone.contains_key(&peer) || self.contacts.iter().any(|one| one.peer == peer)
@@ -148,7 +157,10 @@ impl ControlService {
         for rank in with_it.chain([peer]) {
             let known = self.gone.entry(rank).or_insert((how, Instant::now()));
             known.0 = if known.0 == Gone::Vanished && how != Gone::CutOff { how } else { known.0 };
-            self.unreachable.extend((how == Gone::CutOff).then_some(rank));
+            if how == Gone::CutOff {
+                self.unreachable.insert(rank);
+                self.once_cut_off.insert(rank);
+            }
         }
         is_news
     }

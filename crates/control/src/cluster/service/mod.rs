@@ -67,6 +67,8 @@ pub(super) struct ControlService {
     contacts: Vec<Contact>,
     to_self: Vec<ControlMessage>,
     gone: HashMap<usize, (Gone, Instant)>,
+    /// The ranks that have been cut off, whether or not they are back.
+    once_cut_off: BTreeSet<usize>,
     /// For each host that is cut off, the rank whose silence has shown that. Only a shrink runs them.
     probes: HashMap<usize, Probe>,
     /// The ranks that it cannot get data to, though they may live.

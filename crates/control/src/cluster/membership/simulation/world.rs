@@ -166,6 +166,8 @@ impl<'a> World<'a> {
             request: JoinRequest {
                 peer_address: *peer_address,
                 ended,
+                vanished: BTreeSet::new(),
+                has_seen_outage: !unreachable.is_empty(),
                 stopped: BTreeSet::new(),
                 unreachable,
             },

@@ -212,6 +212,21 @@ pub(crate) fn a_route_that_refuses_is_no_death(network: &str) -> Result<()> {
     all_say(&mut ranks[2..], "NoQuorum of [0, 1]")
 }
 
+/// Its answer to a new connection is that of a closed port.
+pub(crate) fn a_firewall_that_rejects_is_no_death(network: &str) -> Result<()> {
+    const REJECT: &str = "nft 'add table inet wall; add chain inet wall in { type filter hook input priority 0; }; \
+                          add rule inet wall in iifname eth0 ip protocol tcp ip saddr 10.0.0.3 reject; \
+                          add chain inet wall out { type filter hook output priority 0; }; \
+                          add rule inet wall out ip protocol tcp ip daddr 10.0.0.3 drop'";
+    let cluster = Cluster::new(3)?;
+    let mut ranks = start(&cluster, &[0, 1, 2], network, "shrink when told", SHORT_HOST_TIMEOUT)?;
+    all_say(&mut ranks, "working")?;
+    (0..2).try_for_each(|host| cluster.run(host, REJECT).map(drop))?;
+    ranks.iter_mut().try_for_each(|rank| rank.tell("shrink"))?;
+    all_say(&mut ranks[..2], "2 ranks go on")?;
+    all_say(&mut ranks[2..], "NoQuorum of [0, 1]")
+}
+
 /// The kernel's own retransmissions, at intervals that double, would come too late.
 pub(crate) fn an_outage_below_the_host_timeout_is_outlasted(network: &str) -> Result<()> {
     let cluster = Cluster::new(2)?;

@@ -69,6 +69,7 @@ fn main() -> ExitCode {
     add!(faults::a_host_that_is_back_takes_part_in_a_shrink, TCP);
     add!(faults::trying_a_shrink_again_takes_no_more_descriptors, TCP);
     add!(faults::a_route_that_refuses_is_no_death, TCP);
+    add!(faults::a_firewall_that_rejects_is_no_death, TCP);
     add!(faults::an_outage_below_the_host_timeout_is_outlasted, BOTH);
     // Most of them only wait.
     let arguments = Arguments::from_args();

@@ -153,9 +153,9 @@ pub(crate) fn ranks_that_die_during_a_shrink_do_not_count(network: &str) -> Resu
     all_say(&mut ranks, "2 ranks go on")
 }
 
-/// By the time that the network is back, its ports are closed, and its kernels have stopped sending its last words.
+/// By the time that the network is back, its ports are closed, and its kernels have stopped retransmitting.
 pub(crate) fn a_majority_that_has_ended_since_its_shrink_still_counts(network: &str) -> Result<()> {
-    const DROP_LAST_WORDS: &str = "nft 'add table inet last; add chain inet last in { type filter hook input priority 0; }; \
+    const DROP_DATA_AND_FIN: &str = "nft 'add table inet last; add chain inet last in { type filter hook input priority 0; }; \
                                    add rule inet last in iifname eth0 tcp flags & (psh | fin) != 0 drop'";
     let cluster = Cluster::new(3)?;
     let mut ranks = start(&cluster, &[0, 1, 1, 2, 2], network, "shrink when told", SHORT_HOST_TIMEOUT)?;
@@ -166,7 +166,7 @@ pub(crate) fn a_majority_that_has_ended_since_its_shrink_still_counts(network: &
     all_say(&mut ranks, "3 ranks go on")?;
     drop(ranks);
     all_say(&mut minority, "NoQuorum")?;
-    cluster.run(1, DROP_LAST_WORDS)?;
+    cluster.run(1, DROP_DATA_AND_FIN)?;
     cluster.switch.reconnect(&[1])?;
     minority.iter_mut().try_for_each(|rank| rank.tell("shrink"))?;
     all_say(&mut minority, "NoQuorum of [0, 3, 4]")

@@ -86,7 +86,7 @@ fn ended(requests: &Requests<'_>) -> BTreeSet<usize> {
     let mut ended = BTreeSet::from_iter(requests.values().flat_map(|request| &request.ended).copied());
     // During an outage, the other side may have shrunk, and run to its end.
     if !requests.values().any(|request| request.has_seen_outage) {
-        ended.extend(requests.values().flat_map(|request| &request.vanished));
+        ended.extend(requests.values().flat_map(|request| &request.ended_without_notice));
     }
     ended
 }

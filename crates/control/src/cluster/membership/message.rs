@@ -44,9 +44,9 @@ pub(crate) enum Role {
 pub(crate) struct JoinRequest {
     pub(crate) peer_address: PeerAddress,
     pub(crate) ended: BTreeSet<usize>,
-    /// Those that have ended too, but whose parting word it would have missed.
-    pub(crate) vanished: BTreeSet<usize>,
-    /// Whether it has ever given a host up.
+    /// Those that have ended too, but whose `WentOn` it would have missed, had they sent one.
+    pub(crate) ended_without_notice: BTreeSet<usize>,
+    /// Whether it has ever found a host cut off.
     pub(crate) has_seen_outage: bool,
     /// Those of its own host that do not answer.
     pub(crate) stopped: BTreeSet<usize>,

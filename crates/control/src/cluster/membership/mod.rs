@@ -82,11 +82,11 @@ impl Membership {
                 self.offered.insert(peer, decision);
             }
             Message::NoQuorum(refusal) => drop(self.refused.insert(peer, refusal)),
-            Message::WentOn(decision) => self.hear_parting_word(me, peer, decision),
+            Message::WentOn(decision) => self.hear_went_on(me, peer, decision),
         }
     }
 
-    fn hear_parting_word(&mut self, me: usize, peer: usize, decision: Decision) {
+    fn hear_went_on(&mut self, me: usize, peer: usize, decision: Decision) {
         self.parted.insert(peer, decision.addresses.salt);
         if self.taken.contains(&decision.addresses.salt) {
             return;
@@ -141,7 +141,7 @@ impl Membership {
     }
 
     /// What a rank that leaves must tell its peers first, so that they do not take it to have ended.
-    pub(crate) fn parting_word(&self, me: usize) -> Option<Message> {
+    pub(crate) fn went_on_message(&self, me: usize) -> Option<Message> {
         self.settled.clone().filter(|decision| decision.has(me)).map(Message::WentOn)
     }
 

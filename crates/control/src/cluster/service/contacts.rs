@@ -39,8 +39,8 @@ pub(super) struct Contact {
 
 impl Contact {
     pub(super) fn say_farewell(&mut self, net: &Net, membership: &Membership) {
-        let parting_word = membership.parting_word(net.me).map(ControlMessage::Membership);
-        parting_word
+        let went_on_message = membership.went_on_message(net.me).map(ControlMessage::Membership);
+        went_on_message
             .iter()
             .chain([&ControlMessage::Left])
             .for_each(|message| self.socket.send(&encode(message)));
@@ -73,7 +73,7 @@ impl ControlService {
     }
 
     /// Whether a rank that has ended could have gone on in another communicator first, unheard.
-    pub(super) fn may_have_missed_parting_word(&self, net: &Net, rank: usize) -> bool {
+    pub(super) fn may_have_gone_on(&self, net: &Net, rank: usize) -> bool {
         match self.gone.get(&rank) {
             Some((Gone::Vanished, _)) => net.topology.host_of(rank) != net.topology.host_of(net.me),
             Some((Gone::Died, _)) => self.once_cut_off.contains(&rank),

@@ -94,11 +94,11 @@ impl ControlService {
             self.wait_states.suspect(beside.clone().filter(|rank| !self.gone.contains_key(rank)));
         }
         let ended = self.gone.keys().copied().filter(|rank| self.has_ended(*rank));
-        let (vanished, ended) = ended.partition(|rank| self.may_have_missed_parting_word(net, *rank));
+        let (ended_without_notice, ended) = ended.partition(|rank| self.may_have_gone_on(net, *rank));
         let request = JoinRequest {
             peer_address,
             ended,
-            vanished,
+            ended_without_notice,
             has_seen_outage: !self.once_cut_off.is_empty(),
             stopped: beside.filter(|rank| self.wait_states.has_stopped(*rank)).collect(),
             unreachable: self.unreachable.clone(),

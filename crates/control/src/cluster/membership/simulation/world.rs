@@ -166,7 +166,7 @@ impl<'a> World<'a> {
             request: JoinRequest {
                 peer_address: *peer_address,
                 ended,
-                vanished: BTreeSet::new(),
+                ended_without_notice: BTreeSet::new(),
                 has_seen_outage: !unreachable.is_empty(),
                 stopped: BTreeSet::new(),
                 unreachable,
@@ -281,7 +281,7 @@ impl<'a> World<'a> {
     }
 
     fn say_farewell(&mut self, me: usize, peer: usize) {
-        if let Some(message) = self.ranks[me].membership.parting_word(me) {
+        if let Some(message) = self.ranks[me].membership.went_on_message(me) {
             self.send(me, peer, || Event::Message(message.clone()));
         }
         self.send(me, peer, || Event::End);

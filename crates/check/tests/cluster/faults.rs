@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::job::{Rank, all_say, start};
@@ -225,6 +225,74 @@ pub(crate) fn a_firewall_that_rejects_is_no_death(network: &str) -> Result<()> {
     ranks.iter_mut().try_for_each(|rank| rank.tell("shrink"))?;
     all_say(&mut ranks[..2], "2 ranks go on")?;
     all_say(&mut ranks[2..], "NoQuorum of [0, 1]")
+}
+
+/// Has a firewall answer these packets between the third host and the others, as the kernel of an ended process would.
+fn reset_around_third_host(cluster: &Cluster, packets: &str) -> Result<()> {
+    (0..3).try_for_each(|host| {
+        let from = if host == 2 { "!= 10.0.0.3" } else { "10.0.0.3" };
+        let rules = format!(
+            "nft 'add table inet wall; add chain inet wall in {{ type filter hook input priority 0; }}; \
+             add rule inet wall in iifname eth0 ip saddr {from} tcp flags {packets} reject with tcp reset'"
+        );
+        cluster.run(host, &rules).map(drop)
+    })
+}
+
+const ALL_BUT_RESETS: &str = "& rst == 0";
+const NEW_CONNECTIONS: &str = "& (syn | ack) == syn";
+
+/// A duplicate's set-up needs no new connection, so it can be made behind the firewall.
+pub(crate) fn a_firewall_that_resets_is_no_death(network: &str) -> Result<()> {
+    let cases = [
+        (ALL_BUT_RESETS, "shrink until it works"),
+        (NEW_CONNECTIONS, "shrink until it works"),
+        (NEW_CONNECTIONS, "duplicate and shrink"),
+    ];
+    cases.into_iter().try_for_each(|(packets, role)| {
+        let cluster = Cluster::new(3)?;
+        let mut ranks = start(&cluster, &[0, 1, 2], network, role, SHORT_HOST_TIMEOUT)?;
+        all_say(&mut ranks, "working")?;
+        reset_around_third_host(&cluster, packets)?;
+        ranks.iter_mut().try_for_each(|rank| rank.tell("shrink"))?;
+        all_say(&mut ranks[..2], "2 ranks go on")?;
+        all_say(&mut ranks[2..], "it may not go on").map_err(|why| anyhow!("{packets}, {role}: {why}"))
+    })
+}
+
+pub(crate) fn a_firewall_after_a_death_makes_no_second_job(network: &str) -> Result<()> {
+    let cluster = Cluster::new(3)?;
+    let mut ranks = start(&cluster, &[0, 1, 2], network, "shrink until it works", SHORT_HOST_TIMEOUT)?;
+    all_say(&mut ranks, "working")?;
+    ranks.remove(0);
+    reset_around_third_host(&cluster, ALL_BUT_RESETS)?;
+    ranks.iter_mut().try_for_each(|rank| rank.tell("shrink"))?;
+    all_say(&mut ranks[1..], "it may not go on")
+}
+
+/// Rank 2 makes no call during the outage. By its shrink, the others have gone on and ended, and the network is back.
+pub(crate) fn an_outage_that_no_call_has_met_makes_no_second_job(network: &str) -> Result<()> {
+    let cluster = Cluster::new(3)?;
+    let mut ranks = start(&cluster, &[0, 1, 2], network, "shrink until it works", SHORT_HOST_TIMEOUT)?;
+    all_say(&mut ranks, "working")?;
+    cluster.switch.cut_off(&[2])?;
+    let mut minority = ranks.split_off(2);
+    ranks.iter_mut().try_for_each(|rank| rank.tell("shrink"))?;
+    all_say(&mut ranks, "2 ranks go on")?;
+    drop(ranks);
+    cluster.switch.reconnect(&[2])?;
+    minority[0].tell("shrink")?;
+    all_say(&mut minority, "it may not go on")
+}
+
+/// With no fault of the network, closed ports do show that ranks have ended.
+pub(crate) fn the_last_rank_outlives_the_other_hosts(network: &str) -> Result<()> {
+    let cluster = Cluster::new(3)?;
+    let mut ranks = start(&cluster, &[0, 1, 1, 2], network, "shrink when told", SHORT_HOST_TIMEOUT)?;
+    all_say(&mut ranks, "working")?;
+    ranks.drain(..3);
+    ranks[0].tell("shrink")?;
+    all_say(&mut ranks, "1 ranks go on")
 }
 
 /// The kernel's own retransmissions, at intervals that double, would come too late.

@@ -70,6 +70,10 @@ fn main() -> ExitCode {
     add!(faults::trying_a_shrink_again_takes_no_more_descriptors, TCP);
     add!(faults::a_route_that_refuses_is_no_death, TCP);
     add!(faults::a_firewall_that_rejects_is_no_death, TCP);
+    add!(faults::a_firewall_that_resets_is_no_death, TCP);
+    add!(faults::a_firewall_after_a_death_makes_no_second_job, TCP);
+    add!(faults::an_outage_that_no_call_has_met_makes_no_second_job, TCP);
+    add!(faults::the_last_rank_outlives_the_other_hosts, TCP);
     add!(faults::an_outage_below_the_host_timeout_is_outlasted, BOTH);
     // Most of them only wait.
     let arguments = Arguments::from_args();

@@ -45,6 +45,10 @@ pub(crate) fn play(role: &str) -> Result<()> {
             return check(&comm.shrink()?);
         }
         "shrink when told" => return shrink_when_told(comm),
+        "shrink until it works" => return wait_until_told(&comm).and_then(|()| shrink_until_it_works(comm)),
+        "duplicate and shrink" => {
+            return wait_until_told(&comm).and_then(|()| shrink_until_it_works(comm.duplicate()?));
+        }
         "persist" => return persist(comm),
         "duplicate" => return work(|| comm.duplicate()?.all_reduce_in_place(&mut [0; 4], Op::Sum)),
         "go direct" => go_direct(&comm)?,
@@ -121,6 +125,27 @@ fn shrink_when_told(mut comm: Communicator) -> Result<()> {
             Err(error) => tell(&error),
         }
     }
+    Ok(())
+}
+
+fn wait_until_told(comm: &Communicator) -> Result<()> {
+    comm.barrier()?;
+    println!("working");
+    stdin().lines().next();
+    Ok(())
+}
+
+/// Shrinks until a call works, or a shrink is refused. Old connections can carry a shrink whose new ones are then refused.
+fn shrink_until_it_works(mut comm: Communicator) -> Result<()> {
+    let outcome = (0..4).find_map(|_| match comm.shrink().map(|shrunk| comm = shrunk) {
+        Ok(()) => comm.barrier().ok().map(|()| format!("{} ranks go on", comm.size())),
+        Err(error) if matches!(error.kind(), ErrorKind::NoQuorum | ErrorKind::LeftOut) => {
+            Some("it may not go on".to_owned())
+        }
+        Err(error) => Some(error.to_string()),
+    });
+    println!("{}", outcome.context("it shrinks for ever")?);
+    stdin().lines().next();
     Ok(())
 }
 

@@ -148,6 +148,8 @@ pub enum Purpose {
     GpuCollectives,
     GpuFrames,
     GpuTransfers,
+    /// It carries nothing, so that how it ends shows whether a rank has.
+    Idle,
 }
 
 /// Which of a pair's connections one is: its purpose, and 0 or the number of a further socket for long messages.

@@ -11,7 +11,7 @@ use tutti_base::wait::Deadline;
 
 use super::tcp::TcpSocket;
 
-const KEEPALIVE: Duration = Duration::from_secs(1);
+pub(super) const KEEPALIVE: Duration = Duration::from_secs(1);
 /// A host that has been silent for so long has missed a keepalive.
 const SUSPECT: Duration = Duration::from_millis(1500);
 const BETWEEN_PROBES: Duration = Duration::from_millis(300);
@@ -29,6 +29,10 @@ impl Probe {
 
     pub(super) fn is_answered(&mut self) -> bool {
         self.latest.as_mut().is_some_and(|(socket, _)| socket.has_reached_host())
+    }
+
+    pub(super) fn is_refused(&mut self) -> bool {
+        self.is_answered() && self.latest.as_ref().is_some_and(|(socket, _)| socket.addresses().is_none())
     }
 
     /// Begins the next connection, if the latest has had its time.

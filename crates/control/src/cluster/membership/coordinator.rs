@@ -16,6 +16,8 @@ use crate::shrink::{Rivals, no_quorum};
 
 /// How long a coordinator without a quorum waits to hear that absent ranks are stopped, have ended, or are back.
 const INQUIRY: Duration = Duration::from_millis(1200);
+/// How long it waits for a sign of a firewall, if its quorum rests on closed ports. Each rank probes within that time.
+const FIREWALL_CHECK: Duration = Duration::from_millis(500);
 
 type Requests<'a> = BTreeMap<usize, &'a JoinRequest>;
 
@@ -73,6 +75,13 @@ impl Coordinator {
             membership.outbox.extend(refusals);
             return Err(no_quorum(&members, &absent));
         }
+        let is_sure = |rank: &usize| requests.values().any(|request| request.ended.contains(rank));
+        let doubtful =
+            |rank: &usize| absent.binary_search(rank).is_ok() || ended.contains(rank) && !is_sure(rank);
+        let doubtful = Vec::from_iter(attempt.counted.iter().copied().filter(doubtful));
+        if waited < FIREWALL_CHECK && Rivals::of(&members, &doubtful).outnumber(members.len()) {
+            return Ok(None);
+        }
         let peer_addresses = members.iter().map(|rank| requests[rank].peer_address).collect();
         let addresses = AddressList { salt: random()?, peer_addresses };
         let is_final = view.has_failed || !left_out.is_empty();
@@ -84,8 +93,8 @@ impl Coordinator {
 /// The ranks that have ended without going on as another job.
 fn ended(requests: &Requests<'_>) -> BTreeSet<usize> {
     let mut ended = BTreeSet::from_iter(requests.values().flat_map(|request| &request.ended).copied());
-    // During an outage, the other side may have shrunk, and run to its end.
-    if !requests.values().any(|request| request.has_seen_outage) {
+    // Behind a firewall the other side may live. During an outage it may have shrunk, and run to its end.
+    if !requests.values().any(|request| request.suspects_network) {
         ended.extend(requests.values().flat_map(|request| &request.ended_without_notice));
     }
     ended

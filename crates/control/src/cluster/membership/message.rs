@@ -44,10 +44,10 @@ pub(crate) enum Role {
 pub(crate) struct JoinRequest {
     pub(crate) peer_address: PeerAddress,
     pub(crate) ended: BTreeSet<usize>,
-    /// Those that have ended too, but whose `WentOn` it would have missed, had they sent one.
+    /// Those that seem to have ended too, but whose `WentOn` it would have missed, had they sent one.
     pub(crate) ended_without_notice: BTreeSet<usize>,
-    /// Whether it has ever found a host cut off.
-    pub(crate) has_seen_outage: bool,
+    /// Whether it has ever found a host cut off, or has a sign of a firewall.
+    pub(crate) suspects_network: bool,
     /// Those of its own host that do not answer.
     pub(crate) stopped: BTreeSet<usize>,
     /// Those that it cannot get data to.

@@ -72,11 +72,14 @@ impl ControlService {
         }
     }
 
-    /// Whether a rank that has ended could have gone on in another communicator first, unheard.
+    /// Whether a rank that seems to have ended could have gone on in another communicator, unheard.
     pub(super) fn may_have_gone_on(&self, net: &Net, rank: usize) -> bool {
+        let is_remote = net.topology.host_of(rank) != net.topology.host_of(net.me);
         match self.gone.get(&rank) {
-            Some((Gone::Vanished, _)) => net.topology.host_of(rank) != net.topology.host_of(net.me),
-            Some((Gone::Died, _)) => self.once_cut_off.contains(&rank),
+            Some((Gone::Vanished, _)) => is_remote,
+            Some((Gone::Died, _)) => {
+                self.once_cut_off.contains(&rank) || is_remote && self.once_reset.contains(&rank)
+            }
             _ => false,
         }
     }
@@ -121,6 +124,7 @@ impl ControlService {
                 outcome = socket.receive();
             }
             if let Err(why) = &outcome {
+                self.once_reset.extend((why.kind() == ErrorKind::ConnectionReset).then_some(*peer));
                 lost.push((*peer, Gone::of(why, !socket.awaits_proof())));
             } else if liveness.take_if(|liveness| liveness.is_lost(socket)).is_some() {
                 lost.push((*peer, Gone::CutOff));
@@ -211,7 +215,8 @@ impl ControlService {
 }
 
 impl Gone {
-    /// What the error of a connection says of the rank at its other end. Only its own kernel can say that it has ended.
+    /// What the error of a connection says of the rank at its other end. A firewall can make it look ended: see
+    /// [`super::idle_connections`].
     fn of(why: &io::Error, has_answered: bool) -> Self {
         use ErrorKind::{
             BrokenPipe, ConnectionRefused, ConnectionReset, InvalidData, PermissionDenied, UnexpectedEof,

@@ -2,6 +2,7 @@
 
 mod accept_queue;
 mod contacts;
+mod idle_connections;
 mod mismatch;
 mod posted_waits;
 mod shrink;
@@ -29,6 +30,7 @@ use super::tcp::TcpSocket;
 use super::{Listeners, Net, Purpose, Stream};
 use accept_queue::AcceptQueue;
 use contacts::{Contact, Gone};
+use idle_connections::IdleConnections;
 use mismatch::{MismatchCollector, MismatchMessage};
 use posted_waits::PostedWaits;
 use succession::Unconfirmed;
@@ -69,6 +71,9 @@ pub(super) struct ControlService {
     gone: HashMap<usize, (Gone, Instant)>,
     /// The ranks that have been cut off, whether or not they are back.
     once_cut_off: BTreeSet<usize>,
+    /// The ranks whose connection has been reset, which a firewall can do too.
+    once_reset: BTreeSet<usize>,
+    idle_connections: IdleConnections,
     /// For each host that is cut off, the rank whose silence has shown that. Only a shrink runs them.
     probes: HashMap<usize, Probe>,
     /// The ranks that it cannot get data to, though they may live.
@@ -98,6 +103,7 @@ impl Drop for ServiceTask {
 }
 
 pub(super) fn start(net: Arc<Net>, listeners: Listeners) -> Result<Task> {
+    net.service().idle_connections = IdleConnections::open(&net);
     let mut service = ServiceTask(net, AcceptQueue::new(listeners));
     let mut posted_waits = PostedWaits::default();
     Task::start(move || {
@@ -203,12 +209,14 @@ impl ControlService {
             Err(error) => drop(net.control().fail(error.on_rank(net.me), 0)),
         }
         self.listen(net);
+        self.idle_connections.listen(net);
         self.ask_around(net);
         self.collect_mismatches(net);
         self.tell_of_failure(net);
         self.workers.retain(|worker| worker.upgrade().map(|worker| worker.progress_if_idle()).is_some());
 
         self.contacts.iter().for_each(|contact| contact.socket.watch(&mut poll_set));
+        self.idle_connections.watch(&mut poll_set);
         poll_set.at_most(if self.to_self.is_empty() { TICK } else { Duration::ZERO });
         poll_set
     }
@@ -227,6 +235,7 @@ impl ControlService {
                 }
                 self.contacts.push(contact);
             }
+            (Purpose::Idle, _) => self.idle_connections.admit(peer, socket),
             _ if self.has_left => {}
             _ => {
                 self.arrivals.insert((peer, stream), socket);

@@ -99,7 +99,7 @@ impl ControlService {
             peer_address,
             ended,
             ended_without_notice,
-            has_seen_outage: !self.once_cut_off.is_empty(),
+            suspects_network: self.suspects_network(net),
             stopped: beside.filter(|rank| self.wait_states.has_stopped(*rank)).collect(),
             unreachable: self.unreachable.clone(),
         };
@@ -109,6 +109,13 @@ impl ControlService {
             request,
             has_failed: net.control().has_failed(),
         }
+    }
+
+    /// Whether a closed port could be the network's doing, and not a rank's end.
+    pub(super) fn suspects_network(&mut self, net: &Net) -> bool {
+        self.idle_connections.suspect_network(net)
+            || !self.once_cut_off.is_empty()
+            || self.idle_connections.was_refused && !self.unconfirmed.rules_out_firewall()
     }
 
     pub(super) fn hear_membership_message(&mut self, net: &Net, peer: usize, message: Message) {

@@ -33,6 +33,12 @@ impl Unconfirmed {
             service.has_ended(rank) && !service.membership.has_gone_elsewhere(rank)
         })
     }
+
+    /// Whether the communicator that has shrunk, which has watched the members for longer, has no sign of one.
+    pub(super) fn rules_out_firewall(&self) -> bool {
+        let is_sure = |net: &Net| !net.with_service(|service| service.suspects_network(net));
+        self.predecessor.as_ref().is_some_and(|(net, _)| is_sure(net))
+    }
 }
 
 impl Net {
@@ -47,6 +53,7 @@ impl Net {
         rivals: Rivals,
     ) -> Option<Arc<Task>> {
         let task = lock(&self.task).clone();
+        self.go_on_with(members);
         let service = self.service();
         let services = service.unconfirmed.services.iter().chain(&task).cloned().collect();
         let doubted = if members.len() == self.size() {
@@ -63,6 +70,15 @@ impl Net {
             service.doubted_before = doubted;
         }
         if is_needed { task } else { None }
+    }
+
+    /// Tells the ranks that watch this one and are left out, also in the communicators that this one still relies on.
+    fn go_on_with(&self, members: &[usize]) {
+        let mut service = self.service();
+        service.idle_connections.go_on_with(members);
+        if let Some((net, ranks)) = &service.unconfirmed.predecessor {
+            net.go_on_with(&Vec::from_iter(members.iter().map(|member| ranks[*member])));
+        }
     }
 
     /// Follows the first collective.

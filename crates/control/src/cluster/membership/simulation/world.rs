@@ -167,7 +167,7 @@ impl<'a> World<'a> {
                 peer_address: *peer_address,
                 ended,
                 ended_without_notice: BTreeSet::new(),
-                has_seen_outage: !unreachable.is_empty(),
+                suspects_network: !unreachable.is_empty(),
                 stopped: BTreeSet::new(),
                 unreachable,
             },

@@ -41,10 +41,15 @@ struct Open {
 // It has no destructor, so that it still works in a program's exit handlers.
 thread_local!(static OPEN: RefCell<ManuallyDrop<Open>> = RefCell::default());
 
+#[inline]
+pub(crate) fn is_in_group() -> bool {
+    OPEN.with_borrow(|open| open.depth > 0)
+}
+
 /// Does a task now, or keeps it for the end of the group.
 #[inline]
 pub(crate) fn submit(task: impl FnOnce() -> Outcome<Option<Task>>) -> Outcome {
-    if OPEN.with_borrow(|open| open.depth == 0) {
+    if !is_in_group() {
         return match task()? {
             None => Ok(()),
             Some(Task::Call(call)) => Queued::launch(&[call]),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, mpsc};
 use std::time::Duration;
 
 use tutti::raw::{Reduction, Registration};
@@ -17,6 +17,8 @@ use crate::abi::Handle;
 const GRACE: Duration = Duration::from_millis(250);
 /// How long they then have to give up. Those that take longer are queued behind other work.
 const LAST_WAIT: Duration = Duration::from_millis(500);
+/// How long a shrink that aborts lets the other survivors come first. They may be waiting for the calls that it ends.
+const SURVIVORS_WAIT: Duration = Duration::from_secs(10);
 
 static COMMS: RwLock<BTreeMap<Handle, Arc<Comm>>> = RwLock::new(BTreeMap::new());
 
@@ -117,6 +119,36 @@ impl Comm {
             self.inner.get().inspect(|inner| inner.abort());
             lock(&self.children).iter().for_each(Health::abort);
             is_idle(Duration::ZERO)
+        })
+    }
+
+    /// Shrinks, and ends this rank's calls as late as it can. That fails the peers, and a watchdog would end a survivor which sees
+    /// the failure before it has begun its own shrink.
+    pub(crate) fn shrink_and_stop(
+        &self,
+        config: &tutti::Config,
+        excluded: &[usize],
+    ) -> Outcome<Communicator> {
+        let inner = self.ready()?;
+        self.is_stopped.store(true, SeqCst);
+        let end_calls = || {
+            if self.launchers.load(SeqCst) > 0 || !inner.is_idle_within(GRACE) {
+                inner.abort_calls();
+                inner.is_idle_within(LAST_WAIT);
+            }
+        };
+        std::thread::scope(|scope| {
+            // Its sender goes when the shrink returns.
+            let (_shrinking, has_returned) = mpsc::channel::<()>();
+            let timer = move || {
+                if has_returned.recv_timeout(SURVIVORS_WAIT) == Err(mpsc::RecvTimeoutError::Timeout) {
+                    end_calls();
+                }
+            };
+            if std::thread::Builder::new().name("tutti-nccl".to_owned()).spawn_scoped(scope, timer).is_err() {
+                end_calls();
+            }
+            Ok(config.shrink_then(inner, excluded, &end_calls).inspect_err(|_| end_calls())?)
         })
     }
 

@@ -9,7 +9,7 @@ use tutti_ffi::{Failure, Outcome, natural, needed};
 use crate::abi::{self, Config, Handle, Id};
 use crate::environment::{Options, shared_id, start_logging};
 use crate::exports;
-use crate::group::{AsyncJob, Task, submit};
+use crate::group::{AsyncJob, Task, is_in_group, submit};
 use crate::handle::Comm;
 use tutti_base::sync::lock;
 
@@ -167,10 +167,17 @@ exports! {
             if excluded.contains(&parent.ready()?.rank()) {
                 return Err(Failure::argument("a rank that is excluded must not call this"));
             }
-            if flags & SHRINK_ABORT != 0 {
+            // A caller that goes on meanwhile may wait for its stream, and another thread's async job would hold this one up.
+            let stops_later = flags & SHRINK_ABORT != 0 && parent.blocks && !is_in_group() && parent.async_jobs.load(SeqCst) == 0;
+            if flags & SHRINK_ABORT != 0 && !stops_later {
                 parent.stop();
             }
-            Ok(move |config: &tutti::Config, parent: &Comm| Ok(Some(config.shrink_without(parent.ready()?, &excluded)?)))
+            Ok(move |config: &tutti::Config, parent: &Comm| {
+                if stops_later {
+                    return parent.shrink_and_stop(config, &excluded).map(Some);
+                }
+                Ok(Some(config.shrink_without(parent.ready()?, &excluded)?))
+            })
         };
         // SAFETY: NCCL asks the program for a null `config`, or one that its initialiser has set up.
         unsafe { derive(parent, slot, config, prepare) }

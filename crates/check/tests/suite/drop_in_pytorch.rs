@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use tutti::DType;
 use tutti_check::{Case, Collective, Pattern, Rig, Variant};
 
-use crate::nccl_calls::{FLOAT, check, init, last_error, nccl, signature_barrier, slot, state};
+use crate::nccl_calls::{FLOAT, call, check, init, last_error, nccl, signature_barrier, slot, state};
 use crate::setups::Setup;
 
 /// Three processes.
@@ -70,6 +70,44 @@ pub(crate) fn nccl_serves_pytorch(rig: &mut Rig, _: &Setup) -> Result<()> {
         nccl!(ncclCommAbort(comm));
         Ok(())
     })
+}
+
+/// The watchdog would end rank 1 if it saw an error before that rank has called its own shrink.
+pub(crate) fn nccl_spares_a_survivor_that_shrinks_late(rig: &mut Rig, _: &Setup) -> Result<()> {
+    shrink_with_abort(rig, |_, world| {
+        std::thread::sleep(Duration::from_secs(1));
+        ensure!(state(world)? == 0, "{}", last_error());
+        Ok(())
+    })
+}
+
+pub(crate) fn nccl_releases_a_survivor_that_waits_for_its_stream(rig: &mut Rig, _: &Setup) -> Result<()> {
+    shrink_with_abort(rig, |rig, world| {
+        rig.places[0].wait()?;
+        ensure!(state(world)? == Code::RemoteError as i32, "{}", last_error());
+        Ok(())
+    })
+}
+
+/// Three processes. Rank 2 never joins the others' call. Rank 0 shrinks at once, and rank 1 after a `delay`.
+fn shrink_with_abort(rig: &mut Rig, delay: impl Fn(&Rig, Handle) -> Result<()>) -> Result<()> {
+    const SHRINK_ABORT: i32 = 1;
+    let (rank, config, shrunk) = (rig.ranks.start, Config::default(), slot());
+    let (world, trial) = (init(rig, &config)?[0], rig.load(Case::sum(DType::F32, 100))?);
+    rig.meet()?;
+    if rank != 2 {
+        call(&trial.case, &trial.parts[0].arguments, (rank, 3), world, rig.places[0].stream()?.handle())?;
+        if rank == 1 {
+            delay(rig, world)?;
+        }
+        nccl!(ncclCommShrink(world, &2, 1, Some(shrunk), &config, SHRINK_ABORT));
+        ensure!(state(world)? == 0, "{}", last_error());
+        ensure!(signature_barrier(rig, shrunk.load(Acquire))? == 3);
+    }
+    rig.meet()?;
+    nccl!(ncclCommAbort(shrunk.load(Acquire)));
+    nccl!(ncclCommAbort(world));
+    Ok(())
 }
 
 fn train(rig: &mut Rig, world: Handle) -> Result<()> {

@@ -528,6 +528,8 @@ pub(crate) fn all() -> Vec<Test> {
     let few_groups = &on("gpu::separate::few_groups", Processes, "gpus=2 multiprocessors=1 groups=2", true);
     add!(gpu_memory::dropped_teams_give_their_multicast_groups_back, [few_groups], [2]);
     add!(drop_in_pytorch::nccl_serves_pytorch, [processes, own_processes], [3]);
+    add!(drop_in_pytorch::nccl_spares_a_survivor_that_shrinks_late, [processes, own_processes], [3]);
+    add!(drop_in_pytorch::nccl_releases_a_survivor_that_waits_for_its_stream, [processes], [3]);
     add!(drop_in::nccl_sleeps_and_wakes, [processes, group, own_group], [2]);
     let one_visible =
         &sees_one(on("gpu::separate::one_visible", Processes, "gpus=2 multiprocessors=1", true));

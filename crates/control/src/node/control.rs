@@ -213,14 +213,16 @@ impl Control {
                 .iter()
                 .filter(|child| child.parent == rank)
                 .for_each(|child| child.control.abort(child.rank));
-            // A kernel's fault came first.
-            let (_, rank) = (self.check(), self.name(rank));
-            self.fail(
-                Error::new(ErrorKind::Aborted, format!("rank {rank} aborted the communicator"))
-                    .blaming([rank]),
-                0,
-            );
+            self.abort_calls(rank);
         }
+    }
+
+    /// The part of an abort that fails the communicator. The rank's shrink goes on.
+    pub fn abort_calls(&self, rank: usize) {
+        // A kernel's fault came first.
+        let (_, rank) = (self.check(), self.name(rank));
+        let message = format!("rank {rank} aborted the communicator");
+        self.fail(Error::new(ErrorKind::Aborted, message).blaming([rank]), 0);
     }
 
     /// Comes before a thread of `rank` sleeps, and aborts if its program wants that.

@@ -40,7 +40,18 @@ impl Config {
 
     /// [`Communicator::shrink_without`], with these settings.
     pub fn shrink_without(&self, comm: &Communicator, ranks: &[usize]) -> Result<Communicator> {
-        comm.shrink_as(self.0.over(comm.settings)?, ranks)
+        self.shrink_then(comm, ranks, &|| ())
+    }
+
+    /// The same, which runs `once_met` when all survivors have come, and before it uses the GPU.
+    #[doc(hidden)]
+    pub fn shrink_then(
+        &self,
+        comm: &Communicator,
+        ranks: &[usize],
+        once_met: &dyn Fn(),
+    ) -> Result<Communicator> {
+        comm.shrink_as(self.0.over(comm.settings)?, ranks, once_met)
     }
 }
 

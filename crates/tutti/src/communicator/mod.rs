@@ -217,6 +217,13 @@ impl Communicator {
         self.net().into_iter().for_each(Net::spread_failure);
     }
 
+    /// [`Self::abort`], which lets a shrink that is under way go on.
+    #[doc(hidden)]
+    pub fn abort_calls(&self) {
+        self.parts.node_group.control.abort_calls(self.local_rank());
+        self.net().into_iter().for_each(Net::spread_failure);
+    }
+
     /// A handle through which others can check and abort this communicator.
     pub fn health(&self) -> Health {
         Health { control: self.parts.node_group.control.clone(), local_rank: self.local_rank() }

@@ -57,10 +57,10 @@ impl Communicator {
 
     /// [`Self::shrink`], which also leaves out these ranks. They need not call, and do not count against a majority.
     pub fn shrink_without(&self, ranks: &[usize]) -> Result<Self> {
-        self.shrink_as(self.settings, ranks)
+        self.shrink_as(self.settings, ranks, &|| ())
     }
 
-    pub(super) fn shrink_as(&self, settings: Settings, ranks: &[usize]) -> Result<Self> {
+    pub(super) fn shrink_as(&self, settings: Settings, ranks: &[usize], once_met: &dyn Fn()) -> Result<Self> {
         if let Some(rank) = ranks.iter().find(|rank| **rank >= self.size()) {
             return Err(Error::argument(format!(
                 "shrink: rank {rank} is not one of the {} ranks",
@@ -76,6 +76,7 @@ impl Communicator {
             self.gpu_and_capacity(),
             ranks,
             self.node_group().control.aborts(self.local_rank()),
+            once_met,
         )
     }
 
@@ -86,11 +87,13 @@ impl Communicator {
         gpu: Option<(usize, usize)>,
         unwanted: &[usize],
         aborts: u32,
+        once_met: &dyn Fn(),
     ) -> Result<Self> {
         let mut lost = self.shrinking();
         lost.clone().map_or(Ok(()), Err)?;
         let (shrunk, have_gpus) =
             self.gather_survivors(&Shrink { settings, unwanted, aborts, has_gpu: gpu.is_some() })?;
+        once_met();
         log!(INFO, "rank {} is now rank {} of {}", self.rank(), shrunk.rank(), shrunk.size());
         let (Some((device, capacity)), true) = (gpu, have_gpus) else { return Ok(shrunk) };
         match self.guarding(&shrunk, aborts, || shrunk.attach_like(device, capacity)) {
@@ -99,7 +102,7 @@ impl Communicator {
             Err(_) => {}
         }
         // Ranks whose attach still succeeded will find this failure in their next call, and shrink that one too.
-        let next = self.guarding(&shrunk, aborts, || shrunk.shrink_onto(settings, gpu, &[], 0));
+        let next = self.guarding(&shrunk, aborts, || shrunk.shrink_onto(settings, gpu, &[], 0, &|| ()));
         let next = next.map_err(|error| lost.insert(error.in_parent(&shrunk.parents)).clone())?;
         let parents = next.parents.iter().map(|rank| shrunk.parents[*rank]).collect();
         Ok(next.made_from(self, parents))

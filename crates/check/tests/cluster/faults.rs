@@ -273,7 +273,7 @@ pub(crate) fn a_firewall_after_a_death_makes_no_second_job(network: &str) -> Res
 /// Rank 2 makes no call during the outage. By its shrink, the others have gone on and ended, and the network is back.
 pub(crate) fn an_outage_that_no_call_has_met_makes_no_second_job(network: &str) -> Result<()> {
     let cluster = Cluster::new(3)?;
-    let mut ranks = start(&cluster, &[0, 1, 2], network, "shrink until it works", SHORT_HOST_TIMEOUT)?;
+    let mut ranks = start(&cluster, &[0, 1, 2], network, "shrink before any call", SHORT_HOST_TIMEOUT)?;
     all_say(&mut ranks, "working")?;
     cluster.switch.cut_off(&[2])?;
     let mut minority = ranks.split_off(2);

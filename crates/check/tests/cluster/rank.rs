@@ -45,9 +45,19 @@ pub(crate) fn play(role: &str) -> Result<()> {
             return check(&comm.shrink()?);
         }
         "shrink when told" => return shrink_when_told(comm),
-        "shrink until it works" => return wait_until_told(&comm).and_then(|()| shrink_until_it_works(comm)),
+        "shrink until it works" => {
+            comm.barrier()?;
+            wait_until_told();
+            return shrink_until_it_works(comm);
+        }
+        "shrink before any call" => {
+            wait_until_told();
+            return shrink_until_it_works(comm);
+        }
         "duplicate and shrink" => {
-            return wait_until_told(&comm).and_then(|()| shrink_until_it_works(comm.duplicate()?));
+            comm.barrier()?;
+            wait_until_told();
+            return shrink_until_it_works(comm.duplicate()?);
         }
         "persist" => return persist(comm),
         "duplicate" => return work(|| comm.duplicate()?.all_reduce_in_place(&mut [0; 4], Op::Sum)),
@@ -128,11 +138,9 @@ fn shrink_when_told(mut comm: Communicator) -> Result<()> {
     Ok(())
 }
 
-fn wait_until_told(comm: &Communicator) -> Result<()> {
-    comm.barrier()?;
+fn wait_until_told() {
     println!("working");
     stdin().lines().next();
-    Ok(())
 }
 
 /// Shrinks until a call works, or a shrink is refused. Old connections can carry a shrink whose new ones are then refused.

@@ -97,8 +97,7 @@ impl Schedule {
         let round_down =
             |bytes: u64| if grain.is_power_of_two() { bytes & !(grain - 1) } else { bytes / grain * grain };
 
-        // Where each rank has its own blocks and links, those of a broadcast's root decide its time.
-        let spares_root = tuning.pushes && call.collective == Collective::Broadcast;
+        let spares_root = tuning.spares_root && tuning.pushes && call.collective == Collective::Broadcast;
         let two_shots = || {
             if spares_root && ranks > 2 {
                 Plan::broadcast_by_peers(call, me, ranks, grain)

@@ -161,8 +161,8 @@ pub struct Tuning {
     pub two_shot_inline_up_to: u64,
     /// The largest staged message that takes one shot.
     pub one_shot_up_to: u64,
-    /// That limit for a broadcast, whose root's links are no bottleneck where ranks share their memory.
-    pub one_shot_broadcast_up_to: u64,
+    /// Whether each rank has its own blocks and links, so that those of a broadcast's root decide its time.
+    pub spares_root: bool,
     /// Whether larger messages go direct when they can.
     pub direct: bool,
     /// Whether a direct call may read its peers' buffers. Otherwise only those that just write them go direct.
@@ -232,7 +232,6 @@ impl Tuning {
             }
             _ => 0,
         };
-        let spares_root = placement == Placement::OwnGpu && ranks > 2;
         let p2p = Self::for_p2p(&row, placement, n, channels, overrides);
         Self {
             p2p,
@@ -247,7 +246,7 @@ impl Tuning {
             two_shot_inline_from: row.two_shot_inline_from.min(inline_up_to.min(most_inline) + 1),
             two_shot_inline_up_to: two_shot_inline_up_to.min(most_inline * n),
             one_shot_up_to,
-            one_shot_broadcast_up_to: if spares_root { one_shot_up_to } else { u64::MAX },
+            spares_root: placement == Placement::OwnGpu,
             direct: matches!(overrides.protocol, None | Some(Protocol::Direct)),
             loads_from_peers: placement != Placement::OwnGpu
                 || link == LinkClass::NvLink
@@ -309,7 +308,7 @@ impl Tuning {
     /// The largest staged shard of a collective that takes one shot.
     #[inline]
     pub(crate) fn one_shot_limit(&self, collective: Collective) -> u64 {
-        if collective == Collective::Broadcast { self.one_shot_broadcast_up_to } else { self.one_shot_up_to }
+        if collective == Collective::Broadcast && !self.spares_root { u64::MAX } else { self.one_shot_up_to }
     }
 
     /// Whether a call of so many bytes travels inline in two shots. Its slices must be equal, and of whole packets.
@@ -352,6 +351,15 @@ mod tests {
             let schedule = crate::Schedule::new(&call, 0, 2, &tuning);
             assert_eq!((schedule.protocol, schedule.channels, schedule.rounds), (Protocol::Inline, 64, 1));
             assert_eq!((tuning.inline_up_to, tuning.inline_channels()), (limit, 64));
+        }
+    }
+
+    #[test]
+    fn a_pairs_root_makes_a_staged_broadcast_alone_only_with_a_gpu_each() {
+        let call = Call::untyped(Collective::Broadcast, 16 * MIB);
+        for (placement, peers_part) in [(Placement::OwnGpu, 0), (Placement::SideBySide, 16 * MIB)] {
+            let tuning = Tuning::new(placement, LinkClass::NvLink, 2, 132, &Overrides::default());
+            assert_eq!(crate::Schedule::new(&call, 1, 2, &tuning).plan.own_span(1, &[]).len, peers_part);
         }
     }
 

@@ -20,7 +20,7 @@ fn miniature(ranks: usize) -> Tuning {
         two_shot_inline_from: 1,
         two_shot_inline_up_to: 0,
         one_shot_up_to: 100,
-        one_shot_broadcast_up_to: 100,
+        spares_root: true,
         p2p: P2P,
         eager: Default::default(),
         frames: 0,
@@ -68,23 +68,28 @@ fn uneven_ends(call: &Call, rolls: Vec<u64>) -> Vec<u64> {
     rolls.scan(0, end).collect()
 }
 
+fn any_tuning(ranks: usize) -> impl Strategy<Value = Tuning> {
+    let choices = (0..64u64, 0..400u64, any::<[bool; 4]>(), 1..5u64);
+    choices.prop_map(move |(inline, one_shot, [direct, pushes, two_shots, spares_root], channels)| Tuning {
+        inline_up_to: inline,
+        inline_shard: inline,
+        two_shot_inline_up_to: if two_shots { inline * ranks as u64 } else { 0 },
+        one_shot_up_to: one_shot,
+        spares_root,
+        direct,
+        pushes,
+        channels,
+        most_inline_channels: channels.min(2 + inline % 3),
+        half: if pushes { 96 } else { 48 } * ranks as u64,
+        ..miniature(ranks)
+    })
+}
+
 fn program(
     ranks: impl Strategy<Value = usize>,
     most: u64,
 ) -> impl Strategy<Value = (usize, Tuning, Vec<Scene>)> {
     ranks.prop_flat_map(move |ranks| {
-        let tuning = (0..64u64, 0..400u64, any::<[bool; 3]>(), 1..5u64).prop_map(
-move |(inline, one_shot, [direct, pushes, two_shots], channels)| Tuning {
-inline_up_to: inline, inline_shard: inline, two_shot_inline_up_to: if two_shots { inline * ranks as u64 } else { 0 }, pushes,
-half: if pushes { 96 } else { 48 } * ranks as u64,
-                one_shot_up_to: one_shot,
-                one_shot_broadcast_up_to: one_shot * 2,
-                direct,
-                channels,
-                most_inline_channels: channels.min(2 + inline % 3),
-                ..miniature(ranks)
-            },
-        );
         let reducer = prop_oneof![
             (any::<bool>(), any::<bool>()).prop_map(|(scales, widens)| Reducer::Builtin { op: Op::Sum, scales, widens }),
             prop::sample::select(&[1, 3, 8, 12, 16, 24][..]).prop_map(|size| Reducer::custom("any", size).0),
@@ -106,7 +111,7 @@ half: if pushes { 96 } else { 48 } * ranks as u64,
         let scene = scene.prop_map(|(call, in_place, reachable, rolls)| {
             Scene { call, in_place, reachable, ends: uneven_ends(&call, rolls) }
         });
-        (Just(ranks), tuning, prop::collection::vec(scene, 1..4))
+        (Just(ranks), any_tuning(ranks), prop::collection::vec(scene, 1..4))
     })
 }
 

@@ -12,7 +12,7 @@ use std::iter::once;
 
 use crate::plan::Slot;
 use crate::tuning::PACKET_DATA;
-use crate::{Call, Collective, Plan, Protocol, Shots, Span, Tuning};
+use crate::{Call, Collective, Division, Plan, Protocol, Shots, Span, Tuning};
 
 /// Where a reduce-copy reads or writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -121,7 +121,10 @@ impl Schedule {
                 two_shots()
             };
             let plan = if tuning.pushes { plan.pushing(ranks) } else { plan };
-            let room = tuning.half / u64::from(plan.slots);
+            let mut room = tuning.half / u64::from(plan.slots);
+            if plan.division == Division::SkipsSource {
+                room = room.min(tuning.broadcast_chunk(bytes, plan.longest()).next_multiple_of(grain));
+            }
             // In place, a scan overwrites what the higher ranks read.
             let is_direct = tuning.direct
                 && !call.collective.is_scan()

@@ -62,6 +62,8 @@ pub enum LinkClass {
 
 /// The data of one packet of the inline protocol on a GPU.
 pub(crate) const PACKET_DATA: u64 = 8;
+/// What a block moves at a time.
+const TILE: u64 = 4 * KIB;
 
 /// The figures from which a row of the table follows. Sizes are in bytes, and those of scratch are for all of a rank's.
 struct Row {
@@ -216,8 +218,7 @@ impl Tuning {
         let slot = ((overrides.scratch.unwrap_or(row.scratch) >> overrides.scratch_level)
             / (2 * channels * slots))
             .max(grain);
-        // A block moves 4 KiB at a time.
-        let half = slots * (slot & !(if on_host || slot < 4 * KIB { grain } else { 4 * KIB } - 1));
+        let half = slots * (slot & !(if on_host || slot < TILE { grain } else { TILE } - 1));
         let least_chunk = if ranks <= 2 { 16 * KIB } else { 4 * KIB };
         let inline_up_to = match overrides.protocol {
             None => overrides.inline_up_to.unwrap_or(row.inline_up_to),
@@ -311,6 +312,15 @@ impl Tuning {
         if collective == Collective::Broadcast && !self.spares_root { u64::MAX } else { self.one_shot_up_to }
     }
 
+    /// The best chunk for a broadcast whose peers each pass on a `slice`. More chunks fill and drain its pipeline sooner, but each
+    /// costs a round. The sum of the two is least at a square root.
+    #[inline]
+    pub(crate) fn broadcast_chunk(&self, bytes: u64, slice: u64) -> u64 {
+        const BYTES_PER_ROUND: u64 = 128 * KIB;
+        let chunks = (bytes / (self.channels * BYTES_PER_ROUND)).isqrt().max(1);
+        slice.div_ceil(self.channels * chunks).next_multiple_of(TILE).max(self.least_chunk)
+    }
+
     /// Whether a call of so many bytes travels inline in two shots. Its slices must be equal, and of whole packets.
     #[inline]
     pub(crate) fn inlines_in_two_shots(&self, call: &Call, bytes: u64, ranks: usize) -> bool {
@@ -360,6 +370,15 @@ mod tests {
         for (placement, peers_part) in [(Placement::OwnGpu, 0), (Placement::SideBySide, 16 * MIB)] {
             let tuning = Tuning::new(placement, LinkClass::NvLink, 2, 132, &Overrides::default());
             assert_eq!(crate::Schedule::new(&call, 1, 2, &tuning).plan.own_span(1, &[]).len, peers_part);
+        }
+    }
+
+    #[test]
+    fn a_broadcast_has_more_chunks_than_its_scratch_needs() {
+        let tuning = Tuning::new(Placement::OwnGpu, LinkClass::NvLink, 4, 8, &Overrides::default());
+        for (bytes, chunks) in [(MIB, 1), (4 * MIB, 2), (16 * MIB, 4), (256 * MIB, 37)] {
+            let schedule = crate::Schedule::new(&Call::untyped(Collective::Broadcast, bytes), 0, 4, &tuning);
+            assert_eq!((schedule.channels, schedule.rounds), (8, chunks + 1), "{bytes} bytes");
         }
     }
 

@@ -10,6 +10,7 @@ use tutti_base::{Error, Result};
 
 use crate::Device;
 use crate::cuda::{Access, AllocationProperties, Location, MulticastProperties, cuda};
+use crate::pointer::{IS_LEGACY_IPC_CAPABLE, MEMPOOL_HANDLE, attributes};
 
 const POSIX_FILE_DESCRIPTOR: c_int = 1;
 pub(crate) const READ_WRITE: c_int = 3;
@@ -66,6 +67,10 @@ impl Physical {
     /// The memory that is mapped at an address, and all its addresses. It must be this GPU's, and fit to export.
     pub fn at(device: &'static Device, address: usize) -> Result<(Self, Range<usize>)> {
         let _current = device.enter_beside_captures()?;
+        // The driver would refuse these too, but compute-sanitizer counts that as the program's error.
+        if attributes(device, address, [IS_LEGACY_IPC_CAPABLE, MEMPOOL_HANDLE])? != [0, 0] {
+            return Err(Error::unavailable("the memory is from cuMemAlloc or a pool"));
+        }
         let wanted = properties(device, true);
         let mut handle = 0;
         let mut found = properties(device, false);

@@ -43,7 +43,8 @@ impl Coordinator {
         view: &View,
     ) -> Result<Option<Decision>> {
         let requests: Requests<'_> = membership.followers().chain([(attempt.me, &view.request)]).collect();
-        let ended = ended(&requests);
+        let presumed_ended = presumed_ended(&requests);
+        let ended = &known_ended(&requests) | &presumed_ended;
         let has_time = |rank: &usize| {
             view.now - self.began
                 < if attempt.suspects.contains(rank) { LAST_CHANCE } else { attempt.timeout }
@@ -75,9 +76,7 @@ impl Coordinator {
             membership.outbox.extend(refusals);
             return Err(no_quorum(&members, &absent));
         }
-        let is_sure = |rank: &usize| requests.values().any(|request| request.ended.contains(rank));
-        let doubtful =
-            |rank: &usize| absent.binary_search(rank).is_ok() || ended.contains(rank) && !is_sure(rank);
+        let doubtful = |rank: &usize| absent.binary_search(rank).is_ok() || presumed_ended.contains(rank);
         let doubtful = Vec::from_iter(attempt.counted.iter().copied().filter(doubtful));
         if waited < FIREWALL_CHECK && Rivals::of(&members, &doubtful).outnumber(members.len()) {
             return Ok(None);
@@ -91,13 +90,18 @@ impl Coordinator {
 }
 
 /// The ranks that have ended without going on as another job.
-fn ended(requests: &Requests<'_>) -> BTreeSet<usize> {
-    let mut ended = BTreeSet::from_iter(requests.values().flat_map(|request| &request.ended).copied());
+fn known_ended(requests: &Requests<'_>) -> BTreeSet<usize> {
+    requests.values().flat_map(|request| &request.ended).copied().collect()
+}
+
+/// Further ranks that count as ended, although only their closed ports say so.
+fn presumed_ended(requests: &Requests<'_>) -> BTreeSet<usize> {
     // Behind a firewall the other side may live. During an outage it may have shrunk, and run to its end.
-    if !requests.values().any(|request| request.suspects_network) {
-        ended.extend(requests.values().flat_map(|request| &request.ended_without_notice));
+    if requests.values().any(|request| request.suspects_network) {
+        return BTreeSet::new();
     }
-    ended
+    let closed = requests.values().flat_map(|request| &request.ended_without_notice).copied();
+    &BTreeSet::from_iter(closed) - &known_ended(requests)
 }
 
 /// Leaves hosts out until all that are left reach each other. Otherwise the new communicator would fail as the last did.

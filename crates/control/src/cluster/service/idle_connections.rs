@@ -86,18 +86,22 @@ impl IdleConnections {
         left_out.for_each(|(_, socket)| socket.send(WENT_ON));
     }
 
-    /// Whether a rank may live although its connections are refused or reset. A shrink asks again and again.
-    pub(super) fn suspect_network(&mut self, net: &Net) -> bool {
+    /// Whether a rank may live although its connections are refused or reset.
+    pub(super) fn show_firewall(&self) -> bool {
+        self.has_broken || self.watched.iter().any(|watched| watched.has_refused)
+    }
+
+    /// Brings [`Self::show_firewall`] up to date. A shrink does so again and again.
+    pub(super) fn probe(&mut self, net: &Net) {
         self.listen(net);
         // A firewall may answer only once a second, and the shrink's own connections need those answers.
-        if self.has_broken || self.watched.iter().any(|watched| watched.has_refused) {
-            return true;
+        if self.show_firewall() {
+            return;
         }
         for watched in self.watched.iter_mut().filter(|watched| !watched.socket.awaits_proof()) {
             watched.probe.repeat(watched.socket.round_trip());
             watched.has_refused = watched.probe.is_refused();
         }
-        self.watched.iter().any(|watched| watched.has_refused)
     }
 }
 

@@ -62,6 +62,10 @@ impl Captures {
         let last_event = LastEvent::new(rank.device)?;
         let kept = (rank.shared.clone(), rank.graphs.clone(), last_event.events.clone());
         capture.keep(rank.device, Arc::new(kept))?;
+        // CUDA may run graphs that keep something one after the other, if two threads launch them at once on unused streams.
+        if rank.colocated().ranks.len() > 1 {
+            rank.control().statuses()[rank.rank].require_timeout();
+        }
         if self.recent.len() == OPEN_CAPTURES {
             self.recent.remove(0);
         }

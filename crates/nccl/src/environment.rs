@@ -2,7 +2,6 @@
 
 use std::io::Write;
 use std::sync::Once;
-use std::time::Duration;
 
 use tracing::Level;
 use tutti::UniqueId;
@@ -60,12 +59,9 @@ impl Options {
         if let Some(most) = number("NCCL_MAX_CTAS").filter(|most| *most > 0).or(most) {
             config = config.max_blocks(most);
         }
-        // NCCL's programs may keep a rank waiting for as long as they like.
-        if variable("TUTTI_TIMEOUT").is_none() {
-            config = config.timeout(Duration::MAX);
-        }
         Ok(Self {
-            config,
+            // NCCL's programs may keep a rank waiting for as long as they like.
+            config: config.no_default_timeout(),
             blocks: number("NCCL_COMM_BLOCKING")
                 .filter(|value| *value < 2)
                 .map(|value| value == 1)

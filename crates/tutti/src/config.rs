@@ -31,6 +31,14 @@ impl Config {
         Self(Options { timeout: Some(timeout), ..self.0 })
     }
 
+    /// Waits for ever unless a timeout is set. A rank still gets the usual one once it captures a call on a GPU that it shares
+    /// with another thread, since CUDA can make their graphs wait for each other.
+    #[must_use]
+    #[doc(hidden)]
+    pub fn no_default_timeout(self) -> Self {
+        Self(Options { no_default_timeout: true, ..self.0 })
+    }
+
     /// Uses this protocol wherever it is able, and the staged one elsewhere. Results do not change.
     /// The default is `TUTTI_PROTOCOL`, or a choice by size. All ranks must agree.
     #[must_use]

@@ -46,6 +46,7 @@ impl std::str::FromStr for Network {
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     pub timeout: Option<Duration>,
+    pub no_default_timeout: bool,
     pub protocol: Option<Protocol>,
     pub max_blocks: Option<usize>,
     pub max_scratch: Option<usize>,
@@ -60,8 +61,10 @@ impl Options {
         WARNED.call_once(|| unknown_variables().iter().for_each(|remark| log!(WARN, "{remark}")));
         log::asked().and(variable::<u32>("TUTTI_GPU_ARCH"))?;
         let protocol = variable("TUTTI_PROTOCOL")?;
+        let timeout = variable("TUTTI_TIMEOUT")?.map(|Timeout(timeout)| timeout);
         self.over(Settings {
-            timeout: variable("TUTTI_TIMEOUT")?.map_or(USUAL_TIMEOUT, |Timeout(timeout)| timeout),
+            timeout: timeout.unwrap_or(if self.no_default_timeout { FOR_EVER } else { USUAL_TIMEOUT }),
+            lacks_timeout: self.no_default_timeout && timeout.is_none(),
             max_blocks: usize::MAX,
             overrides: Overrides { protocol, ..variable("TUTTI_TUNING")?.unwrap_or_default() },
             table: Table::current()?,
@@ -91,6 +94,7 @@ impl Options {
         }
         Ok(Settings {
             timeout: self.timeout.unwrap_or(rest.timeout).clamp(Duration::from_millis(1), FOR_EVER),
+            lacks_timeout: rest.lacks_timeout && self.timeout.is_none(),
             max_blocks: self.max_blocks.unwrap_or(rest.max_blocks),
             overrides: Overrides { protocol: self.protocol.or(rest.overrides.protocol), ..rest.overrides },
             max_scratch: self.max_scratch.or(rest.max_scratch),
@@ -118,6 +122,8 @@ pub const FOR_EVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 #[derive(Clone, Copy)]
 pub struct Settings {
     pub timeout: Duration,
+    /// Whether that is [`FOR_EVER`] only because nothing has set it.
+    pub lacks_timeout: bool,
     pub max_blocks: usize,
     pub overrides: Overrides,
     pub table: &'static Table,

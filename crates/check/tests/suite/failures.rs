@@ -8,7 +8,7 @@ use tutti::{Config, DType, Error, ErrorKind, Op, Placement};
 use tutti_check::memory::Place;
 use tutti_check::{Case, Collective, Kind, Rig};
 
-use crate::setups::Setup;
+use crate::setups::{Layout, Setup};
 
 /// The error of a call: at once on the host, and once it has completed on a GPU.
 pub(crate) fn error_of(rig: &Rig, submitted: tutti::Result<()>) -> Result<Error> {
@@ -145,6 +145,24 @@ pub(crate) fn a_graph_outlives_its_communicator(rig: &mut Rig, _: &Setup) -> Res
         let error = health.check().err().context("a late replay succeeded")?;
         ensure!(error.to_string().contains("replayed a graph after dropping"), "{error}");
         rig.check(case)?;
+    }
+    Ok(())
+}
+
+/// CUDA can make the graphs of threads on one GPU wait for each other. That must end in an error under the drop-in for NCCL too.
+pub(crate) fn only_graphs_of_threads_get_a_timeout(rig: &mut Rig, setup: &Setup) -> Result<()> {
+    let (usual, year) = (Duration::from_secs(600), Duration::from_secs(365 * 24 * 3600));
+    let unset = Config::new().no_default_timeout();
+    for (config, gets_one) in [(unset.clone(), setup.layout == Layout::Threads), (unset.timeout(year), false)]
+    {
+        rig.connect(&config)?;
+        let trial = rig.load(Case::sum(DType::F32, 1000))?;
+        rig.run(&trial)?;
+        let before = rig.comms[0].timeout();
+        ensure!(before >= year, "an eager call waits {before:?}");
+        rig.capture(|| Ok(rig.call(&trial, 0..1000)?))?;
+        let after = rig.comms[0].timeout();
+        ensure!(after == if gets_one { usual } else { before }, "a captured call waits {after:?}");
     }
     Ok(())
 }

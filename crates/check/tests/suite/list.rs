@@ -113,6 +113,7 @@ pub(crate) fn all() -> Vec<Test> {
         [3]
     );
     add!(failures::a_graph_outlives_its_communicator, [threads, processes], [2]);
+    add!(failures::only_graphs_of_threads_get_a_timeout, [threads, processes], [2]);
     add!(failures::a_replay_outlives_its_communicator, [threads, processes], [2]);
     add!(
         failures::an_abort_waits_for_nothing,

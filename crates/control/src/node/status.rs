@@ -138,6 +138,7 @@ pub struct RankStatus {
     timeout_ms: AtomicU64,
     /// Whether the program has set it, and not a variable.
     timeout_is_programs: AtomicBool,
+    lacks_timeout: AtomicBool,
     /// The drops that wait for this rank's calls.
     pub drops: AtomicU32,
     /// Counts the rank's aborts, which also end its waits that a failure does not.
@@ -153,6 +154,14 @@ impl RankStatus {
     pub fn set_timeout(&self, settings: &Settings) {
         self.timeout_ms.store(settings.timeout.as_millis() as u64, Relaxed);
         self.timeout_is_programs.store(settings.timeout_source() == TimeoutSource::Program, Relaxed);
+        self.lacks_timeout.store(settings.lacks_timeout, Relaxed);
+    }
+
+    /// Gives the usual timeout to a rank that has none by default.
+    pub fn require_timeout(&self) {
+        if self.lacks_timeout.swap(false, Relaxed) {
+            self.timeout_ms.store(USUAL_TIMEOUT.as_millis() as u64, Relaxed);
+        }
     }
 
     pub(crate) fn timeout_source(&self) -> TimeoutSource {

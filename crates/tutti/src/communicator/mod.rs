@@ -170,6 +170,11 @@ impl Communicator {
         self.parts.node_group.control.check()
     }
 
+    /// How long this rank waits for a peer before the communicator fails.
+    pub fn timeout(&self) -> Duration {
+        self.node_group().control.statuses()[self.local_rank].timeout()
+    }
+
     /// Changes how long this rank waits for a peer, in calls that are under way too. `None` restores what the communicator was made
     /// with, which those that are made from it take in any case.
     pub fn set_timeout(&self, timeout: Option<Duration>) -> Result<()> {

@@ -11,6 +11,7 @@ const LONGEST_GAP: Duration = Duration::from_millis(200);
 pub struct Deadline {
     last_look: Instant,
     waited: Duration,
+    longest_gap: Duration,
     warnings: u32,
 }
 
@@ -25,12 +26,19 @@ pub enum Due {
 
 impl Deadline {
     pub fn start() -> Self {
-        Self { last_look: Instant::now(), waited: Duration::ZERO, warnings: 0 }
+        Self { last_look: Instant::now(), waited: Duration::ZERO, longest_gap: Duration::ZERO, warnings: 0 }
     }
 
     pub fn waited(&mut self) -> Duration {
-        self.waited += std::mem::replace(&mut self.last_look, Instant::now()).elapsed().min(LONGEST_GAP);
+        let gap = std::mem::replace(&mut self.last_look, Instant::now()).elapsed();
+        self.longest_gap = self.longest_gap.max(gap);
+        self.waited += gap.min(LONGEST_GAP);
         self.waited
+    }
+
+    /// The longest that this process has been stopped during the wait, up to the last look at the clock.
+    pub fn longest_stop(&self) -> Option<Duration> {
+        Some(self.longest_gap).filter(|gap| *gap > LONGEST_GAP)
     }
 
     pub fn due(&mut self, timeout: Duration) -> Due {

@@ -33,6 +33,8 @@ pub(super) struct Lobby {
     shut_out: BTreeMap<usize, (Instant, Instant)>,
     /// Whether any caller has had a wrong secret.
     has_refused: bool,
+    /// Whether any caller has hung up before it said hello.
+    pub(super) has_lost_caller: bool,
 }
 
 impl Lobby {
@@ -45,6 +47,7 @@ impl Lobby {
             callers: Default::default(),
             shut_out: Default::default(),
             has_refused: Default::default(),
+            has_lost_caller: false,
         }
     }
 
@@ -81,14 +84,21 @@ impl Lobby {
                             members.push((caller.connection, Message::decode(&message)));
                             continue;
                         }
-                        Ok(Received::Closed) | Err(_) => continue,
+                        Ok(Received::Closed) | Err(_) => {
+                            self.has_lost_caller = true;
+                            continue;
+                        }
                     }
                 }
                 Progress::WrongSecret => {
                     self.note_refusal(&caller);
                     continue;
                 }
-                Progress::Foreign | Progress::Closed => continue,
+                Progress::Closed => {
+                    self.has_lost_caller = true;
+                    continue;
+                }
+                Progress::Foreign => continue,
             }
             self.callers.push((caller, is_proven));
         }

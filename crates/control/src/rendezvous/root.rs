@@ -173,6 +173,7 @@ impl Root {
         match due {
             Due::Nothing => {}
             Due::Warning(waited) => log!(WARN, "set-up has waited {waited:.1?} so far for {awaited}"),
+            Due::Timeout if self.was_given_up_on() => return Err(stopped_answering(vec![rendezvous.rank])),
             Due::Timeout => {
                 let message =
                     format!("set-up: {} did not come before the timeout{hint}", name_ranks(&absent));
@@ -186,6 +187,12 @@ impl Root {
         }
         self.lobby.iter().try_for_each(|lobby| lobby.check_none_is_shut_out(&absent))?;
         rendezvous.check_may_come(&absent)
+    }
+
+    /// Whether absent ranks may have come while this process was stopped, and have left again.
+    fn was_given_up_on(&self) -> bool {
+        self.deadline.longest_stop() >= Some(LINGER)
+            && self.lobby.as_ref().is_some_and(|lobby| lobby.has_lost_caller)
     }
 
     /// Returns what clients have said since the last look, or the first bad news.
@@ -265,9 +272,11 @@ impl Root {
         // An address that is not loopback serves all.
         let reached_at = connection.addresses().map(|[own, _]| own.ip());
         self.reached_at = self.reached_at.filter(|ip| !ip.is_loopback()).or(reached_at).or(self.reached_at);
-        self.timeout = self
-            .timeout
-            .min(self.deadline.waited().saturating_add(hello.timeout.saturating_sub(hello.waited)));
+        let waited = self.deadline.waited();
+        // If this process was stopped, others have waited as long as this client, and are still in their handshakes.
+        let least = if self.deadline.longest_stop().is_some() { LINGER / 2 } else { Duration::ZERO };
+        let left = hello.timeout.saturating_sub(hello.waited).max(least);
+        self.timeout = self.timeout.min(waited.saturating_add(left));
         self.trouble = self.trouble.take().or_else(|| self.judge(&hello).err());
         self.clients.push(Client { rank: hello.rank, connection, told: "".into() });
         self.present.insert(hello.rank);

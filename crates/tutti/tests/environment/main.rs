@@ -3,6 +3,7 @@
 mod child;
 mod launchers;
 mod set_up;
+mod stopped_root;
 
 use std::process::Command;
 

@@ -28,16 +28,18 @@ fn signal(child: &Child, signal: i32) {
     assert_eq!(unsafe { libc::kill(child.id() as i32, signal) }, 0);
 }
 
+fn stopped_in_set_up(number: usize, job: &str) -> Child {
+    let child = once_it_warns(rank(number, job, "4"));
+    signal(&child, libc::SIGSTOP);
+    child
+}
+
 #[test]
 fn it_admits_all_that_still_wait() {
     if !is_parent() {
         return;
     }
-    let [root, slow] = [0, 2].map(|number| {
-        let child = once_it_warns(rank(number, "admits", "4"));
-        signal(&child, libc::SIGSTOP);
-        child
-    });
+    let [root, slow] = [0, 2].map(|number| stopped_in_set_up(number, "admits"));
     let overdue = once_it_warns(rank(1, "admits", "1"));
     sleep(Duration::from_millis(550));
     signal(&root, libc::SIGCONT);
@@ -51,8 +53,7 @@ fn it_takes_the_blame_for_those_that_gave_up() {
     if !is_parent() {
         return;
     }
-    let root = once_it_warns(rank(0, "blame", "4"));
-    signal(&root, libc::SIGSTOP);
+    let root = stopped_in_set_up(0, "blame");
     assert_says(rank(1, "blame", "0.1"), "the rank that hosts it");
     signal(&root, libc::SIGCONT);
     assert_says(root, "set-up: rank 0 stopped answering");
@@ -63,8 +64,7 @@ fn it_names_those_that_never_came() {
     if !is_parent() {
         return;
     }
-    let root = once_it_warns(rank(0, "never", "4"));
-    signal(&root, libc::SIGSTOP);
+    let root = stopped_in_set_up(0, "never");
     sleep(Duration::from_millis(1200));
     signal(&root, libc::SIGCONT);
     assert_says(root, "ranks 1 and 2 did not come");

@@ -43,8 +43,9 @@ impl Coordinator {
         view: &View,
     ) -> Result<Option<Decision>> {
         let requests: Requests<'_> = membership.followers().chain([(attempt.me, &view.request)]).collect();
-        let presumed_ended = presumed_ended(&requests);
-        let ended = &known_ended(&requests) | &presumed_ended;
+        let known_ended = known_ended(&requests);
+        let presumed_ended = &presumed_ended(&requests) - &known_ended;
+        let ended = &known_ended | &presumed_ended;
         let has_time = |rank: &usize| {
             view.now - self.began
                 < if attempt.suspects.contains(rank) { LAST_CHANCE } else { attempt.timeout }
@@ -94,14 +95,13 @@ fn known_ended(requests: &Requests<'_>) -> BTreeSet<usize> {
     requests.values().flat_map(|request| &request.ended).copied().collect()
 }
 
-/// Further ranks that count as ended, although only their closed ports say so.
+/// The ranks that count as ended because their ports are closed.
 fn presumed_ended(requests: &Requests<'_>) -> BTreeSet<usize> {
     // Behind a firewall the other side may live. During an outage it may have shrunk, and run to its end.
     if requests.values().any(|request| request.suspects_network) {
         return BTreeSet::new();
     }
-    let closed = requests.values().flat_map(|request| &request.ended_without_notice).copied();
-    &BTreeSet::from_iter(closed) - &known_ended(requests)
+    requests.values().flat_map(|request| &request.ended_without_notice).copied().collect()
 }
 
 /// Leaves hosts out until all that are left reach each other. Otherwise the new communicator would fail as the last did.

@@ -87,15 +87,15 @@ impl IdleConnections {
     }
 
     /// Whether a rank may live although its connections are refused or reset.
-    pub(super) fn show_firewall(&self) -> bool {
+    pub(super) fn has_sign_of_firewall(&self) -> bool {
         self.has_broken || self.watched.iter().any(|watched| watched.has_refused)
     }
 
-    /// Brings [`Self::show_firewall`] up to date. A shrink does so again and again.
+    /// Brings [`Self::has_sign_of_firewall`] up to date. A shrink does so again and again.
     pub(super) fn probe(&mut self, net: &Net) {
         self.listen(net);
         // A firewall may answer only once a second, and the shrink's own connections need those answers.
-        if self.show_firewall() {
+        if self.has_sign_of_firewall() {
             return;
         }
         for watched in self.watched.iter_mut().filter(|watched| !watched.socket.awaits_proof()) {

@@ -114,7 +114,7 @@ impl ControlService {
     /// Whether a closed port could be the network's doing, and not a rank's end.
     pub(super) fn suspects_network(&mut self, net: &Net) -> bool {
         self.idle_connections.probe(net);
-        self.idle_connections.show_firewall()
+        self.idle_connections.has_sign_of_firewall()
             || !self.once_cut_off.is_empty()
             || self.idle_connections.was_refused && !self.unconfirmed.rules_out_firewall()
     }
